@@ -1,0 +1,25 @@
+"""The two kinds of expected failure: a request's, and the set-up's."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class RequestError(Exception):
+    """A request failed. Each dialect writes this in its own error shape."""
+
+    def __init__(self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.code = code
+        self.param = param
+
+
+class SetupError(Exception):
+    """A setting, template or format file is wrong. The message names the cause and the mend."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a sentence that refuses `word`: the nearest right name, if one is near."""
+    nearest = get_close_matches(word, list(known), n=1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,0 +1,80 @@
+"""What the parser reports and the dialects write, in the order the model produced it."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+RepairKind = Literal[
+    "bare_call",
+    "call_in_reasoning",
+    "cut_call",
+    "dropped_noise",
+    "encoded_arguments",
+    "fenced_call",
+    "hidden_message",
+    "invalid_arguments",
+    "malformed_call",
+    "missing_call_closer",
+    "missing_value_closer",
+    "raw_control_character",
+    "repeated_closer",
+    "repeated_key",
+    "trailing_comma",
+    "unchecked_arguments",
+]
+
+
+class Reasoning(Struct, gc=False):
+    text: str
+
+
+class Text(Struct, gc=False):
+    text: str
+
+
+class CallStart(Struct, gc=False):
+    name: str
+
+
+class Arguments(Struct, gc=False):
+    """A piece of the open call's JSON object. The closing brace comes only together with CallEnd."""
+
+    text: str
+
+
+class CallEnd(Struct, gc=False):
+    pass
+
+
+class CallAborted(Struct, gc=False):
+    """The open call will never complete: the length limit cut it, or it turned out malformed."""
+
+    cut: bool
+
+
+class Repair(Struct, gc=False):
+    """A slip of the model's that was mended, dropped or let through. It is counted, never sent."""
+
+    kind: RepairKind
+
+
+class Logprobs(Struct):
+    """Entries in the chat API's shape, one a generated token."""
+
+    entries: list[dict[str, Any]]
+
+
+class Usage(Struct, frozen=True, gc=False):
+    prompt: int = 0
+    completion: int = 0
+    cached: int | None = None
+
+
+class Finish(Struct):
+    reason: FinishReason
+    usage: Usage = Usage()
+    stop_string: str | None = None
+
+
+Event = Reasoning | Text | CallStart | Arguments | CallEnd | CallAborted | Repair | Logprobs | Finish

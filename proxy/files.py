@@ -1,0 +1,56 @@
+"""Reading the files that users write, and reporting a mistake in one by file and key."""
+
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from proxy.errors import SetupError, suggest
+
+T = TypeVar("T")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}; check the path") from error
+    except UnicodeDecodeError as error:
+        raise SetupError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from error
+
+
+def check_version(data: dict[str, Any], source: object) -> None:
+    if data.get("version", 1) != 1:
+        raise SetupError(f"{source}: version {data['version']!r} is unknown to this release, which reads version 1")
+
+
+def convert(data: object, kind: type[T], source: object) -> T:
+    """`data` as a `kind`. Text is accepted for numbers and booleans, since flags and variables are text."""
+    try:
+        return msgspec.convert(data, kind, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).replace("`", "'").partition(" - at '$")
+        place = place.strip(".'")
+        if unknown := re.search("unknown field '(.*)'", problem):
+            problem = f"unknown key {unknown[1]!r}{suggest(unknown[1], _keys_at(kind, place))}"
+        raise SetupError(f"{source}: {place + ': ' if place else ''}{problem}") from error
+
+
+def _keys_at(kind: type, place: str) -> list[str]:
+    info = inspect.type_info(kind)
+    for key in re.findall(r"[A-Za-z_]\w*", place):
+        info = _fields(info)[key]
+    return list(_fields(info))
+
+
+def _fields(info: inspect.Type) -> dict[str, inspect.Type]:
+    match info:
+        case inspect.StructType(fields=fields):
+            return {field.encode_name: field.type for field in fields}
+        case inspect.Metadata(type=inner) | inspect.CollectionType(item_type=inner):
+            return _fields(inner)
+        case inspect.UnionType(types=types):
+            return {key: value for member in types for key, value in _fields(member).items()}
+    return {}

@@ -1,0 +1,100 @@
+"""A format file as a frozen value. docs/format-files.md describes the keys, which are public."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+HOLE = re.compile(r"\{(name|key|id|index|ordinal|type|is_string|any|arguments|calls)\}")
+DEFAULT_OBJECT = '{"name": "{name}", "arguments": {arguments}}'
+
+Spellings = Annotated[tuple[str, ...], Meta(min_length=1)]
+
+
+class Table(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=True):
+    pass
+
+
+class Pair(Table, frozen=True):
+    """The first spelling of a marker is the one that is written; the others are tolerated."""
+
+    open: Spellings
+    close: tuple[str, ...] = ()
+
+
+class Call(Pair, frozen=True):
+    body: Literal["json", "tagged", "elements", "python", "bare_keys"] = "json"
+    object: str = ""
+    list: str = ""
+    separator: str = ""
+    bare: bool = False
+
+    @property
+    def named(self) -> bool:
+        """Whether the opener names the tool, so that the body holds only arguments."""
+        return not self.object and "{name}" in self.open[0]
+
+
+class Argument(Pair, frozen=True):
+    cdata: bool = False  # MiniCPM5 may wrap a value in a CDATA section
+
+    @property
+    def padded(self) -> bool:
+        """Whether a newline at each end of a value belongs to the markers."""
+        return any(spelling.endswith("\n") for spelling in self.open)
+
+
+class Strings(Table, frozen=True):
+    quote: str
+    typed: bool = True  # FunctionGemma quotes numbers too, so its quotes say nothing of the type
+
+
+class Format(Table, frozen=True):
+    version: int = 1
+    names: tuple[str, ...] = ()
+    reasoning_names: tuple[str, ...] = ()
+    models: str = ""
+    checked: Literal["example", "template", "fixtures"] = "example"
+    examples: tuple[str, ...] = ()
+
+    reasoning: tuple[Pair, ...] = ()
+    content: Pair | None = None
+    hidden: Pair | None = None
+    section: Pair | None = None
+    wrapper: Pair | None = None
+    call: tuple[Call, ...] = ()
+    argument: Argument | None = None
+    strings: Strings | None = None
+    message_start: str = ""
+    end: tuple[str, ...] = ()
+    call_id: str = ""
+    escaped_names: bool = False  # Kimi K3 writes & and " in names and keys as HTML entities
+    trim_spaces: bool = False
+
+    @property
+    def name(self) -> str:
+        return (self.names or self.reasoning_names)[0]
+
+    @property
+    def group(self) -> Pair | None:
+        """What stands around calls: a section holds all of a turn's, a wrapper one."""
+        return self.section or self.wrapper
+
+    def markers(self) -> Iterator[str]:
+        """Every spelling of every marker."""
+        for pair in (*self.reasoning, self.content, self.hidden, self.section, self.wrapper, *self.call, self.argument):
+            if pair:
+                yield from pair.open + pair.close
+        yield from filter(None, (self.message_start, self.strings and self.strings.quote, *self.end))
+
+
+def fill(marker: str, **holes: object) -> str:
+    """The marker as it is written. A hole with no value stays empty."""
+    return HOLE.sub(lambda hole: str(holes.get(hole[1], "")), marker)
+
+
+def lead(marker: str) -> str:
+    """The fixed text by which a marker is first noticed: up to its first hole, or the end of its first tag."""
+    head, bracket, _ = HOLE.split(marker.strip())[0].partition(">")
+    return head + bracket

@@ -1,0 +1,121 @@
+"""Sets of markers, compiled for the scanner.
+
+Every marker has a bounded length. That is why text held back as a possible marker can be looked at again with
+each delta, and parsing still takes linear time.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import regex
+
+from proxy.formats.schema import HOLE
+
+Hit = regex.Match[str]
+Finder = Callable[..., re.Match[str] | None]
+
+SPACE = r"[ \t\r\n]{0,1000}+"
+NAME = r"[\w$@-][^\s<>\[\]{}()\"'`,;=]{0,255}"
+_HOLES = {
+    "id": r"[\w-]{1,64}+",
+    "index": r"\d{1,9}+",
+    "ordinal": r"\d{1,9}+",
+    "type": r"(?P<type>[^\n<>\"]{1,64}+)",
+    "is_string": r"(?P<is_string>true|false)",
+    "any": r"[^\n<>]{0,64}",
+}
+# Enough of a marker's start to let HTML and source code through on the fast path.
+_TRIGGER_LENGTH = 4
+
+
+class Pattern(NamedTuple):
+    """A marker that is not one spelling: a regular expression, and the fixed text that its matches begin with."""
+
+    source: str
+    start: str = ""
+
+
+END = Pattern(r"\Z")
+
+
+def exactly(text: str) -> Pattern:
+    return Pattern(regex.escape(text), text)
+
+
+class Markers:
+    """Markers by kind; a hit's `lastgroup` is its kind, and earlier kinds win.
+
+    With `after_space`, a hit includes the whitespace before the marker, as its group 1.
+    Compiling waits for the first use, since a format has many sets and most answers need few.
+    """
+
+    def __init__(self, *, after_space: bool = False, **kinds: Iterable[str | Pattern]) -> None:
+        self._space = f"({SPACE})" if after_space else ""
+        self._kinds = {kind: [*map(_pattern, _longest_first(markers))] for kind, markers in kinds.items()}
+
+    @cached_property
+    def match(self) -> Callable[[str, int], Hit | None]:
+        return regex.compile(self._source(END.source)).match
+
+    @cached_property
+    def undecided(self) -> Callable[[str, int, None, None, bool], Hit | None]:
+        """Matches partially, and only so, where more text could change what `match` finds."""
+        return regex.compile(self._source(r"[\s\S]") + "(*FAIL)").match
+
+    @cached_property
+    def trigger(self) -> Finder:
+        """Finds, as group 1, where a marker may begin. `re` takes 0.1 µs for this, `regex` ten times that."""
+        starts = {pattern.start[:_TRIGGER_LENGTH] for patterns in self._kinds.values() for pattern in patterns}
+        return re.compile(f"({'|'.join(map(_or_its_beginning, sorted(starts))) or '(?!)'})").search
+
+    def _source(self, end: str) -> str:
+        kinds = (
+            f"(?P<{kind}>{'|'.join(end if pattern is END else pattern.source for pattern in patterns)})"
+            for kind, patterns in self._kinds.items()
+            if patterns
+        )
+        # `lastgroup` ranks a repeated name by its last place in the pattern, so the kinds are named again after the holes.
+        names = "".join(f"(?P<{name}>)" for name in ("name", "key", "type", "is_string", *self._kinds))
+        return f"{self._space}(?:{'|'.join(kinds) or '(*FAIL)'})(?:{names}){{0}}"
+
+
+def _longest_first(markers: Iterable[str | Pattern]) -> list[str | Pattern]:
+    """Keep the order, but try a spelling only after those that begin with it."""
+    listed = [*markers]
+    spellings = [marker.strip() for marker in listed if isinstance(marker, str)]
+    return sorted(listed, key=lambda one: sum(other.startswith(one.strip()) for other in spellings) if isinstance(one, str) else 1)
+
+
+def _or_its_beginning(start: str) -> str:
+    rest = f"(?:{_or_its_beginning(start[1:])}|\\Z)" if start[1:] else ""
+    return re.escape(start[:1]) + rest
+
+
+def _pattern(marker: str | Pattern) -> Pattern:
+    """Whitespace at a spelling's ends is left to the readers. Inside it, and before a tag, any will do."""
+    if isinstance(marker, Pattern):
+        return marker
+    parts = HOLE.split(marker.strip())
+    source = _literal(parts[0], first=True)
+    for hole, text in zip(parts[1::2], parts[2::2], strict=True):
+        source += _hole(hole, text[:1]) + _literal(text, first=False)
+    if marker.endswith(" ") and source:
+        source += " ?+"
+    return Pattern(source, re.split(r"\s|(?<=.)<", parts[0])[0])
+
+
+def _literal(text: str, *, first: bool) -> str:
+    pieces = re.split(r"\s+|(?<=.)(?=<)" if first else r"\s+|(?=<)", text)
+    return SPACE.join(map(regex.escape, pieces)).replace(SPACE * 2, SPACE)
+
+
+def _hole(hole: str, follower: str) -> str:
+    if hole == "key" or (hole == "name" and follower in ('"', "'", ">")):
+        quote = follower if follower in "\"'" else ""
+        return rf"(?P<{hole}>[^\s<>/\"'][^\n<>{quote}]{{0,255}}+)"
+    if hole == "name":
+        gives_back = follower and re.fullmatch(NAME, "a" + follower)
+        return f"(?P<name>{NAME}{'' if gives_back else '+'})"
+    return _HOLES.get(hole, "")

@@ -1,0 +1,95 @@
+"""Collects the events, and decides which whitespace is the template's and not the model's."""
+
+from proxy.events import Arguments, CallAborted, CallEnd, CallStart, Event, Reasoning, Repair, RepairKind, Text
+
+
+class Output:
+    """Prose comes in segments, which reasoning markers, content wrappers and calls separate."""
+
+    def __init__(self, *, trim_spaces: bool = False) -> None:
+        self.events: list[Event] = []
+        self.calls = 0
+        self.in_call = False
+        self.blank = True  # the segment holds nothing but whitespace so far
+        self._trim_spaces = trim_spaces
+        self._kind: type[Text | Reasoning] = Text
+        self._space: list[str] = []  # trailing whitespace, held until what follows shows whose it is
+        self._first_segment = True
+        self._trim_newlines = False
+        self._answered = False
+
+    def write(self, text: str) -> None:
+        words = text.rstrip()
+        if words:
+            self.events.append(self._kind(self._after_space(words) if self._space or self.blank else words))
+        if len(words) < len(text):
+            self._space.append(text[len(words) :])
+
+    @property
+    def indent(self) -> str | None:
+        """The whitespace that the current line holds so far, or None if it holds more than that."""
+        _, newline, indent = "".join(self._space).rpartition("\n")
+        return "" if self.blank else indent if newline else None
+
+    def begin(self, kind: type[Text | Reasoning]) -> None:
+        """End the segment, and begin one of reasoning or of answer."""
+        self._flush(keep_spaces=True)
+        self._kind = kind
+        self._new_segment(trim_newlines=True)
+
+    def skip_calls(self) -> None:
+        """End the segment where calls, whole or cut, stood."""
+        self._flush(keep_spaces=not self._trim_spaces)
+        self._new_segment(trim_newlines=not self._answered)
+
+    def start_call(self, name: str) -> None:
+        self._flush(keep_spaces=not self._trim_spaces)
+        self.events += CallStart(name), Arguments("{")
+        self.in_call = True
+
+    def arguments(self, text: str) -> None:
+        self.events.append(Arguments(text))
+
+    def end_call(self) -> None:
+        self.events += Arguments("}"), CallEnd()
+        self.in_call = False
+        self.calls += 1
+        self.skip_calls()
+
+    def abort_call(self, *, cut: bool) -> None:
+        if self.in_call:
+            self.events.append(CallAborted(cut))
+        self.in_call = False
+        self.repair("cut_call" if cut else "malformed_call")
+
+    def repair(self, kind: RepairKind) -> None:
+        self.events.append(Repair(kind))
+
+    def finish(self) -> None:
+        if self._kind is Reasoning:
+            self._flush(keep_spaces=True)
+        elif self._space and (self._first_segment or not self.blank):
+            self.events.append(Text("".join(self._space)))
+
+    def _after_space(self, words: str) -> str:
+        words = "".join(self._space) + words
+        self._space.clear()
+        if self.blank and self._trim_newlines:
+            words = words.lstrip("\n")
+        self.blank = False
+        self._answered |= self._kind is Text
+        return words
+
+    def _flush(self, *, keep_spaces: bool) -> None:
+        """Send the held spaces. The newlines after them stay held, since a call that breaks is text after all."""
+        if keep_spaces and self._space and not self.blank:
+            space = "".join(self._space)
+            if kept := space.rstrip("\n"):
+                self.events.append(self._kind(kept))
+                self._space[:] = [space[len(kept) :]]
+
+    def _new_segment(self, *, trim_newlines: bool) -> None:
+        self._space.clear()
+        self.blank = True
+        self._first_segment = False
+        self._trim_newlines = trim_newlines

@@ -1,0 +1,67 @@
+"""The parser: text in, events out, in one pass. A whole answer is the same stream, folded."""
+
+import functools
+from collections.abc import Mapping
+
+from proxy.events import Event, Finish, FinishReason
+from proxy.formats.schema import Format
+from proxy.parsing.literals import AT_END
+from proxy.parsing.markers import Markers
+from proxy.parsing.output import Output
+from proxy.parsing.reading import Ending, Reading
+from proxy.parsing.scanner import Reader, Scanner, Sink
+from proxy.parsing.syntax import syntax_of
+from proxy.parsing.turn import Start, read_turn
+from proxy.schemas import Schema
+
+
+class Parser:
+    """`tools` maps each offered tool's name to its parameters' schema. With none, nothing is a call."""
+
+    def __init__(self, format: Format, tools: Mapping[str, Schema], start: Start = Start.TURN) -> None:
+        self._out = Output(trim_spaces=format.trim_spaces)
+        self._ending = Ending()
+        self._inlet = self._scan = Scanner()
+        reading = Reading(self._scan, syntax_of(format, calls=bool(tools)), tools, self._out, self._ending)
+        self._scan.start(read_turn(reading, start))
+        if format.end:
+            self._inlet = Scanner()
+            self._inlet.start(_without_end_tokens(self._inlet, format.end, self._scan.feed))
+
+    def feed(self, text: str) -> list[Event]:
+        if text:
+            self._inlet.feed(text)
+        out = self._out
+        events, out.events = out.events, []
+        return events
+
+    def finish(self, reason: FinishReason) -> list[Event]:
+        """The last events. The very last is a Finish."""
+        self._ending.truncated = reason == "length"
+        if self._inlet is not self._scan:
+            self._inlet.finish()
+        self._scan.finish()
+        self._out.finish()
+        return [*self._out.events, Finish("tool_calls" if self._out.calls and reason == "stop" else reason)]
+
+    @property
+    def held(self) -> int:
+        """The length of the call, or of the undecided text, that is being kept."""
+        return self._scan.held + self._inlet.held * (self._inlet is not self._scan)
+
+
+@functools.lru_cache(maxsize=256)
+def _end_markers(tokens: tuple[str, ...]) -> tuple[Markers, Markers]:
+    return Markers(end=tokens), Markers(after_space=True, end=tokens)
+
+
+def _without_end_tokens(scan: Scanner, tokens: tuple[str, ...], sink: Sink) -> Reader[None]:
+    """Drop end-of-turn tokens at the end of the turn. Anywhere else they are text."""
+    first, further = _end_markers(tokens)
+    while (yield from scan.until(first, sink)):
+        with scan.recording() as start:
+            while (yield from scan.accept(further)):
+                pass
+            if (yield from scan.peek(AT_END)):
+                return
+            sink(scan.text_since(start))

@@ -1,0 +1,141 @@
+"""The only owner of unread text.
+
+A reader is a generator that says which markers it waits for. It is resumed only when more text has come, and
+sees a marker only once no further text could change it, so its result is the same however the text was cut.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from proxy.parsing.markers import Finder, Hit, Markers
+
+T = TypeVar("T")
+Reader = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.ended = False
+        self.ran_out = False  # set when the text ended where a reader could have used more
+        self._text = ""
+        self._at = 0
+        self._base = 0  # the position of _text[0]
+        self._tape: list[str] = []  # the text before _text, kept while a reader may go back
+        self._recordings: list[int] = []
+        self._passing: tuple[Finder, Sink] | None = None
+        self._reader: Reader[object]
+
+    def start(self, reader: Reader[object]) -> None:
+        self._reader = reader
+        next(reader, None)
+
+    def feed(self, text: str) -> None:
+        passing = self._passing
+        if passing and not passing[0](text):  # no marker can begin in this delta, so no reader needs to wake
+            if self._recordings:
+                self._tape.append(text)
+                self._base += len(text)
+            passing[1](text)
+        else:
+            self._shed()
+            self._text += text
+            self._passing = None
+            next(self._reader, None)
+
+    def finish(self) -> None:
+        self.ended = True
+        next(self._reader, None)
+
+    def until(self, markers: Markers, sink: Sink) -> Reader[Hit | None]:
+        """Pass text to `sink` up to the next marker, which stays unread. None means the end of the text."""
+        while True:
+            text = self._text
+            stop = start = self._at
+            hit = None
+            while found := markers.trigger(text, stop):
+                stop = found.start(1)
+                if not self.ended and markers.undecided(text, stop, None, None, True):
+                    break
+                if hit := markers.match(text, stop):
+                    break
+                stop += 1
+            else:
+                stop = len(text)
+            self._at = stop
+            if stop > start:
+                sink(text[start:stop])
+            if hit:
+                return hit
+            if self.ended:
+                self.ran_out = True
+                return None
+            if stop == len(text):
+                self._shed()
+                self._passing = markers.trigger, sink
+            yield
+
+    def peek(self, markers: Markers) -> Reader[Hit | None]:
+        """The marker that stands next, left unread."""
+        while self._at == len(self._text) or markers.undecided(self._text, self._at, None, None, True):
+            if self.ended:
+                self.ran_out = True
+                break
+            yield
+        return markers.match(self._text, self._at)
+
+    def accept(self, markers: Markers) -> Reader[Hit | None]:
+        """The marker that stands next, read."""
+        hit = yield from self.peek(markers)
+        if hit:
+            self._at = hit.end()
+        return hit
+
+    def take(self, hit: Hit) -> str:
+        """Read the marker that `until` or `peek` left unread."""
+        text = hit[0]
+        self._at += len(text)
+        return text
+
+    @property
+    def position(self) -> int:
+        return self._base + self._at
+
+    @property
+    def held(self) -> int:
+        """How many characters are kept for a reader that may go back."""
+        return self.position - self._recordings[0] if self._recordings else 0
+
+    @contextmanager
+    def recording(self) -> Iterator[int]:
+        """Inside this block, `rewind` and `text_since` reach back to the position that it gives."""
+        self._recordings.append(self.position)
+        try:
+            yield self._recordings[-1]
+        finally:
+            self._recordings.pop()
+            if not self._recordings:
+                self._tape.clear()
+
+    def rewind(self, position: int) -> None:
+        pieces = [self._text]
+        while self._base > position:
+            pieces.append(self._tape.pop())
+            self._base -= len(pieces[-1])
+        self._text = "".join(reversed(pieces))
+        self._at = position - self._base
+
+    def text_since(self, position: int) -> str:
+        length = self.position - position
+        self.rewind(position)
+        self._at += length
+        return self._text[self._at - length : self._at]
+
+    def _shed(self) -> None:
+        if self._at:
+            if self._recordings:
+                self._tape.append(self._text[: self._at])
+            self._base += self._at
+            self._text = self._text[self._at :]
+            self._at = 0

@@ -1,0 +1,161 @@
+"""Values that a format writes as plain text: their type comes from the tool's schema."""
+
+import re
+from collections.abc import Iterable
+from decimal import Decimal, InvalidOperation
+from json.encoder import encode_basestring
+from typing import NamedTuple
+
+import msgspec
+import regex
+
+from proxy.parsing.literals import PYTHON, to_json
+from proxy.parsing.scanner import Sink
+from proxy.schemas import TYPES, Schema, TooComplex, alternatives, constants_of, properties_of, types_of
+
+_BEGINNINGS = {
+    "null": r"(?:null|None)\s*",
+    "boolean": r"(?:[tT]rue|[fF]alse)\s*",
+    "number": r"[-+.0-9][-+.\w]*\s*",
+    "integer": r"[-+.0-9][-+.\w]*\s*",
+    "array": r"[\[(][\s\S]*",
+    "object": r"\{[\s\S]*",
+}
+_MAY_BECOME = {type: regex.compile(rf"\s*{pattern}").fullmatch for type, pattern in _BEGINNINGS.items()}
+# A value that could still be of another type after this many characters is held to its end.
+_DECIDING_LENGTH = 64
+_TYPE_BY_FIRST_CHARACTER = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
+_MAX_DIGITS = 1000
+_check_json = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+class Expected(NamedTuple):
+    types: frozenset[str]
+    words: frozenset[str] = frozenset()  # strings that the schema lists, whatever else they could be read as
+    quoted: bool = False  # the format says that the value is JSON, so a string comes in quotes
+
+
+STRING = Expected(frozenset({"string"}))
+ANY_JSON = Expected(frozenset(TYPES) - {"string"}, quoted=True)
+_UNDESCRIBED = frozenset({"string", "array", "object"})
+
+
+class Shape:
+    """What a tool's schema says of one place in the arguments."""
+
+    def __init__(self, schemas: Iterable[object], root: Schema) -> None:
+        self._root = root
+        try:
+            self._plain = [plain for schema in schemas for plain in alternatives(schema, root)]
+        except TooComplex:
+            self._plain = []
+
+    def member(self, key: str) -> "Shape":
+        declared = [properties[key] for properties in map(properties_of, self._plain) if key in properties]
+        return Shape(declared or self._under("additionalProperties"), self._root)
+
+    def item(self) -> "Shape":
+        return Shape(self._under("items"), self._root)
+
+    def declares(self, key: str) -> bool:
+        return any(key in properties_of(plain) for plain in self._plain)
+
+    @property
+    def expected(self) -> Expected:
+        types = frozenset().union(*(types_of(plain) or _UNDESCRIBED for plain in self._plain))
+        words = (word for plain in self._plain for word in constants_of(plain) or () if isinstance(word, str))
+        return Expected(types or _UNDESCRIBED, frozenset(words))
+
+    def _under(self, keyword: str) -> list[object]:
+        return [plain[keyword] for plain in self._plain if keyword in plain]
+
+
+class Value:
+    """Takes one value's text in pieces and writes it as JSON: at once when it is surely a string, else at its end."""
+
+    def __init__(self, write: Sink, expected: Expected, *, padded: bool = False) -> None:
+        self._write = write
+        self._expected = expected
+        self._held: list[str] | None = []  # None once the value streams
+        self._deciding = "string" in expected.types
+        self._leading_newline = padded  # still to be skipped
+        self._newline = False  # a final newline, held since it may belong to the closer
+        self._empty = True
+        self._after_padding = False
+        if expected.types == STRING.types:
+            self._stream("")
+
+    @property
+    def at_line_start(self) -> bool:
+        return self._newline or self._after_padding
+
+    def write(self, text: str) -> None:
+        if self._empty:
+            self._after_padding = self._leading_newline and text == "\n"
+            text = text.removeprefix("\n") if self._leading_newline else text
+            self._empty = self._after_padding
+            self._leading_newline = False
+            if not text:
+                return
+        if self._newline:
+            text = "\n" + text
+        self._newline = text[-1] == "\n"
+        if self._newline:
+            text = text[:-1]
+        if self._held is None:
+            if text:
+                self._write(encode_basestring(text)[1:-1])
+        else:
+            self._held.append(text)
+            if self._deciding:
+                self._decide("".join(self._held))
+
+    def close(self, *, owns_newline: bool) -> None:
+        """`owns_newline` says that a final newline is the value's, and not the closer's."""
+        newline = "\n" if self._newline and owns_newline else ""
+        if self._held is None:
+            self._write(encode_basestring(newline)[1:])
+        else:
+            text = "".join(self._held) + newline
+            self._write(decode(text, self._expected) or encode_basestring(text))
+
+    def _decide(self, text: str) -> None:
+        self._deciding = len(text) < _DECIDING_LENGTH
+        others = self._expected.types - STRING.types
+        if not any(_MAY_BECOME[type](text[:_DECIDING_LENGTH], partial=True) for type in others):
+            self._stream(text)
+
+    def _stream(self, text: str) -> None:
+        self._held = None
+        self._write(encode_basestring(text)[:-1])
+
+
+def decode(text: str, expected: Expected) -> str | None:
+    """The text as JSON of an expected type, read as JSON or else as a Python literal. None leaves it a string."""
+    if text in expected.words:
+        return None
+    json: str | None = text.strip(" \t\r\n")
+    try:
+        _check_json(text)
+    except (msgspec.DecodeError, RecursionError):
+        json = to_json(text, PYTHON)
+    if not json:
+        return None
+    type = _TYPE_BY_FIRST_CHARACTER.get(json[0], "number")
+    if type == "string":
+        return json if expected.quoted else None
+    if type == "number" and len(json) > _MAX_DIGITS:
+        return None
+    if type in expected.types:
+        return json
+    return _integer(json) if type == "number" and "integer" in expected.types else None
+
+
+def _integer(number: str) -> str | None:
+    if re.fullmatch(r"-?[0-9]+", number):
+        return number
+    try:
+        exact = Decimal(number)
+    except InvalidOperation:  # an exponent beyond what Decimal holds
+        return None
+    return str(int(exact)) if abs(exact.adjusted()) < _MAX_DIGITS and exact == exact.to_integral_value() else None

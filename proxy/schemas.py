@@ -1,0 +1,133 @@
+"""JSON Schema, flattened: the parser types values by it and the grammars are printed from it."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+LOOSE_TYPES = {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "tuple": "array",
+    "dict": "object",
+}
+# Steps in one flattening. Unions of unions multiply, and clients write the schemas.
+MAX_STEPS = 2000
+MAX_DEPTH = 32
+_COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
+
+
+class TooComplex(Exception):
+    pass
+
+
+def alternatives(schema: object, root: Schema) -> list[Schema]:
+    """Plain schemas, with no `$ref` or combiner at their top, of which a valid value fits at least one.
+
+    An empty list means that nothing fits. What cannot be read, a remote `$ref` included, allows anything.
+    """
+    if isinstance(schema, dict) and schema.keys().isdisjoint(_COMBINERS):
+        return [schema]
+    return _flatten(schema, root, (), iter(range(MAX_STEPS)))
+
+
+def types_of(plain: Schema) -> set[str] | None:
+    """The types that a plain schema allows, or None if it does not say."""
+    if (values := constants_of(plain)) is not None:
+        return set(map(type_name, values))
+    if stated := _stated_types(plain):
+        return stated
+    return {"object"} if "properties" in plain else {"array"} if "items" in plain else None
+
+
+def constants_of(plain: Schema) -> list[Any] | None:
+    values = [plain["const"]] if "const" in plain else plain.get("enum")
+    if not isinstance(values, list):
+        return None
+    stated = _stated_types(plain)
+    return [value for value in values if not stated or _with_integers(stated) >= {type_name(value)}]
+
+
+def type_name(value: object) -> str:
+    if isinstance(value, float):
+        return "integer" if value.is_integer() else "number"
+    names = {str: "string", bool: "boolean", int: "integer", list: "array", dict: "object"}
+    return names.get(type(value), "null")
+
+
+def properties_of(plain: Schema) -> dict[str, Any]:
+    properties = plain.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def required_of(plain: Schema) -> list[str]:
+    required = plain.get("required")
+    return [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+
+
+def _stated_types(plain: Schema) -> set[str]:
+    stated = plain.get("type")
+    names = (name.lower() for name in (stated if isinstance(stated, list) else [stated]) if isinstance(name, str))
+    types = {LOOSE_TYPES.get(name, name) for name in names}.intersection(TYPES)
+    return types | {"null"} if types and plain.get("nullable") is True else types
+
+
+def _with_integers(types: set[str]) -> set[str]:
+    return types | {"integer"} if "number" in types else types
+
+
+def _flatten(schema: object, root: Schema, path: tuple[int, ...], steps: Iterator[int]) -> list[Schema]:
+    if not isinstance(schema, dict):
+        return [] if schema is False else [{}]
+    if id(schema) in path:  # a schema that is only itself adds no value
+        return []
+    if next(steps, None) is None or len(path) > MAX_DEPTH:
+        raise TooComplex
+    path = (*path, id(schema))
+    unions = [[part] for part in _members(schema, "allOf")]
+    unions += filter(None, (_members(schema, "anyOf"), _members(schema, "oneOf")))
+    if "$ref" in schema:
+        unions.append([_resolve(schema["$ref"], root)])
+    found = [{key: value for key, value in schema.items() if key not in _COMBINERS}]
+    for union in unions:
+        options = [plain for member in union for plain in _flatten(member, root, path, steps)]
+        found = [both for a in found for b in options if (both := _intersect(a, b, steps)) is not None]
+    return found
+
+
+def _members(schema: Schema, combiner: str) -> list[Any]:
+    members = schema.get(combiner)
+    return members if isinstance(members, list) else []
+
+
+def _resolve(reference: object, root: Schema) -> object:
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return True
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        try:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            return True
+    return target
+
+
+def _intersect(a: Schema, b: Schema, steps: Iterator[int]) -> Schema | None:
+    if next(steps, None) is None:
+        raise TooComplex
+    both = a | b
+    if (ours := _stated_types(a)) and (theirs := _stated_types(b)):
+        both["type"] = sorted(_with_integers(ours) & _with_integers(theirs))
+        if not both["type"]:
+            return None
+    if (first := properties_of(a)) and (second := properties_of(b)):
+        shared = {key: {"allOf": [first[key], second[key]]} for key in first if key in second}
+        both["properties"] = first | second | shared
+    if required_of(a) and required_of(b):
+        both["required"] = required_of(a) + required_of(b)
+    return both
