@@ -44,12 +44,9 @@ class Catalogue:
             return replace(format, reasoning=())
         named = [(alias, other) for other in self.formats for alias in other.reasoning_names]
         named += [(alias, other) for other in self.formats for alias in other.names]
-        return borrow_reasoning(format, _find(name, named, "reasoning parser"))
-
-
-def borrow_reasoning(format: Format, lender: Format) -> Format:
-    content, message_start = lender.content or format.content, lender.message_start or format.message_start
-    return replace(format, reasoning=lender.reasoning, content=content, message_start=message_start)
+        lender = _find(name, named, "reasoning parser")
+        content, message_start = lender.content or format.content, lender.message_start or format.message_start
+        return replace(format, reasoning=lender.reasoning, content=content, message_start=message_start)
 
 
 def _plain(name: str) -> str:
@@ -100,7 +97,9 @@ def _inherit(file: Path, files: dict[Path, Tables], children: tuple[Path, ...] =
     others = {other: tables for other, tables in files.items() if other not in (file, *children)}
     parents = {name: other for other in reversed(others) for name in map(str, others[other].get("names", ()))}
     if str(parent_name) not in parents:
-        raise SetupError(f"{file}: extends: no other format is named {parent_name!r}{suggest(str(parent_name), parents)}")
+        raise SetupError(
+            f"{file}: extends: no other format is named {parent_name!r}{suggest(str(parent_name), parents)}"
+        )
     inherited = _inherit(parents[str(parent_name)], files, (file, *children))
     return {key: value for key, value in inherited.items() if key not in _NOT_INHERITED} | own
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from json.encoder import encode_basestring
 
 from proxy.events import RepairKind
-from proxy.parsing.markers import END, SPACE, Hit, Markers, Pattern, exactly
+from proxy.parsing.markers import END, SPACE, Hit, Markers, Next, Pattern, exactly
 from proxy.parsing.scanner import Reader, Scanner, Sink
 
 MAX_DEPTH = 100
@@ -36,13 +36,15 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _PYTHON_ESCAPES = dict(zip("\\'\"abfnrtv", "\\'\"\a\b\f\n\r\t\v", strict=True)) | {"\n": ""}
 _HEX = "[0-9a-fA-F]"
 # Half a surrogate pair is no character, and could be neither validated nor sent on.
-_UNICODE_ESCAPE = rf"\\u(?:[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}|[dD][0-7]{_HEX}{{2}}|[0-9a-ce-fA-CE-F]{_HEX}{{3}})"
+_UNICODE_ESCAPE = (
+    rf"\\u(?:[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}|[dD][0-7]{_HEX}{{2}}|[0-9a-ce-fA-CE-F]{_HEX}{{3}})"
+)
 
-AFTER_ITEM = Markers(after_space=True, comma=[","], close=_CLOSE)
-COLON = Markers(after_space=True, colon=[":"])
-AT_END = Markers(after_space=True, end=[END])
+AFTER_ITEM = Next(comma=[","], close=_CLOSE)
+COLON = Next(colon=[":"])
+AT_END = Next(end=[END])
 # A keyword argument of a Python call, with its equals sign.
-KEYWORDS = Markers(after_space=True, close=_CLOSE, bare=[Pattern(rf"(?P<key>[\w$@.-]{{1,256}}+){SPACE}=")])
+KEYWORDS = Next(close=_CLOSE, bare=[Pattern(rf"(?P<key>[\w$@.-]{{1,256}}+){SPACE}=")])
 
 _IN_JSON_STRING = Markers(
     quote=['"'], escape=[Pattern(_UNICODE_ESCAPE)], control=[Pattern(r"[\x00-\x1f]")], invalid=[Pattern(r"\\[\s\S]?+")]
@@ -70,8 +72,8 @@ class Notation:
         quotes = [*map(exactly, strings)]
         brackets = [Pattern(r"[{\[(]" if lenient else r"[{\[]")]
         bare = [Pattern(f"(?P<key>{bare_key}){SPACE}:")] if bare_key else []
-        self.value = Markers(after_space=True, quote=quotes, open=brackets, close=_CLOSE, word=_WORD)
-        self.key = Markers(after_space=True, quote=quotes, close=_CLOSE, bare=bare)
+        self.value = Next(quote=quotes, open=brackets, close=_CLOSE, word=_WORD)
+        self.key = Next(quote=quotes, close=_CLOSE, bare=bare)
 
 
 _PYTHON_STRINGS = {quote: _in_python_string(quote) for quote in ('"""', "'''", '"', "'")}

@@ -47,12 +47,12 @@ def exactly(text: str) -> Pattern:
 class Markers:
     """Markers by kind; a hit's `lastgroup` is its kind, and earlier kinds win.
 
-    With `after_space`, a hit includes the whitespace before the marker, as its group 1.
     Compiling waits for the first use, since a format has many sets and most answers need few.
     """
 
-    def __init__(self, *, after_space: bool = False, **kinds: Iterable[str | Pattern]) -> None:
-        self._space = f"({SPACE})" if after_space else ""
+    _space = ""
+
+    def __init__(self, **kinds: Iterable[str | Pattern]) -> None:
         self._kinds = {kind: [*map(_pattern, _longest_first(markers))] for kind, markers in kinds.items()}
 
     @cached_property
@@ -76,16 +76,24 @@ class Markers:
             for kind, patterns in self._kinds.items()
             if patterns
         )
-        # `lastgroup` ranks a repeated name by its last place in the pattern, so the kinds are named again after the holes.
+        # `lastgroup` ranks a repeated name by its last place, so the kinds are named again after the holes.
         names = "".join(f"(?P<{name}>)" for name in ("name", "key", "type", "is_string", *self._kinds))
         return f"{self._space}(?:{'|'.join(kinds) or '(*FAIL)'})(?:{names}){{0}}"
+
+
+class Next(Markers):
+    """Markers that may stand next, after any whitespace. A hit includes that whitespace, as its group 1."""
+
+    _space = f"({SPACE})"
 
 
 def _longest_first(markers: Iterable[str | Pattern]) -> list[str | Pattern]:
     """Keep the order, but try a spelling only after those that begin with it."""
     listed = [*markers]
     spellings = [marker.strip() for marker in listed if isinstance(marker, str)]
-    return sorted(listed, key=lambda one: sum(other.startswith(one.strip()) for other in spellings) if isinstance(one, str) else 1)
+    return sorted(
+        listed, key=lambda one: sum(other.startswith(one.strip()) for other in spellings) if isinstance(one, str) else 1
+    )
 
 
 def _or_its_beginning(start: str) -> str:

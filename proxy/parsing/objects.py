@@ -4,19 +4,19 @@ from collections.abc import Callable
 from functools import partial
 
 from proxy.parsing.literals import AFTER_ITEM, COLON, JSON, KEYWORDS, Literals, Malformed, to_json, unescape
-from proxy.parsing.markers import NAME, Markers, Pattern
+from proxy.parsing.markers import NAME, Markers, Next, Pattern
 from proxy.parsing.reading import Reading
 from proxy.parsing.scanner import Reader, Sink
 from proxy.parsing.syntax import Form
 from proxy.parsing.values import Shape, Value
 
-_LIST_OPEN = Markers(after_space=True, open=["["])
-_LIST_CLOSE = Markers(after_space=True, close=["]"])
-_OBJECT = Markers(after_space=True, open=["{"])
-_PYTHON_CALL = Markers(after_space=True, call=[Pattern(rf"(?P<name>{NAME}+)\(")])
-_SEPARATOR = Markers(after_space=True, comma=[",", ";"])
-_FENCE_OPEN = Markers(after_space=True, fence=["```json", "```"])
-_FENCE_CLOSE = Markers(after_space=True, fence=["```"])
+_LIST_OPEN = Next(open=["["])
+_LIST_CLOSE = Next(close=["]"])
+_OBJECT = Next(open=["{"])
+_PYTHON_CALL = Next(call=[Pattern(rf"(?P<name>{NAME}+)\(")])
+_SEPARATOR = Next(comma=[",", ";"])
+_FENCE_OPEN = Next(fence=["```json", "```"])
+_FENCE_CLOSE = Next(fence=["```"])
 
 
 def read_bracketed(reading: Reading, form: Form, name: str | None) -> Reader[None]:
@@ -40,7 +40,11 @@ def _read_body(reading: Reading, form: Form, name: str | None, *, fenced: bool) 
         return
     else:
         yield from _read_arguments(reading, form, name, lambda: reading.start_call(name), reading.out.arguments)
-    if listed and not (yield from scan.accept(_LIST_CLOSE)) and (reading.cut or not (yield from scan.peek(form.after_value))):
+    if (
+        listed
+        and not (yield from scan.accept(_LIST_CLOSE))
+        and (reading.cut or not (yield from scan.peek(form.after_value)))
+    ):
         raise Malformed
     if fenced and not (yield from scan.accept(_FENCE_CLOSE)):
         raise Malformed
@@ -102,7 +106,9 @@ def _read_call_object(reading: Reading, form: Form) -> Reader[None]:
             if name is None:
                 yield from _read_arguments(reading, form, "", lambda: None, early.append)
             else:
-                yield from _read_arguments(reading, form, name, partial(reading.start_call, name), reading.out.arguments)
+                yield from _read_arguments(
+                    reading, form, name, partial(reading.start_call, name), reading.out.arguments
+                )
         elif key in form.other_keys - form.argument_keys - {form.name_key}:
             yield from literals.value()
         else:
@@ -157,7 +163,7 @@ def _read_members(reading: Reading, literals: Literals, name: str, closer: str, 
         if strings and not strings.typed and token["quote"]:
             schema = reading.tools.get(name, {})
             value = Value(literals.write, Shape([schema], schema).member(key).expected)
-            yield from literals.string(token["quote"], lambda piece: piece and value.write(unescape(piece)))
+            yield from literals.string(token["quote"], lambda piece: value.write(unescape(piece)))
             value.close(owns_newline=True)
         else:
             yield from literals.value(1, token)

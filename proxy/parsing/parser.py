@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from proxy.events import Event, Finish, FinishReason
 from proxy.formats.schema import Format
 from proxy.parsing.literals import AT_END
-from proxy.parsing.markers import Markers
+from proxy.parsing.markers import Markers, Next
 from proxy.parsing.output import Output
 from proxy.parsing.reading import Ending, Reading
 from proxy.parsing.scanner import Reader, Scanner, Sink
@@ -47,12 +47,12 @@ class Parser:
     @property
     def held(self) -> int:
         """The length of the call, or of the undecided text, that is being kept."""
-        return self._scan.held + self._inlet.held * (self._inlet is not self._scan)
+        return self._scan.held or self._inlet.held
 
 
 @functools.lru_cache(maxsize=256)
 def _end_markers(tokens: tuple[str, ...]) -> tuple[Markers, Markers]:
-    return Markers(end=tokens), Markers(after_space=True, end=tokens)
+    return Markers(end=tokens), Next(end=tokens)
 
 
 def _without_end_tokens(scan: Scanner, tokens: tuple[str, ...], sink: Sink) -> Reader[None]:

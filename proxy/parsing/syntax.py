@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from proxy.formats.schema import DEFAULT_OBJECT, Call, Format, Pair, fill, lead
 from proxy.parsing.literals import JSON, PYTHON, bare_key_notation
-from proxy.parsing.markers import END, Markers, Pattern, exactly
+from proxy.parsing.markers import END, Markers, Next, Pattern, exactly
 
 FENCES = Pattern("`{3,64}+", "```"), Pattern("~{3,64}+", "~~~")
 _ABSENT = Pair(open=())
@@ -30,27 +30,25 @@ class Syntax:
         wrapping = group.open or [marker for call in format.call if not call.bare for marker in call.open]
         leads = {"call": _leads(wrapping), "bare": _leads(marked), "bracket": _brackets(format)} if calls else {}
 
-        self.turn_start = Markers(
-            after_space=True, **{f"pair{index}": pair.open for index, pair in enumerate(format.reasoning)}, stray=thought
+        self.turn_start = Next(
+            **{f"pair{index}": pair.open for index, pair in enumerate(format.reasoning)},
+            stray=thought,
         )
         # A block that the model opened ends with its own closer; one that the prompt opened, with any.
         closers = {f"pair{index}": pair.close for index, pair in enumerate(format.reasoning)} | {"prompt": thought}
         self.in_reasoning = {kind: Markers(close=close, **leads) for kind, close in closers.items()}
-        self.reasoning_close = Markers(after_space=True, close=[one for one in thought if one not in content.open])
-        self.after_draft = Markers(after_space=True, close=thought, **leads, end=[END])
-        self.reasoning_open = Markers(after_space=True, open=think)
+        self.reasoning_close = Next(close=[one for one in thought if one not in content.open])
+        self.after_draft = Next(close=thought, **leads, end=[END])
+        self.reasoning_open = Next(open=think)
         self.reopened = re.compile(rf"(?:{_any_of(map(fill, thought))})\s*(?:{_any_of(map(lead, wrapping))})")
 
-        self.content_open = Markers(after_space=True, open=content.open)
-        self.content_close = Markers(after_space=True, close=content.close)
+        self.content_open = Next(open=content.open)
+        self.content_close = Next(close=content.close)
         self.in_answer = Markers(**leads, fence=FENCES if calls else (), close=content.close)
         self.in_block = Markers(fence=FENCES, **leads, close=content.close)
-        self.after_content = Markers(
-            after_space=True, line=[END, *content.close, *format.end], **leads, text=[Pattern(r"[\s\S]")]
-        )
+        self.after_content = Next(line=[END, *content.close, *format.end], **leads, text=[Pattern(r"[\s\S]")])
 
-        self.header = Markers(
-            after_space=True,
+        self.header = Next(
             end=[END],
             start=[format.message_start],
             reasoning=think,
@@ -66,15 +64,17 @@ class Syntax:
             "garbled": Markers(close=[format.message_start]),
         }
 
-        self.group_open = Markers(after_space=True, open=group.open)
-        self.group_close = Markers(after_space=True, close=group.close)
-        self.call_open = Markers(after_space=True, **{kind: call.open for kind, call in forms.items()})
-        self.call_lead = Markers(after_space=True, call=_leads(marked))
+        self.group_open = Next(open=group.open)
+        self.group_close = Next(close=group.close)
+        self.call_open = Next(**{kind: call.open for kind, call in forms.items()})
+        self.call_lead = Next(call=_leads(marked))
         self.in_section = Markers(close=group.close, call=_leads(marked), other=[*_leads(group.open), *thought])
         self.forms = {kind: Form(format, call) for kind, call in forms.items()}
         # How far before the fault in a malformed call the next call may begin. A JSON string that lacks its
         # closing quote ends at the next call's first quote, just past that call's opener.
-        self.look_back = max((len(marker) + 8 for call in format.call if call.body == "json" for marker in call.open), default=0)
+        self.look_back = max(
+            (len(marker) + 8 for call in format.call if call.body == "json" for marker in call.open), default=0
+        )
 
 
 class Form:
@@ -84,16 +84,14 @@ class Form:
         self.call = call
         argument, group = format.argument or _ABSENT, format.group or _ABSENT
         next_call = _leads([*group.open, *(marker for other in format.call for marker in other.open)])
-        self.close = Markers(after_space=True, close=call.close)
-        self.after_value = Markers(
-            after_space=True, argument=argument.open, close=call.close, group=group.close, next=next_call, end=[END]
-        )
+        self.close = Next(close=call.close)
+        self.after_value = Next(argument=argument.open, close=call.close, group=group.close, next=next_call, end=[END])
 
         self.in_value = Markers(value=argument.close, argument=argument.open, close=call.close, group=group.close)
         self.after_early_close = Markers(value=argument.close, other=[*argument.open, *next_call])
-        self.value_close = Markers(after_space=True, value=argument.close)
+        self.value_close = Next(value=argument.close)
         self.in_cdata = Markers(value=["]]>" + marker for marker in argument.close])
-        self.child = Markers(after_space=True, argument=argument.open)
+        self.child = Next(argument=argument.open)
         self.in_leaf = Markers(value=argument.close)
 
         self.notation = PYTHON if call.body == "python" else JSON

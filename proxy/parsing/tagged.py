@@ -3,13 +3,13 @@
 from json.encoder import encode_basestring
 
 from proxy.parsing.literals import AT_END, Malformed
-from proxy.parsing.markers import Hit, Markers
+from proxy.parsing.markers import Hit, Next
 from proxy.parsing.reading import Reading
 from proxy.parsing.scanner import Reader
 from proxy.parsing.syntax import Form
 from proxy.parsing.values import ANY_JSON, STRING, Expected, Shape, Value
 
-_CDATA = Markers(after_space=True, open=["<![CDATA["])
+_CDATA = Next(open=["<![CDATA["])
 
 
 def read_tagged(reading: Reading, form: Form, name: str) -> Reader[None]:
@@ -74,7 +74,9 @@ def _read_value(reading: Reading, form: Form, value: Value, shape: Shape, used: 
 def _closes_value(reading: Reading, form: Form, value: Value) -> Reader[bool]:
     argument, repeated = reading.syntax.format.argument, False
     while not (yield from reading.scan.peek(form.after_value)):
-        if not (argument and argument.padded and value.at_line_start and (yield from reading.scan.accept(form.value_close))):
+        if not (
+            argument and argument.padded and value.at_line_start and (yield from reading.scan.accept(form.value_close))
+        ):
             return False
         repeated = True
     if repeated:

@@ -119,7 +119,12 @@ class _Answer:
         reading = self.reading
         scan, out, syntax = reading.scan, reading.out, reading.syntax
         while True:
-            if syntax.format.content and out.blank and not self.wrapped and (yield from scan.accept(syntax.content_open)):
+            if (
+                syntax.format.content
+                and out.blank
+                and not self.wrapped
+                and (yield from scan.accept(syntax.content_open))
+            ):
                 self.wrapped = True
                 out.begin(Text)
             hit = yield from scan.until(syntax.in_block if self.fence else syntax.in_answer, out.write)
@@ -199,7 +204,9 @@ def _read_message(reading: Reading, kind: str) -> Reader[None]:
         out.repair("hidden_message")
     elif kind == "reasoning":
         out.begin(Reasoning)
-    hit = yield from reading.scan.until(reading.syntax.in_message[kind], (lambda _: None) if kind == "hidden" else out.write)
+    hit = yield from reading.scan.until(
+        reading.syntax.in_message[kind], (lambda _: None) if kind == "hidden" else out.write
+    )
     if hit:
         reading.scan.take(hit)
     if kind == "reasoning":

@@ -90,11 +90,12 @@ class Value:
         return self._newline or self._after_padding
 
     def write(self, text: str) -> None:
+        if not text:
+            return
         if self._empty:
             self._after_padding = self._leading_newline and text == "\n"
             text = text.removeprefix("\n") if self._leading_newline else text
-            self._empty = self._after_padding
-            self._leading_newline = False
+            self._empty, self._leading_newline = self._after_padding, False
             if not text:
                 return
         if self._newline:

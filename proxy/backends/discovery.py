@@ -1,0 +1,40 @@
+"""Finding out which engine stands behind a URL, and which model it serves."""
+
+from proxy.backends.base import Backend, Card, Listing, choose_card
+from proxy.backends.http import Http
+from proxy.backends.llamacpp import LlamaCpp
+from proxy.backends.ollama import Ollama
+from proxy.backends.openai import OpenAI
+from proxy.backends.sglang import Sglang
+from proxy.backends.tgi import Tgi
+from proxy.backends.vllm import Vllm
+from proxy.errors import SetupError
+
+_ADAPTERS: dict[str, type[Backend]] = {one.name: one for one in (Vllm, LlamaCpp, Tgi, Sglang, Ollama, OpenAI)}
+
+
+async def find_card(http: Http, wanted: str | None) -> Card:
+    """One cheap request, which also shows that the backend is up."""
+    listing: Listing | None = await http.json_if_offered("/v1/models", kind=Listing)
+    if listing:
+        return choose_card(listing.data or [], wanted)
+    if wanted:
+        return Card(wanted)
+    if model := (await http.json_if_offered("/info") or {}).get("model_id"):  # older TGI
+        return Card(str(model))
+    raise SetupError(f"{http.address} lists no models at /v1/models; check --backend-url, or set --backend-model")
+
+
+async def connect(http: Http, kind: str, card: Card, silence_timeout: float) -> Backend:
+    adapter = await _detect(http, card) if kind == "auto" else _ADAPTERS[kind]
+    backend = adapter(http, card, silence_timeout)
+    await backend.inspect()
+    return backend
+
+
+async def _detect(http: Http, card: Card) -> type[Backend]:
+    if card.owned_by in (Vllm.name, LlamaCpp.name, Sglang.name):
+        return _ADAPTERS[card.owned_by]
+    if "router" in (await http.json_if_offered("/info") or {}):
+        return Tgi
+    return Ollama if "version" in (await http.json_if_offered("/api/version") or {}) else OpenAI

@@ -1,0 +1,133 @@
+"""llama.cpp's native /completion, which says why it stopped."""
+
+import re
+from typing import Any, ClassVar
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+
+from proxy.backends.base import Backend, Json
+from proxy.backends.stream import Generation
+from proxy.events import Usage
+from proxy.prompting.plan import Plan
+from proxy.prompting.sources import from_config
+
+_PATTERN_TRIGGER = 2
+
+
+class _Timings(Struct):
+    cache_n: int | None = None
+
+
+class Logprob(Struct):
+    """llama.cpp and Ollama both give the chat API's shape, with other keys beside it."""
+
+    token: str = ""
+    logprob: float | None = None
+    bytes: list[int] = []
+    top_logprobs: list["Logprob"] = []
+
+    def entry(self, *, nested: bool = False) -> Json:
+        entry = {"token": self.token, "logprob": -9999.0 if self.logprob is None else self.logprob, "bytes": self.bytes}
+        return entry if nested else entry | {"top_logprobs": [one.entry(nested=True) for one in self.top_logprobs]}
+
+
+class _Event(Struct, gc=False):
+    content: str = ""
+    stop: bool = False
+    stop_type: str = ""
+    tokens_evaluated: int = 0
+    tokens_predicted: int = 0
+    timings: _Timings | None = None
+    completion_probabilities: list[Logprob] | None = None
+    error: Any = None
+
+
+class _Settings(Struct):
+    n_ctx: int | None = None
+
+
+class _Props(Struct):
+    chat_template: str = ""
+    chat_template_tool_use: str = ""
+    bos_token: str | None = None
+    eos_token: str | None = None
+    default_generation_settings: _Settings | None = None
+
+
+class _Tokens(Struct):
+    tokens: list[int]
+
+
+class _Prompt(Struct):
+    prompt: str
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+class LlamaCpp(Backend):
+    name = "llamacpp"
+    support = "grammar"
+    options: ClassVar[dict[str, str]] = {"repetition_penalty": "repeat_penalty"} | {
+        name: name
+        for name in (
+            "temperature",
+            "top_p",
+            "top_k",
+            "min_p",
+            "seed",
+            "frequency_penalty",
+            "presence_penalty",
+            "logit_bias",
+            "ignore_eos",
+        )
+    }
+    renders = True
+
+    async def inspect(self) -> None:
+        props: _Props = await self.http.json(f"/props?model={quote(self.card.id)}", kind=_Props)
+        self.context = props.default_generation_settings.n_ctx if props.default_generation_settings else None
+        templates = {"default": props.chat_template, "tool_use": props.chat_template_tool_use}
+        config = {"chat_template": templates, "bos_token": props.bos_token, "eos_token": props.eos_token}
+        self.source = from_config("the backend's /props", config)
+        self.adds_bos = bool(await self.tokenize(""))
+
+    def request(self, plan: Plan, prompt: str, limit: int | None, options: Json) -> tuple[str, Json]:
+        body = {"model": self.card.id, "prompt": prompt, "stream": True, "n_predict": limit or -1, **options}
+        body |= {"stop": plan.stops, "preserved_tokens": plan.preserved}
+        if "logit_bias" in options:
+            body["logit_bias"] = [[int(token), bias] for token, bias in options["logit_bias"].items()]
+        if plan.top_logprobs is not None:
+            body["n_probs"] = max(plan.top_logprobs, 1)
+        if plan.constraint.grammar:
+            body["grammar"] = plan.constraint.grammar
+        if plan.constraint.triggers:
+            patterns = (re.sub(r"[\\^$.*+?()\[\]{}|]", r"\\\g<0>", text) for text in plan.constraint.triggers)
+            body["grammar_lazy"] = True
+            body["grammar_triggers"] = [{"type": _PATTERN_TRIGGER, "value": pattern} for pattern in patterns]
+        return "/completion", body
+
+    def read(self, event: bytes, generation: Generation) -> str:
+        decoded = _decode(event)
+        if decoded.error:
+            raise self.http.refusal(decoded.error)
+        generation.tokens = decoded.tokens_predicted
+        if decoded.stop:
+            generation.finish = "length" if decoded.stop_type == "limit" else "stop"
+            cached = decoded.timings.cache_n if decoded.timings else None
+            generation.usage = Usage(decoded.tokens_evaluated, decoded.tokens_predicted, cached)
+        elif decoded.completion_probabilities:
+            generation.logprobs += (one.entry() for one in decoded.completion_probabilities)
+        return decoded.content
+
+    async def tokenize(self, text: str) -> int | None:
+        tokens: _Tokens = await self.http.json(
+            "/tokenize", {"model": self.card.id, "content": text, "add_special": True}, _Tokens
+        )
+        return len(tokens.tokens)
+
+    async def render(self, body: Json) -> str:
+        rendered: _Prompt = await self.http.json("/apply-template", body, _Prompt)
+        return rendered.prompt

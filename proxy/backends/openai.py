@@ -1,0 +1,100 @@
+"""Any plain /v1/completions server. vLLM's and SGLang's adapters add to this one."""
+
+from typing import Any, ClassVar
+
+import msgspec
+from msgspec import Struct
+
+from proxy.backends.base import Backend, Json, logprob_entry
+from proxy.backends.stream import Generation
+from proxy.events import Usage
+from proxy.prompting.plan import Plan
+
+# The route's own default is 16 tokens, and a server that tells no context length gives nothing to go by.
+_BLIND_LIMIT = 4096
+
+
+class _Logprobs(Struct):
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float | None] | None] | None = None
+
+
+class _Choice(Struct, gc=False):
+    text: str | None = None
+    finish_reason: str | None = None
+    logprobs: _Logprobs | None = None
+
+
+class _Details(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Chunk(Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+class OpenAI(Backend):
+    name = "openai"
+    options: ClassVar[dict[str, str]] = {
+        name: name for name in ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty", "logit_bias")
+    }
+
+    async def inspect(self) -> None:
+        self.drops_special_tokens = True
+
+    def limit(self, wanted: int | None) -> int | None:
+        return super().limit(wanted) or _BLIND_LIMIT
+
+    def request(self, plan: Plan, prompt: str, limit: int | None, options: Json) -> tuple[str, Json]:
+        body = {"model": self.card.id, "prompt": prompt, "max_tokens": limit, **options}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if plan.stops:
+            body["stop"] = plan.stops
+        if plan.top_logprobs is not None:
+            body["logprobs"] = plan.top_logprobs
+        return "/v1/completions", body
+
+    def read(self, event: bytes, generation: Generation) -> str:
+        chunk = _decode(event)
+        if chunk.error:
+            raise self.http.refusal(chunk.error)
+        if usage := chunk.usage:
+            cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+            generation.usage = Usage(usage.prompt_tokens, usage.completion_tokens or 0, cached)
+        if not chunk.choices:
+            return ""
+        choice = chunk.choices[0]
+        if choice.logprobs:
+            generation.logprobs += _entries(choice.logprobs)
+        if reason := choice.finish_reason:
+            if reason in ("abort", "error"):
+                raise self.http.refusal(f"it ended the generation with {reason!r}")
+            # vLLM's "repetition" cuts the model short, as a length limit does.
+            generation.finish = "length" if reason in ("length", "repetition") else "stop"
+        if choice.text:
+            generation.tokens += 1
+        return choice.text or ""
+
+
+def _entries(logprobs: _Logprobs) -> list[Json]:
+    tops = logprobs.top_logprobs or [None] * len(logprobs.tokens)
+    return [
+        logprob_entry(
+            token,
+            logprob,
+            sorted((logprob_entry(*one) for one in (top or {}).items()), key=lambda one: -one["logprob"]),
+        )
+        for token, logprob, top in zip(logprobs.tokens, logprobs.token_logprobs, tops, strict=True)
+    ]

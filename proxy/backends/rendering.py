@@ -1,0 +1,34 @@
+"""A template that the backend applies, for models that have no Jinja one."""
+
+import asyncio
+
+from proxy.backends.base import Backend, Json
+from proxy.errors import RequestError
+from proxy.prompting.sources import Source
+from proxy.prompting.template import Refusal
+
+
+class BackendTemplate:
+    """Made on the event loop, and used from other threads, so that prompting stays free of I/O."""
+
+    remote = True
+
+    def __init__(self, backend: Backend) -> None:
+        self.source = Source("rendered by the backend").completed_by(backend.source)
+        self._backend = backend
+        self._loop = asyncio.get_running_loop()
+
+    def render(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
+        variables = dict(variables)
+        body: Json = {"model": self._backend.card.id, "messages": messages}
+        body |= {"add_generation_prompt": variables.pop("add_generation_prompt"), "chat_template_kwargs": variables}
+        if tools:
+            body["tools"] = tools
+        try:
+            return asyncio.run_coroutine_threadsafe(self._backend.render(body), self._loop).result()
+        except RequestError as error:
+            if (
+                error.status == 400 or error.code == "backend_error"
+            ):  # llama.cpp answers a template's refusal with a 500
+                raise Refusal(error.message) from error
+            raise

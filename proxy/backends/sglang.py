@@ -1,0 +1,50 @@
+"""SGLang's /v1/completions. Its native route repeats the whole text in every event."""
+
+from typing import ClassVar
+
+from proxy.backends.base import Json
+from proxy.backends.openai import OpenAI
+from proxy.backends.vllm import Tokens
+from proxy.prompting.plan import Plan
+
+
+class Sglang(OpenAI):
+    name = "sglang"
+    support = "grammar"
+    options: ClassVar[dict[str, str]] = OpenAI.options | {
+        name: name
+        for name in (
+            "top_k",
+            "min_p",
+            "repetition_penalty",
+            "min_tokens",
+            "stop_token_ids",
+            "ignore_eos",
+            "priority",
+            "cache_salt",
+        )
+    }
+
+    async def inspect(self) -> None:
+        self._counts_first = True
+        info = await self.http.json_if_offered("/model_info") or {}
+        self.hub_id = str(info.get("tokenizer_path") or self.hub_id)
+        with_bos, without = await self.tokenize("a"), await self.tokenize("a", special=False)
+        self.adds_bos = with_bos > without if with_bos and without else None
+
+    def limit(self, wanted: int | None) -> int | None:
+        return super().limit(wanted or self.context)
+
+    def request(self, plan: Plan, prompt: str, limit: int | None, options: Json) -> tuple[str, Json]:
+        path, body = super().request(plan, prompt, limit, options)
+        body["skip_special_tokens"] = False
+        if body.get("top_k") == 0:  # elsewhere that means no limit
+            body["top_k"] = -1
+        if plan.constraint.grammar:
+            body["ebnf"] = plan.constraint.grammar
+        return path, body
+
+    async def tokenize(self, text: str, *, special: bool = True) -> int | None:
+        body = {"model": self.card.id, "prompt": text, "add_special_tokens": special}
+        tokens: Tokens | None = await self.http.json_if_offered("/tokenize", body, Tokens)
+        return tokens.count if tokens else None

@@ -1,0 +1,122 @@
+"""Text Generation Inference's /generate_stream. Its /v1/completions lacks grammars and logprobs."""
+
+from typing import Any, ClassVar
+
+import msgspec
+from msgspec import Struct
+
+from proxy.backends.base import Backend, Json, logprob_entry
+from proxy.backends.stream import Generation
+from proxy.events import Usage
+from proxy.prompting.guard import JOINER
+from proxy.prompting.plan import Plan
+
+# With a vision model, TGI fetches the address of any Markdown image in the prompt.
+_IMAGE = "![]("
+_STATUS_OF_ERROR = {"validation": 400, "overloaded": 429}
+
+
+class _Token(Struct, gc=False):
+    text: str
+    logprob: float | None = None
+
+
+class _Details(Struct):
+    finish_reason: str
+    generated_tokens: int = 0
+    input_length: int = 0
+
+
+class _Event(Struct, gc=False):
+    token: _Token | None = None
+    top_tokens: list[_Token] = []
+    details: _Details | None = None
+    error: Any = None
+    error_type: str = ""
+
+
+class _Info(Struct):
+    model_id: str
+    max_total_tokens: int | None = None
+    version: str = ""
+
+
+class _Span(Struct):
+    stop: int
+
+
+class _Rendered(Struct):
+    templated_text: str
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+class Tgi(Backend):
+    name = "tgi"
+    support = "schema"
+    options: ClassVar[dict[str, str]] = {
+        name: name for name in ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "repetition_penalty")
+    }
+    hazards = (_IMAGE,)
+    renders = True
+
+    async def inspect(self) -> None:
+        info: _Info = await self.http.json("/info", kind=_Info)
+        self.hub_id, self.context = info.model_id, info.max_total_tokens
+        self._counts_first = info.version.startswith(("1.", "2."))  # these stop at 100 tokens unless given a limit
+        spans: list[_Span] | None = await self.http.json_if_offered("/tokenize", {"inputs": "a"}, list[_Span])
+        self.adds_bos = spans[0].stop == 0 if spans else None  # a token that the tokenizer added covers no text
+
+    def request(self, plan: Plan, prompt: str, limit: int | None, options: Json) -> tuple[str, Json]:
+        parameters = {"details": True, "stop": plan.stops, **_accepted(options)}
+        if limit:
+            parameters["max_new_tokens"] = limit
+        if plan.top_logprobs:
+            parameters["top_n_tokens"] = plan.top_logprobs
+        if "properties" in (plan.constraint.schema or {}):  # TGI refuses any other schema, which is then only validated
+            parameters["grammar"] = {"type": "json", "value": plan.constraint.schema}
+        return "/generate_stream", {"inputs": _without_images(prompt), "parameters": parameters}
+
+    def read(self, event: bytes, generation: Generation) -> str:
+        decoded = _decode(event)
+        if decoded.error:
+            raise self.http.refusal(decoded.error, _STATUS_OF_ERROR.get(decoded.error_type))
+        token, details = decoded.token, decoded.details
+        if details:
+            generation.finish = "length" if details.finish_reason == "length" else "stop"
+            generation.usage = Usage(details.input_length, details.generated_tokens)
+        if not token or (details and details.finish_reason == "eos_token"):
+            return ""
+        generation.tokens += 1
+        if generation.wants_logprobs:
+            top = [logprob_entry(one.text, one.logprob) for one in decoded.top_tokens]
+            generation.logprobs.append(logprob_entry(token.text, token.logprob, top))
+        return token.text
+
+    async def tokenize(self, text: str) -> int | None:
+        spans = await self.http.json_if_offered("/tokenize", {"inputs": _without_images(text)}, list[_Span])
+        return None if spans is None else len(spans)
+
+    async def render(self, body: Json) -> str:
+        rendered: _Rendered = await self.http.json("/chat_tokenize", body | {"model": "tgi"}, _Rendered)
+        return rendered.templated_text
+
+
+def _accepted(options: Json) -> Json:
+    """TGI refuses the values that elsewhere mean greedy or unlimited. Leaving them out means the same."""
+    options = dict(options)
+    if "seed" in options:
+        options["seed"] %= 2**64
+    if 0 in (options.get("temperature"), options.get("top_p")):
+        return {name: value for name, value in options.items() if name not in ("temperature", "top_p", "top_k")}
+    if options.get("top_p") == 1:
+        del options["top_p"]
+    if options.get("top_k", 1) < 1:
+        del options["top_k"]
+    return options | {"do_sample": True}
+
+
+def _without_images(prompt: str) -> str:
+    """The guard has broken those in messages. This catches any that a template or its variables put together."""
+    return prompt.replace(_IMAGE, _IMAGE[0] + JOINER + _IMAGE[1:])

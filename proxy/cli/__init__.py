@@ -1,0 +1,1 @@
+"""The `toolcall-proxy` command."""

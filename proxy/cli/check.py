@@ -1,0 +1,95 @@
+"""`toolcall-proxy check`"""
+
+import asyncio
+from argparse import Namespace
+from collections.abc import AsyncIterator
+from typing import Literal, NamedTuple
+
+from proxy.answers import fold
+from proxy.chat import Chat, Message, Tool
+from proxy.cli import config
+from proxy.cli.terminal import print_json, print_row
+from proxy.errors import RequestError, SetupError
+from proxy.formats.catalogue import Catalogue
+from proxy.models import Loaded, Model
+from proxy.pipeline import Job, Tally
+from proxy.settings import ModelSettings, Settings
+
+_TOOL = Tool(
+    "get_weather",
+    "Get the current weather in a city.",
+    {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+)
+_MAX_TOKENS = 2048
+
+
+class Step(NamedTuple):
+    step: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+def run(flags: Namespace) -> int:
+    settings = config.load(vars(flags))
+    steps = asyncio.run(_check_all(settings, live=not flags.json))
+    passed = all(step.status != "failed" for step in steps)
+    if flags.json:
+        print_json({"ok": passed, "steps": [step._asdict() for step in steps]})
+    return 0 if passed else 1
+
+
+async def _check_all(settings: Settings, *, live: bool) -> list[Step]:
+    steps, catalogue = [], Catalogue(settings.format_file)
+    for model in settings.models:
+        async for step in _check(model, settings, catalogue):
+            steps.append(step)
+            if live:
+                print_row(f"{step.status:8}{step.step}", step.detail, 18)
+    return steps
+
+
+async def _check(settings: ModelSettings, server: Settings, catalogue: Catalogue) -> AsyncIterator[Step]:
+    step, model = "settings", None
+    try:
+        model = Model(settings, server, catalogue)
+        step = "backend"
+        backend = await model.connect()
+        context = f", context {backend.context} tokens" if backend.context else ""
+        yield Step(step, "ok", f"{backend.name} at {model.http.address}, model {backend.card.id}{context}")
+        step = "template"
+        template = await model.template(backend)
+        yield Step(step, "ok", template.source.origin)
+        step = "format"
+        loaded = await model.load(backend, template)
+        yield Step(step, "ok", f"{loaded.prompter.format.name} ({loaded.prompter.choice.reason})")
+        for warning in loaded.warnings():
+            yield Step(step, "warning", warning)
+        step = "call"
+        yield await _call(model, loaded, server)
+    except (SetupError, RequestError) as error:
+        unreachable = isinstance(error, RequestError) and error.code == "backend_unreachable"
+        yield Step(step, "failed", f"{error}; start it, or correct --backend-url" if unreachable else str(error))
+    finally:
+        if model:
+            await model.http.close()
+
+
+async def _call(model: Model, loaded: Loaded, server: Settings) -> Step:
+    question = [Message("user", "What is the weather in Paris?")]
+    chat = model.with_defaults(
+        Chat(messages=question, tools=[_TOOL], sampling={"temperature": 0, "max_tokens": _MAX_TOKENS})
+    )
+    tally = Tally("check", raw={})
+    job = Job(loaded, chat, await asyncio.to_thread(loaded.plan, chat), tally, server.max_call_characters)
+    answer = fold([event async for _, events in job.run() for event in events])
+    if answer.calls:
+        repairs = f" (repairs: {', '.join(tally.repairs)})" if tally.repairs else ""
+        return Step("call", "ok", f"{answer.calls[0].name} {answer.calls[0].arguments}{repairs}")
+    raw = "".join((tally.raw or {})[0].pieces)
+    if answer.finish.reason == "length":
+        mend = "It ran into the length limit; try with thinking turned off in --chat-template-kwargs."
+    elif _TOOL.name in raw:
+        mend = "If that is a call, --tool-call-parser is wrong, or the backend dropped its special tokens."
+    else:
+        mend = 'The model may be too weak to call tools unaided; tool_choice: "required" forces a call.'
+    return Step("call", "failed", f"the model made no call. It wrote: {raw[-600:]!r}\n{mend}")

@@ -1,0 +1,70 @@
+"""The command line: its arguments, and how a mistake ends it."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from proxy.cli import config
+from proxy.errors import RequestError, SetupError, suggest
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"{message}; see `{self.prog} --help`")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="toolcall-proxy", description="Exact tool calls and reasoning from any raw-text backend.")
+    parser.add_argument("--version", action="version", version=version("toolcall-proxy"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, help: str, options: tuple[str, ...]) -> argparse.ArgumentParser:
+        epilog = f"Each setting is also an environment variable: --format-file is {config.PREFIX}FORMAT_FILE."
+        added = commands.add_parser(name, help=help, description=help, epilog=epilog, allow_abbrev=False)
+        config.add_flags(added, options)
+        if name != "serve":
+            added.add_argument("--json", action="store_true", help="print JSON")
+        return added
+
+    of_a_model = (*config.MODEL_OPTIONS, "format_file")
+    command("serve", "run the proxy", tuple(config.OPTIONS))
+    command("check", "try a backend step by step, up to a real tool call", of_a_model)
+
+    parse = command(
+        "parse",
+        "show how a model's raw output, or a capture, is read",
+        ("tool_call_parser", "reasoning_parser", "chat_template", "format_file"),
+    )
+    parse.add_argument("file", nargs="?", default="-", help="the text, or a capture (default: standard input)")
+    parse.add_argument(
+        "--tools", metavar="FILE", help="JSON with the offered tools, or a whole request; their schemas type the values"
+    )
+    parse.add_argument("--in-reasoning", action="store_true", help="the prompt left reasoning open")
+    parse.add_argument("--finish", choices=["stop", "length"], help="why the text ended (default: stop)")
+
+    render = command("render", "print the exact prompt for a request", of_a_model)
+    render.add_argument("file", nargs="?", default="-", help="the request's JSON body (default: standard input)")
+    render.add_argument("--api", choices=["chat", "responses", "messages"], default="chat", help="the request's API")
+
+    command("formats", "list the formats, with their names and models", ("format_file",))
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        flags, unknown = _parser().parse_known_args(arguments)
+        if unknown:
+            word = unknown[0].partition("=")[0]
+            hint = suggest(word, (option.flag for option in config.OPTIONS.values() if option.flag != word))
+            raise SetupError(f"unknown argument {word}{hint or f'; see `toolcall-proxy {flags.command} --help`'}")
+        # Imported by name, so that `parse` does not wait for the web stack to load.
+        status: int = importlib.import_module(f"proxy.cli.{flags.command}").run(flags)
+    except (SetupError, RequestError) as error:
+        print(f"toolcall-proxy: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,85 @@
+"""`toolcall-proxy parse`"""
+
+from argparse import Namespace
+from typing import Any
+
+from msgspec.structs import replace
+
+from proxy import captures
+from proxy.answers import fold
+from proxy.captures import Capture
+from proxy.cli import config
+from proxy.cli.terminal import print_json, print_row, read_input
+from proxy.errors import SetupError
+from proxy.formats.catalogue import Catalogue
+from proxy.models import Model
+from proxy.parsing.parser import Parser
+from proxy.parsing.turn import Start
+from proxy.schemas import Schema
+from proxy.settings import Settings
+from proxy.wire import decode_json
+
+
+class _AnyTool(dict[str, Schema]):
+    """Stands for the offered tools when none are given: every name is one, with no schema."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def run(flags: Namespace) -> int:
+    settings = config.load(vars(flags), needs_backend=False)
+    catalogue, text = Catalogue(settings.format_file), read_input(flags.file)
+    capture = captures.read(text, flags.file) or _described(text, flags, settings, catalogue)
+    format = catalogue.find(flags.tool_call_parser if flags.tool_call_parser not in (None, "auto") else capture.format)
+    format = catalogue.with_reasoning(format, flags.reasoning_parser or capture.reasoning_parser)
+    tools = _read_tools(flags.tools) if flags.tools else capture.tools
+    parser = Parser(
+        replace(format, end=capture.end_tokens or format.end),
+        tools,
+        Start.REASONING if flags.in_reasoning else capture.start,
+    )
+    answer = fold(parser.feed(capture.raw) + parser.finish(flags.finish or capture.finish or "length"))
+    if flags.json:
+        shown = {"format": format.name, "reasoning": answer.reasoning, "content": answer.content}
+        print_json(
+            shown
+            | {
+                "tool_calls": [call._asdict() for call in answer.calls],
+                "repairs": answer.repairs,
+                "finish_reason": answer.finish.reason,
+            }
+        )
+        return 0
+    rows = [("format", format.name), ("reasoning", answer.reasoning), ("content", answer.content)]
+    rows += [("call", f"{call.name} {call.arguments}") for call in answer.calls]
+    rows += [*(("repair", kind) for kind in answer.repairs), ("finish", answer.finish.reason)]
+    for label, value in rows:
+        if value:
+            print_row(label, value)
+    return 0
+
+
+def _described(text: str, flags: Namespace, settings: Settings, catalogue: Catalogue) -> Capture:
+    """Raw text, with what the flags say of it."""
+    model = settings.models[0]
+    name, reasoning = model.tool_call_parser, model.reasoning_parser
+    if name == "auto":
+        prompter = Model(model, settings, catalogue).own_prompter
+        if not prompter:
+            raise SetupError("the text's format is unknown; give --tool-call-parser or --chat-template")
+        name, reasoning = prompter.format.name, prompter.reasoning_parser
+    return Capture(format=name, reasoning_parser=reasoning, tools=_AnyTool(), raw=text, finish="stop")
+
+
+def _read_tools(file: str) -> dict[str, Schema]:
+    """In the shape of any of the three APIs."""
+    try:
+        data: Any = decode_json(read_input(file))
+        tools = [tool.get("function", tool) for tool in (data["tools"] if isinstance(data, dict) else data)]
+        return {tool["name"]: dict(tool.get("parameters") or tool.get("input_schema") or {}) for tool in tools}
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise SetupError(f"{file}: expected a JSON list of tools, or a request with `tools` ({error!r})") from error

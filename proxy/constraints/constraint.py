@@ -1,0 +1,132 @@
+"""How a request's demands are enforced while decoding, given what the backend takes."""
+
+import functools
+import re
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from proxy.chat import Chat, Tool
+from proxy.constraints.gbnf import TooLarge, Unsatisfiable
+from proxy.constraints.grammar import Demand, call_lead, turn_grammar
+from proxy.errors import RequestError
+from proxy.formats.schema import Format, fill
+from proxy.formats.writing import call_frame, turn_frame
+from proxy.parsing.turn import Start
+from proxy.schemas import Schema, TooComplex
+
+Support = Literal["grammar", "schema", "nothing"]
+
+MAX_SCHEMA_BYTES = 1 << 20
+_ANY_NAME = "\ue000"
+
+
+class Constraint(Struct, frozen=True):
+    grammar: str = ""
+    triggers: tuple[str, ...] = ()  # if any, the grammar asks nothing of the text before the first of them
+    schema: Schema | None = None
+    prefill: str = ""  # written into the prompt for the model, and read by the parser as the model's
+    suffix: str = ""  # read by the parser after the model's text, where the schema ends that too soon
+
+
+def constrain(chat: Chat, format: Format, start: Start, thinks: bool, support: Support) -> Constraint:
+    tools = chat.callable_tools
+    if chat.choice.mode == "required":
+        demand = Demand(tools, chat.one_call, "nothing")
+    elif chat.answer_schema is not None:
+        demand = Demand(tools, chat.one_call, "json", chat.answer_schema)
+    elif support == "grammar" and call_lead(format) and (chat.choice.names or any(tool.strict for tool in tools)):
+        demand = Demand(tools, chat.one_call, "text")
+    else:
+        return Constraint()
+    if start is Start.MIDWAY and demand.otherwise == "json":
+        raise RequestError(
+            "response_format: an answer that is continued cannot be held to a format", param="response_format"
+        )
+    encoded = msgspec.json.encode(demand)
+    # Printed for every backend, since printing is what finds a schema that nothing fits.
+    grammar, fault = _grammar(format, start, thinks, encoded) if len(encoded) <= MAX_SCHEMA_BYTES else ("", _TOO_LARGE)
+    if demand.otherwise == "text":
+        return Constraint(grammar, _triggers(format, start, thinks) if grammar else ())
+    if fault:
+        param = "tools" if demand.otherwise == "nothing" else "response_format"
+        raise RequestError(f"{param}: {fault}", code="invalid_schema", param=param)
+    if support == "grammar":
+        return Constraint(grammar)
+    past_reasoning = format.reasoning[0].close[0] + format.message_start if start is Start.REASONING else ""
+    if demand.otherwise == "nothing":
+        return _opened_call(format, tools, past_reasoning + _past_content(format, start), support)
+    if support == "nothing" or tools:
+        return Constraint()
+    header = format.content.open[0] if format.content and format.message_start else ""
+    return Constraint(schema=chat.answer_schema, prefill=past_reasoning + header)
+
+
+_TOO_LARGE = "the schema is too large or too deeply nested to be enforced"
+
+
+@functools.lru_cache(maxsize=64)
+def _grammar(format: Format, start: Start, thinks: bool, demand: bytes) -> tuple[str, str]:
+    """The grammar, or why there is none."""
+    try:
+        return turn_grammar(format, start, thinks, msgspec.json.decode(demand, type=Demand)), ""
+    except Unsatisfiable:
+        return "", "no value can satisfy the schema"
+    except (TooLarge, TooComplex, RecursionError):
+        return "", _TOO_LARGE
+
+
+def _triggers(format: Format, start: Start, thinks: bool) -> tuple[str, ...]:
+    """The grammar wakes where reasoning begins or ends too, so that a marker mentioned there forces no call."""
+    if start is Start.REASONING:
+        return tuple(fill(pair.close[0]).strip() for pair in format.reasoning)
+    opening = [fill(pair.open[0]).rstrip() for pair in format.reasoning] if thinks and start is Start.TURN else []
+    return call_lead(format), *opening
+
+
+def _past_content(format: Format, start: Start) -> str:
+    return format.content.close[0] if format.content and start is Start.WRAPPED else ""
+
+
+def _opened_call(format: Format, tools: list[Tool], before: str, support: Support) -> Constraint:
+    call, turn = format.call[0], turn_frame(format)
+    takes_schema = support == "schema" and call.body == "json"
+    if len(tools) == 1:
+        frame = turn.around(call_frame(format, tools[0].name))
+        if takes_schema:
+            return Constraint(schema=tools[0].parameters, prefill=before + frame.before, suffix=frame.after)
+        return Constraint(prefill=before + frame.before.rstrip(" "))
+    frame = turn.around(call_frame(format, _ANY_NAME))
+    if (
+        takes_schema
+        and not call.named
+        and (opening := re.fullmatch(r'([^{]*)\{"name": "\ue000", "(\w+)": ', frame.before))
+    ):
+        schema = _one_of_the_calls(tools, opening[2])
+        return Constraint(schema=schema, prefill=before + opening[1], suffix=frame.after.removeprefix("}"))
+    return Constraint(prefill=before + frame.before.partition(_ANY_NAME)[0])
+
+
+def _one_of_the_calls(tools: list[Tool], key: str) -> Schema:
+    def call(names: list[str], arguments: Schema) -> Schema:
+        properties = {"name": {"type": "string", "enum": names}, key: arguments}
+        return {"type": "object", "properties": properties, "required": ["name", key]}
+
+    calls = [
+        call([tool.name], _moved(tool.parameters, f"#/anyOf/{at}/properties/{key}")) for at, tool in enumerate(tools)
+    ]
+    # TGI insists on top-level properties.
+    return call([tool.name for tool in tools], {"type": "object"}) | {"anyOf": calls}
+
+
+def _moved(schema: Any, place: str) -> Any:
+    """The schema with its local references pointing below `place`."""
+    if isinstance(schema, list):
+        return [_moved(item, place) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _moved(value, place) for key, value in schema.items()}
+    if isinstance(reference := moved.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = place + reference[1:]
+    return moved

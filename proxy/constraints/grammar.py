@@ -1,0 +1,94 @@
+"""The grammar of a whole turn: reasoning if the model thinks, then calls in its own syntax, a JSON answer, or text."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from proxy.chat import Tool
+from proxy.constraints.gbnf import NEVER, Alternative, Rules, literal
+from proxy.constraints.values import PLAIN_JSON, ValueRules
+from proxy.formats.schema import HOLE, Format, fill, lead
+from proxy.formats.writing import call_frame, turn_frame
+from proxy.parsing.turn import Start
+from proxy.schemas import Schema
+
+_VARIES = "\ue001"  # stands for a call's index or id
+
+
+class Demand(Struct):
+    """What a turn must be. `otherwise` is what may stand in place of calls."""
+
+    tools: list[Tool]
+    one_call: bool
+    otherwise: Literal["nothing", "text", "json"]
+    answer_schema: Schema | None = None
+
+
+def call_lead(format: Format) -> str:
+    """The text by which a call begins; empty if there is none, or none that tells it from prose."""
+    opener = (format.group or format.call[0]).open[0]
+    if format.message_start:  # every message begins alike, so it takes the header up to the name
+        header = HOLE.split(opener)[0]
+        others = [marker for pair in (*format.reasoning, format.content) if pair for marker in pair.open]
+        return header if lead(opener).endswith(">") and not any(one.startswith(header) for one in others) else ""
+    return "" if format.call[0].bare else lead(opener)
+
+
+def turn_grammar(format: Format, start: Start, thinks: bool, demand: Demand) -> str:
+    rules = Rules()
+    channels = bool(format.message_start)
+    space = '""' if channels else rules.either([r"[ \n]{0,4}"])
+    if demand.otherwise == "text":
+        opener = call_lead(format)
+        answer = rules.text_until(opener, then=[_calls(rules, format, demand, space, opener)], may_end=True)
+    else:
+        answer = _forced(rules, format, start, demand, space)
+    after = [literal(format.message_start), answer]
+    thoughts = {pair.open[0]: rules.text_until(fill(pair.close[0]).strip()) for pair in format.reasoning}
+    if start is Start.REASONING:
+        return rules.print([rules.either(*([thought] for thought in thoughts.values())), *after])
+    if start is Start.TURN and thinks:
+        blocks = ([space, literal(fill(opener).rstrip()), thought, *after] for opener, thought in thoughts.items())
+        return rules.print([rules.either(*blocks, [answer])])
+    return rules.print([answer])
+
+
+def _forced(rules: Rules, format: Format, start: Start, demand: Demand, space: str) -> str:
+    calls = _calls(rules, format, demand, space, "")
+    json = NEVER
+    if demand.otherwise == "json":
+        assert demand.answer_schema is not None
+        json = ValueRules(rules, PLAIN_JSON, demand.answer_schema).value(demand.answer_schema)
+    plain = rules.either([space, calls], [space, json, space])
+    if not format.content:
+        return plain
+    if format.message_start:
+        return rules.either([calls], [literal(format.content.open[0]), json])
+    opener, closer = literal(format.content.open[0].strip()), literal(format.content.close[0].strip())
+    wrapped = rules.either([plain, rules.optional(closer)], [space, closer, space, calls])
+    return wrapped if start is Start.WRAPPED else rules.either([plain], [space, opener, wrapped])
+
+
+def _calls(rules: Rules, format: Format, demand: Demand, space: str, written: str) -> str:
+    """One or more calls, less the text at their start that is already `written`."""
+    call, turn = format.call[0], turn_frame(format)
+    # In a channel format the last closer is an end-of-turn token, which a grammar must not demand.
+    closer = call.close[0] if format.message_start and not format.group and call.close else ""
+    firsts, others = [], []
+    for tool in demand.tools:
+        before, after = call_frame(format, tool.name, _VARIES)
+        arguments = ValueRules(rules, format, tool.parameters).arguments(
+            loose=demand.otherwise != "nothing" and not tool.strict
+        )
+        rest = [arguments, *_spelled(after.removesuffix(closer), format)]
+        firsts.append([*_spelled((turn.before + before).removeprefix(written), format), *rest])
+        others.append([*_spelled(before, format), *rest])
+    separator = [literal(closer + call.separator)] if call.separator.strip() or call.list else [space]
+    more = '""' if demand.one_call else rules.repeat([*separator, rules.either(*others)])
+    return rules.either([rules.either(*firsts), more, literal(turn.after), space])
+
+
+def _spelled(text: str, format: Format) -> Alternative:
+    varying = "[a-zA-Z0-9]{9}" if "{id}" in format.call[0].open[0] else "[0-9]{1,4}"
+    first, *others = map(literal, text.split(_VARIES))
+    return [first, *(symbol for other in others for symbol in (varying, other))]

@@ -1,0 +1,113 @@
+"""Events as chat completion chunks, in the one shape that every client reads rightly.
+
+The role comes first; a call's index, id, type and name come once; keys that are not set are left out.
+"""
+
+import time
+
+from proxy.answers import fold
+from proxy.chat import Chat
+from proxy.dialects.base import Json, encode, new_id, openai_error
+from proxy.errors import RequestError
+from proxy.events import Arguments, CallStart, Event, Finish, Logprobs, Reasoning, Text, Usage
+from proxy.settings import ModelSettings
+
+
+class ChatWriter:
+    def __init__(self, chat: Chat, model: str, settings: ModelSettings) -> None:
+        self._wants_usage, self._wants_logprobs = chat.wants_usage, chat.top_logprobs is not None
+        self._reasoning_field = settings.reasoning_field
+        self._header = {
+            "id": new_id("chatcmpl-"),
+            "object": "chat.completion.chunk",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._calls = [0] * chat.n
+        self._usages: list[Usage] = []
+        self._open = set(range(chat.n))
+        # A token's chunk is a fixed pattern with its text put in, which costs a fifth of encoding it whole.
+        self._start = b"data: %b," % encode(self._header)[:-1]
+        pattern = (
+            self._start.replace(b"%", b"%%") + b'"choices":[{"index":%d,"delta":{DELTA},"finish_reason":null}]}\n\n'
+        )
+        before, _, after = pattern.rpartition(b"DELTA")
+        self._text = before + b'"content":%b' + after
+        self._reasoning = before + b'"%b":%%b' % settings.reasoning_field.encode() + after
+        self._arguments = before + b'"tool_calls":[{"index":%d,"function":{"arguments":%b}}]' + after
+
+    def begin(self) -> bytes:
+        return b"".join(self._chunk(choice, {"role": "assistant", "content": ""}) for choice in sorted(self._open))
+
+    def write(self, choice: int, events: list[Event]) -> bytes:
+        chunks = []
+        opening: Json | None = None  # a new call, which goes out together with its first arguments
+        for event in events:
+            if type(event) is Text:
+                chunks.append(self._text % (choice, encode(event.text)))
+            elif type(event) is Reasoning:
+                chunks.append(self._reasoning % (choice, encode(event.text)))
+            elif type(event) is Arguments and opening:
+                opening["function"]["arguments"] = event.text
+                chunks.append(self._chunk(choice, {"tool_calls": [opening]}))
+                opening = None
+            elif type(event) is Arguments:
+                chunks.append(self._arguments % (choice, self._calls[choice] - 1, encode(event.text)))
+            elif type(event) is CallStart:
+                opening = {"index": self._calls[choice], **_call(event.name, "")}
+                self._calls[choice] += 1
+            elif type(event) is Logprobs:
+                chunks.append(self._chunk(choice, {}, logprobs={"content": event.entries}))
+            elif type(event) is Finish:
+                self._usages.append(event.usage)
+                self._open.remove(choice)
+                chunks.append(self._chunk(choice, {}, finish_reason=event.reason))
+        return b"".join(chunks)
+
+    def keep_alive(self) -> bytes:
+        return self._chunk(min(self._open), {}) if self._open else b""
+
+    def end(self) -> bytes:
+        usage = self._data({"choices": [], "usage": _usage(self._usages)}) if self._wants_usage else b""
+        return usage + b"data: [DONE]\n\n"
+
+    def fail(self, error: RequestError) -> bytes:
+        return b"data: %b\n\n" % encode(openai_error(error))
+
+    def whole(self, choices: list[list[Event]]) -> Json:
+        answers, written = [*map(fold, choices)], []
+        for index, answer in enumerate(answers):
+            message: Json = {
+                "role": "assistant",
+                "content": answer.content or (None if answer.calls else ""),
+                "refusal": None,
+            }
+            if answer.reasoning:
+                message[self._reasoning_field] = answer.reasoning
+            if answer.calls:
+                message["tool_calls"] = [_call(*call) for call in answer.calls]
+            logprobs = {"content": answer.logprobs, "refusal": None} if self._wants_logprobs else None
+            written.append(
+                {"index": index, "message": message, "logprobs": logprobs, "finish_reason": answer.finish.reason}
+            )
+        usage = _usage([answer.finish.usage for answer in answers])
+        return self._header | {"object": "chat.completion", "choices": written, "usage": usage}
+
+    def _chunk(self, choice: int, delta: Json, **fields: object) -> bytes:
+        return self._data({"choices": [{"index": choice, "delta": delta, "finish_reason": None, **fields}]})
+
+    def _data(self, fields: Json) -> bytes:
+        return self._start + encode(fields)[1:] + b"\n\n"
+
+
+def _call(name: str, arguments: str) -> Json:
+    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _usage(usages: list[Usage]) -> Json:
+    """The prompt counts once, however many choices there are."""
+    prompt, completion = max(usage.prompt for usage in usages), sum(usage.completion for usage in usages)
+    usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    if usages[0].cached is not None:
+        usage["prompt_tokens_details"] = {"cached_tokens": usages[0].cached}
+    return usage

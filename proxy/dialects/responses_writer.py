@@ -1,0 +1,191 @@
+"""Events as the Responses API's output items and their events.
+
+Agents run a call when its item is done, so one that was cut or broke is never done, and is not in the output.
+"""
+
+import itertools
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from proxy.answers import joined
+from proxy.dialects.base import Json, named_event, new_id
+from proxy.errors import RequestError
+from proxy.events import Arguments, CallAborted, CallEnd, CallStart, Event, Finish, Reasoning, Text
+from proxy.settings import ModelSettings
+
+CUSTOM_INPUT = "input"  # the one parameter under which the model is shown a custom tool
+
+
+class Origin(NamedTuple):
+    """A tool as the client knows it."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
+class ResponsesWriter:
+    def __init__(self, echoed: Json, origins: Mapping[str, Origin], model: str, settings: ModelSettings) -> None:
+        self._origins = origins
+        self._response: Json = echoed | {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "store": False,
+        }
+        self._numbers = itertools.count()
+        self._index = -1
+        self._item: Json = {}  # the open one
+        self._pieces: list[str] = []
+        self._sent: list[bytes] = []
+
+    def begin(self) -> bytes:
+        self._send("created", response=self._response)
+        self._send("in_progress", response=self._response)
+        return self._flush()
+
+    def write(self, choice: int, events: list[Event]) -> bytes:
+        for event in events:
+            match event:
+                case Text():
+                    self._prose("message", event.text)
+                case Reasoning():
+                    self._prose("reasoning", event.text)
+                case CallStart():
+                    self._start_call(self._origins.get(event.name) or Origin(event.name))
+                case Arguments():
+                    self._pieces.append(event.text)
+                    if self._item["type"] == "function_call":
+                        self._send_about_item("function_call_arguments.delta", delta=event.text)
+                case CallEnd():
+                    self._end_call()
+                case CallAborted():
+                    self._item = {}
+                case Finish():
+                    self._finish(event)
+        return self._flush()
+
+    def keep_alive(self) -> bytes:
+        """A real event, since Codex does not count comments as life. Without the echoed tools, which can be large."""
+        if self._response["status"] == "in_progress":
+            self._send("in_progress", response=self._response | {"tools": [], "instructions": None, "output": []})
+        return self._flush()
+
+    def end(self) -> bytes:
+        return b""
+
+    def fail(self, error: RequestError) -> bytes:
+        self._response |= {
+            "status": "failed",
+            "error": {"code": error.code or "server_error", "message": error.message},
+        }
+        self._send("failed", response=self._response)
+        return self._flush()
+
+    def whole(self, choices: list[list[Event]]) -> Json:
+        self.write(0, joined(choices[0]))
+        return self._response
+
+    def _prose(self, kind: str, text: str) -> None:
+        if self._item.get("type") != kind:
+            own = (
+                {"id": new_id("msg_"), "role": "assistant"}
+                if kind == "message"
+                else {"id": new_id("rs_"), "summary": []}
+            )
+            self._add({"type": kind, **own, "content": []})
+            self._send_about_item("content_part.added", content_index=0, part=self._part(""))
+        self._pieces.append(text)
+        self._send_about_text("delta", delta=text)
+
+    def _end_prose(self, status: str = "completed") -> None:
+        if self._item:
+            text = "".join(self._pieces)
+            self._send_about_text("done", text=text)
+            self._send_about_item("content_part.done", content_index=0, part=self._part(text))
+            self._done(content=[self._part(text)], status=status)
+
+    def _part(self, text: str) -> Json:
+        if self._item["type"] == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+    def _start_call(self, origin: Origin) -> None:
+        item = (
+            {"type": "custom_tool_call", "id": new_id("ctc_"), "input": ""}
+            if origin.custom
+            else {"type": "function_call", "id": new_id("fc_"), "arguments": ""}
+        )
+        item |= {"call_id": new_id("call_"), "name": origin.name}
+        self._add(item | {"namespace": origin.namespace} if origin.namespace else item)
+
+    def _end_call(self) -> None:
+        arguments = "".join(self._pieces)
+        if self._item["type"] == "function_call":
+            self._send_about_item("function_call_arguments.done", name=self._item["name"], arguments=arguments)
+            self._done(arguments=arguments, status="completed")
+        else:
+            text = _unwrapped(arguments)
+            self._send_about_item("custom_tool_call_input.delta", delta=text)
+            self._send_about_item("custom_tool_call_input.done", input=text)
+            self._done(input=text, status="completed")
+
+    def _finish(self, finish: Finish) -> None:
+        status, usage = "incomplete" if finish.reason == "length" else "completed", finish.usage
+        self._end_prose(status)
+        self._response["status"] = status
+        self._response["usage"] = {
+            "input_tokens": usage.prompt,
+            "input_tokens_details": {"cached_tokens": usage.cached or 0, "cache_write_tokens": 0},
+            "output_tokens": usage.completion,
+            "output_tokens_details": {"reasoning_tokens": 0},  # required, but a raw stream does not tell
+            "total_tokens": usage.prompt + usage.completion,
+        }
+        if status == "incomplete":
+            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        self._send(status, response=self._response)
+
+    def _add(self, item: Json) -> None:
+        self._end_prose()
+        self._index += 1
+        self._item, self._pieces = item | {"status": "in_progress"}, []
+        self._send("output_item.added", output_index=self._index, item=self._item)
+
+    def _done(self, **fields: object) -> None:
+        item, self._item = self._item | fields, {}
+        self._response["output"].append(item)
+        self._send("output_item.done", output_index=self._index, item=item)
+
+    def _send_about_text(self, step: str, **fields: object) -> None:
+        if self._item["type"] == "reasoning":
+            self._send_about_item(f"reasoning_text.{step}", content_index=0, **fields)
+        else:
+            self._send_about_item(f"output_text.{step}", content_index=0, logprobs=[], **fields)
+
+    def _send_about_item(self, type: str, **fields: object) -> None:
+        self._send(type, item_id=self._item["id"], output_index=self._index, **fields)
+
+    def _send(self, type: str, **fields: object) -> None:
+        self._sent.append(named_event({"type": f"response.{type}", "sequence_number": next(self._numbers), **fields}))
+
+    def _flush(self) -> bytes:
+        sent, self._sent = self._sent, []
+        return b"".join(sent)
+
+
+def _unwrapped(arguments: str) -> str:
+    """The one string that the model gave. If it gave anything else, the tool gets all of it, and can say so."""
+    try:
+        (text,) = msgspec.json.decode(arguments, type=dict[str, str]).values()
+    except ValueError:
+        return arguments
+    return text

@@ -1,0 +1,165 @@
+"""Generate, parse, filter: the one place where the stages meet."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from proxy import filters
+from proxy.answers import joined
+from proxy.backends.stream import Generation
+from proxy.chat import Chat
+from proxy.constraints.checks import Checks
+from proxy.errors import RequestError
+from proxy.events import Arguments, CallEnd, Event, Finish, FinishReason, Logprobs, Reasoning, Repair, Text, Usage
+from proxy.models import Loaded
+from proxy.parsing.parser import Parser
+from proxy.prompting.plan import Plan
+
+Batch = tuple[int, list[Event]]  # a choice's index, and the events of one read from the backend
+_PIECES = (Text, Reasoning, Arguments)
+
+
+@dataclass(slots=True)
+class RawOutput:
+    pieces: list[str] = field(default_factory=list)
+    finish: FinishReason | None = None
+
+
+@dataclass(slots=True)
+class Tally:
+    """What a request's choices came to, for its log line, the metrics and a capture."""
+
+    request_id: str
+    first_token_at: float | None = None
+    finish: FinishReason | None = None
+    calls: int = 0
+    repairs: Counter[str] = field(default_factory=Counter)
+    usage: Usage = field(default_factory=Usage)
+    raw: dict[int, RawOutput] | None = None  # kept only if this is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    model: Loaded
+    chat: Chat
+    plan: Plan
+    tally: Tally
+    max_held: int
+
+    def run(self) -> AsyncGenerator[Batch]:
+        """Each choice's last event is a Finish. Closing the generator stops the backend."""
+        return self._choice(0) if self.chat.n == 1 else self._choices()
+
+    async def _choice(self, index: int) -> AsyncGenerator[Batch]:
+        chat, plan, tally = self.chat, self._plan_for(index), self.tally
+        parser = Parser(
+            self.model.prompter.format, {tool.name: tool.parameters for tool in chat.offered_tools}, plan.start
+        )
+        generation = Generation(tally.request_id, plan.top_logprobs is not None)
+        steps, checks = self._filters(), Checks(chat, tally.request_id) if Checks.needed(chat) else None
+        raw = tally.raw.setdefault(index, RawOutput()) if tally.raw is not None else None
+        prefill, finish = plan.constraint.prefill, None
+        async with aclosing(self.model.backend.generate(plan, generation)) as texts:
+            while finish is None:
+                text = await anext(texts, None)
+                reason = generation.finish if text is None else None
+                if text is None:
+                    text = plan.constraint.suffix if reason == "stop" else ""
+                elif tally.first_token_at is None:
+                    tally.first_token_at = time.monotonic()
+                if prefill:
+                    text, prefill = prefill + text, ""
+                events = parser.feed(text)
+                if reason or parser.held > self.max_held:
+                    reason = reason or "length"
+                    events += parser.finish(reason)
+                if raw:
+                    raw.pieces.append(text)
+                    raw.finish = reason
+                if generation.logprobs:
+                    events.insert(0, self._logprobs(generation))
+                for step in steps:
+                    events = step(events)
+                if checks:
+                    events = await checks(events)
+                if len(events) == 1 and type(events[0]) in _PIECES:  # the usual token
+                    yield index, events
+                elif events and type(last := events[-1]) is Finish:
+                    finish = last
+                else:
+                    yield index, self._tidy(events)
+        finish.usage = generation.usage if generation.finish and generation.usage else await self._estimate(generation)
+        tally.finish = finish.reason
+        tally.usage = Usage(finish.usage.prompt, tally.usage.completion + finish.usage.completion, finish.usage.cached)
+        yield index, self._tidy(events)
+
+    async def _choices(self) -> AsyncGenerator[Batch]:
+        queue: asyncio.Queue[Batch | asyncio.Task[None]] = asyncio.Queue()
+        room = asyncio.Semaphore(self.chat.n)  # so that a slow client slows the backend
+
+        async def forward(index: int) -> None:
+            async with aclosing(self._choice(index)) as batches:
+                async for batch in batches:
+                    await room.acquire()
+                    queue.put_nowait(batch)
+
+        tasks = [asyncio.create_task(forward(index)) for index in range(self.chat.n)]
+        try:
+            for task in tasks:
+                task.add_done_callback(queue.put_nowait)
+            for _ in tasks:
+                while not isinstance(item := await queue.get(), asyncio.Task):
+                    room.release()
+                    yield item
+                item.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _plan_for(self, index: int) -> Plan:
+        """With one seed for all, the choices would be the same."""
+        sampling = self.plan.sampling
+        if not index or "seed" not in sampling:
+            return self.plan
+        return replace(self.plan, sampling=sampling | {"seed": (sampling["seed"] + index) % 2**63})
+
+    def _filters(self) -> list[filters.Filter]:
+        chat, steps = self.chat, list[filters.Filter]()
+        if self.plan.guarded:
+            steps.append(filters.Restore(self.model.prompter.guard.guarded))
+        if chat.stop:
+            steps.append(filters.Stop(chat.stop))
+        if chat.one_call:
+            steps.append(filters.OneCall())
+        if not chat.include_reasoning:
+            steps.append(filters.without_reasoning)
+        if chat.offered_tools and (chat.delivery == "atomic" or not chat.stream):
+            steps.append(filters.Atomic())
+        return steps
+
+    def _logprobs(self, generation: Generation) -> Logprobs:
+        """Backends may list more alternatives than were asked for."""
+        entries, generation.logprobs = generation.logprobs, []
+        return Logprobs(
+            [entry | {"top_logprobs": entry["top_logprobs"][: self.plan.top_logprobs]} for entry in entries]
+        )
+
+    def _tidy(self, events: list[Event]) -> list[Event]:
+        """Count the calls and repairs, take the repairs out, and join neighbouring pieces."""
+        self.tally.calls += sum(type(event) is CallEnd for event in events)
+        self.tally.repairs.update(event.kind for event in events if type(event) is Repair)
+        return joined(event for event in events if type(event) is not Repair)
+
+    async def _estimate(self, generation: Generation) -> Usage:
+        """Usage for an answer that ended before the backend reported any."""
+        try:
+            wanted = self.chat.wants_usage and not generation.finish
+            return Usage(await self.model.backend.count(self.plan.prompt) if wanted else 0, generation.tokens)
+        except RequestError:  # the answer is complete, and worth more than its count
+            return Usage(0, generation.tokens)

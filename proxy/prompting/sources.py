@@ -1,0 +1,120 @@
+"""Where a chat template comes from: a file, a model folder, the Hugging Face Hub, or a backend's description."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from proxy.errors import SetupError
+from proxy.files import read_text
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+class Source(Struct, frozen=True):
+    """A template's text and what its tokenizer says. Without text, it still tells of the tokens."""
+
+    origin: str
+    text: str = ""
+    tool_text: str = ""  # a second template, for requests with tools
+    tokens: dict[str, str] = {}  # bos_token and its like
+    special: frozenset[str] = frozenset()
+
+    def completed_by(self, other: "Source | None") -> "Source":
+        if not other:
+            return self
+        return Source(self.origin, self.text, self.tool_text, other.tokens | self.tokens, self.special | other.special)
+
+
+def load(place: str) -> Source:
+    """`place` is the value of --chat-template."""
+    path = Path(place).expanduser()
+    if path.is_dir():
+        source = _from_files(place, lambda name: path / name if (path / name).is_file() else None)
+    elif path.suffix == ".json":
+        source = from_config(place, _read_json(path))
+        if not source.text and (path.parent / "chat_template.jinja").is_file():
+            source = load(str(path.parent))
+    elif path.exists() or path.suffix in (".jinja", ".j2", ".jinja2") or not is_hub_id(place):
+        source = Source(place, read_text(path))
+    else:
+        source = from_hub(place)
+    if not re.search(r"\{[{%]", source.text):
+        raise SetupError(f"{place}: holds no Jinja chat template; name a .jinja file, or use --chat-template backend")
+    return source
+
+
+def is_hub_id(text: str) -> bool:
+    return _HUB_ID.fullmatch(text) is not None
+
+
+def from_hub(model: str) -> Source:
+    # Imported here: it costs start-up time and memory that a local template does not need.
+    from huggingface_hub import errors, hf_hub_download
+
+    def fetch(name: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(model, name))
+        except errors.EntryNotFoundError:  # also when offline and not cached
+            return None
+        except Exception as error:  # the Hub's client lets its HTTP library's errors through
+            cause = str(error).strip().partition("\n")[0]
+            raise SetupError(
+                f"{model}: no such file, and the Hub answered: {cause}; a gated model needs HF_TOKEN"
+            ) from error
+
+    return _from_files(model, fetch)
+
+
+def from_config(origin: str, config: dict[str, Any]) -> Source:
+    """From the keys of a tokenizer_config.json."""
+    templates = config.get("chat_template") or ""
+    if isinstance(templates, list):
+        templates = {entry.get("name"): entry.get("template") for entry in templates if isinstance(entry, dict)}
+    if not isinstance(templates, dict):
+        templates = {"default": templates}
+    tool_text = str(templates.get("tool_use") or "")
+    tokens = {name: token for name in _NAMED_TOKENS if (token := _token_text(config.get(name)))}
+    added = [*_values(config.get("added_tokens_decoder")), *_values(config.get("added_tokens"))]
+    special: list[object] = [token for token in added if isinstance(token, dict) and token.get("special")]
+    special += _values(config.get("additional_special_tokens")) + _values(config.get("extra_special_tokens"))
+    # vLLM lists added tokens without saying which are special.
+    special += [token for token in added if isinstance(token, str) and re.fullmatch("<[|｜].*[|｜]>", token)]
+    text = str(templates.get("default") or tool_text)
+    return Source(origin, text, tool_text, tokens, frozenset(filter(None, map(_token_text, special))))
+
+
+def _from_files(origin: str, fetch: Callable[[str], Path | None]) -> Source:
+    file = fetch("tokenizer_config.json")
+    config = _read_json(file) if file else {}
+    if file := fetch("chat_template.jinja"):
+        tool_file = fetch("additional_chat_templates/tool_use.jinja")
+        config["chat_template"] = {"default": read_text(file), "tool_use": tool_file and read_text(tool_file)}
+    elif not config.get("chat_template") and (file := fetch("chat_template.json")):
+        config |= _read_json(file)
+    if config and "added_tokens_decoder" not in config and (file := fetch("tokenizer.json")):
+        config["added_tokens"] = _read_json(file).get("added_tokens")
+    return from_config(origin, config)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(read_text(path))
+    except ValueError as error:
+        raise SetupError(f"{path}: not valid JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise SetupError(f"{path}: expected a JSON object, as in a tokenizer_config.json")
+    return config
+
+
+def _values(tokens: object) -> list[Any]:
+    return list(tokens.values()) if isinstance(tokens, dict) else tokens if isinstance(tokens, list) else []
+
+
+def _token_text(token: object) -> str:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else ""

@@ -1,0 +1,119 @@
+"""Rendering a chat template in a sandbox, with the filters and settings that transformers gives it."""
+
+import functools
+import json
+from collections.abc import Callable
+from datetime import datetime
+from types import BuiltinMethodType
+from typing import Any, ClassVar, NoReturn, Protocol
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from proxy.errors import SetupError
+from proxy.prompting.sources import Source
+
+Json = dict[str, Any]
+
+
+class Refusal(Exception):
+    """The template would not render this conversation."""
+
+
+class Template(Protocol):
+    source: Source
+    remote: bool  # the backend renders, so `render` blocks and the messages keep OpenAI's shape
+
+    def render(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str: ...
+
+
+class JinjaTemplate:
+    remote = False
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        try:
+            self._plain = _compile(source.text)
+            self._with_tools = _compile(source.tool_text or source.text)
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(f"{source.origin}: line {error.lineno} of the template: {error.message}") from error
+
+    def render(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
+        template = self._with_tools if tools else self._plain
+        try:
+            return template.render(
+                {"documents": None, **self.source.tokens, **variables, "messages": messages, "tools": tools}
+            )
+        except Exception as error:  # a template is foreign code: it fails with whatever its expressions raise
+            raise Refusal(str(error)) from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_SAFE_ATTRIBUTES: dict[type, frozenset[str]] = {
+    str: frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip", "split", "replace"}),
+    dict: frozenset({"get", "items", "keys", "values"}),
+    LoopContext: frozenset({"index", "index0", "first", "last", "previtem", "nextitem"}),
+}
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Skips the sandbox's checks where their outcome is known. They are half of a long history's rendering time."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _SAFE_ATTRIBUTES.get(kind, ()):
+            return getattr(obj, attribute)
+        if kind is Namespace and attribute[0] != "_" and hasattr(obj, attribute):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kind = type(function)
+        if kind is BuiltinMethodType and function.__name__ in _SAFE_ATTRIBUTES.get(type(function.__self__), ()):
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return function(*args, **kwargs)
+        if kind is Macro:
+            return context.call(function, *args, **kwargs)
+        return super().call(context, function, *args, **kwargs)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@functools.lru_cache(maxsize=32)
+def _json_encoder(ensure_ascii: bool, indent: Any, separators: Any, sort_keys: bool) -> Callable[[Any], str]:
+    return json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys).encode
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return _json_encoder(ensure_ascii, indent, separators and tuple(separators), sort_keys)(value)
+
+
+@functools.lru_cache(maxsize=64)
+def _compile(text: str) -> jinja2.Template:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"])
+    sandbox.filters["tojson"] = _tojson
+    sandbox.globals["raise_exception"] = _raise_exception
+    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return sandbox.from_string(text)

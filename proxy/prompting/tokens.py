@@ -1,0 +1,51 @@
+"""A model's control tokens, as far as its template and format show them. No tokenizer is needed."""
+
+import re
+
+from proxy.formats.schema import HOLE, Format
+from proxy.prompting.probes import ANSWER, QUESTION, Prober
+from proxy.prompting.sources import Source
+
+_TAG = re.compile(r"<[^<>\s]{1,48}>|\[/?[A-Z_]{3,32}\]")
+# Tags that no one would take for markup. <tool_response> and its like are left alone, since prompts explain them.
+CONTROL_TAG = re.compile(r"<[|｜][^<>\s]{1,48}>|<[^<>\s]{1,48}[|｜]>|\[/?[A-Z_]{3,32}\]")
+# A delimiter that is no tag, such as ]~b]
+_SYMBOLS = re.compile(r"(?<!\S)[^\w\s]{2,4}[a-z]{1,3}[^\w\s]{1,3}")
+# What a tokenizer may hold as one token within a marker: a tag, a word between bars, a prefix before a tag.
+_WITHIN_MARKER = [re.compile(pattern) for pattern in (r"<[^<>]+>", r"\[[^\[\]]+\]", r"｜[^｜]+｜", r"^.+(?=<)")]
+
+
+def marker_tokens(format: Format) -> frozenset[str]:
+    """Whatever in the format's markers may be a special token, which a backend must not drop."""
+    markers = (marker for marker in format.markers() if marker not in format.end)
+    pieces = {piece.strip() for marker in markers for piece in HOLE.split(marker)[::2]}
+    within = {token for piece in pieces for pattern in _WITHIN_MARKER for token in pattern.findall(piece)}
+    return frozenset(token for token in pieces | within if len(token) > 2 and not re.search(r"\s", token))
+
+
+def turn_enders(prober: Prober, source: Source, format: Format) -> tuple[str, ...]:
+    """The tokens with which the model ends a turn."""
+    ours = marker_tokens(format)
+    after_answer = prober.chat().partition(ANSWER)[2].lstrip()
+    for closer in format.content.close if format.content else ():
+        after_answer = after_answer.removeprefix(closer.strip()).lstrip()
+    last_closers = (format.group or format.call[0]).close
+    after_call = prober.tool_turn().rpartition(last_closers[0].strip()) if last_closers else ("", "", "")
+    found = [_TAG.match(after_answer), CONTROL_TAG.match(after_call[2].lstrip()) if after_call[1] else None]
+    written = [tag[0] for tag in found if tag and tag[0] not in ours]
+    return tuple(dict.fromkeys(filter(None, (*written, source.tokens.get("eos_token"), *format.end))))
+
+
+def forgeable(prober: Prober, source: Source, format: Format) -> frozenset[str]:
+    """The tokens with which a message could forge a turn. Call and think markers are not among them."""
+    scaffold = prober.chat()
+    named = [source.tokens.get(name, "") for name in ("bos_token", "eos_token")]
+    pairs = [] if format.message_start else [*format.reasoning, *filter(None, [format.content])]
+    for text in filter(None, (*named, *(marker.strip() for pair in pairs for marker in pair.open + pair.close))):
+        scaffold = scaffold.replace(text, " ")
+    turns = scaffold[max(0, scaffold.find(QUESTION) - 60) :]  # before that, a default system text may hold markup
+    delimiters = {*_TAG.findall(turns), *_SYMBOLS.findall(_TAG.sub(" ", turns))}
+    others = {*source.special, *CONTROL_TAG.findall(scaffold + prober.tool_turn())}
+    if not format.message_start:
+        others -= marker_tokens(format)
+    return frozenset(token for token in (*named, *format.end, *delimiters, *others) if len(token) > 2)

@@ -1,0 +1,128 @@
+"""Running the application under uvicorn, in one worker or several."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+from typing import Any
+
+import msgspec
+import uvicorn
+from fastapi import FastAPI
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from proxy import captures
+from proxy.errors import SetupError
+from proxy.server import logs
+from proxy.server.app import create_app
+from proxy.server.metrics import SHARED_FOLDER
+from proxy.server.service import Service
+from proxy.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# How workers, which are new processes, get the settings.
+_HANDOVER = "_TOOLCALL_PROXY_WORKER_SETTINGS"
+_OPEN_FILES = 65536
+
+
+class ImpatientProtocol(HttpToolsProtocol):
+    """Hangs up on a client that stops reading, or never sends a request. Neither needs a timer for each token."""
+
+    patience = 60.0
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_timer()
+
+    def on_headers_complete(self) -> None:
+        if not self.flow.write_paused:
+            self._stop_timer()
+        super().on_headers_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._start_timer()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_timer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
+
+    def _start_timer(self) -> None:
+        self._timer = self._timer or self.loop.call_later(self.patience, self.transport.abort)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+
+
+def serve(settings: Settings) -> None:
+    app = _application(settings)  # also with several workers, so that a mistake stops the start with one line
+    if settings.capture_dir:
+        captures.prepare(settings.capture_dir)
+    _check_address(settings)
+    _allow_open_files()
+    log.info("listening on http://%s:%d", settings.host, settings.port)
+    options: dict[str, Any] = {
+        "host": settings.host,
+        "port": settings.port,
+        "http": ImpatientProtocol,
+        "ws": "none",
+        "log_config": None,
+        "access_log": False,
+        "proxy_headers": False,
+        "backlog": 4096,
+        "timeout_keep_alive": 75,  # longer than a load balancer's, which would otherwise meet closed connections
+        "timeout_graceful_shutdown": 2,  # draining comes before this
+    }
+    # uvicorn raises the signal again when it has stopped. Having drained, the process should exit with 0.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    if settings.workers == 1:
+        uvicorn.run(app, **options)
+        return
+    with tempfile.TemporaryDirectory(prefix="toolcall-proxy-") as folder:
+        os.environ.update({SHARED_FOLDER: folder, _HANDOVER: msgspec.json.encode(settings).decode()})
+        uvicorn.run(f"{__name__}:worker_application", factory=True, workers=settings.workers, **options)
+
+
+def worker_application() -> FastAPI:
+    return _application(msgspec.json.decode(os.environ[_HANDOVER], type=Settings))
+
+
+def _application(settings: Settings) -> FastAPI:
+    logs.configure(settings.log_format, settings.log_level)
+    ImpatientProtocol.patience = settings.client_timeout
+    app = create_app(Service(settings))
+    gc.freeze()  # a full collection otherwise walks every imported module, and all streams pause for it
+    return app
+
+
+def _check_address(settings: Settings) -> None:
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        socket.create_server((settings.host, settings.port), family=family).close()
+    except OSError as error:
+        raise SetupError(
+            f"cannot listen on {settings.host}:{settings.port}: {error.strerror}; change --host or --port"
+        ) from error
+
+
+def _allow_open_files() -> None:
+    """A stream takes two sockets, and the usual soft limit is 1024."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,37 @@
+"""JSON from clients: decoded within a limit on nesting, which later stages rely on."""
+
+from typing import Any
+
+import msgspec
+
+from proxy.errors import RequestError
+
+MAX_NESTING = 128
+
+
+class TooDeep(ValueError):
+    pass
+
+
+def decode_json(data: bytes | bytearray | str, max_nesting: int = MAX_NESTING) -> Any:
+    """Raises ValueError for anything that is not JSON within the limit."""
+    try:
+        value = msgspec.json.decode(data)
+    except RecursionError:
+        raise TooDeep from None
+    level = [value]
+    for _ in range(max_nesting + 1):
+        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
+        if not containers:
+            return value
+        level = [item for container in containers for item in container]
+    raise TooDeep
+
+
+def read_body(body: bytes | bytearray, max_nesting: int = MAX_NESTING) -> Any:
+    try:
+        return decode_json(body.removeprefix(b"\xef\xbb\xbf") if body[:1] == b"\xef" else body, max_nesting)
+    except TooDeep:
+        raise RequestError(f"body: nested more than {max_nesting} levels deep", code="too_deep") from None
+    except ValueError as error:
+        raise RequestError(f"body: not valid JSON in UTF-8 ({error})", code="invalid_json") from error
