@@ -58,8 +58,10 @@ def save(folder: str, job: Job) -> None:
         # Clients choose request ids, and may repeat one.
         path = Path(folder, f"{job.tally.request_id}-{secrets.token_hex(3)}.json")
         try:
-            path.touch(mode=0o600, exist_ok=False)
-            path.write_bytes(msgspec.json.format(msgspec.json.encode(capture)))
+            part = path.with_suffix(".part")  # so that no one reads half a capture
+            part.touch(mode=0o600, exist_ok=False)
+            part.write_bytes(msgspec.json.format(msgspec.json.encode(capture)))
+            part.rename(path)
         except OSError as error:
             log.warning("cannot save the capture %s: %s", path, error.strerror)
 

@@ -3,8 +3,9 @@
 llama.cpp aborts on a grammar that leaves no legal token, so rules that can match nothing are pruned before printing.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 # llama.cpp expands a counted repetition into that many rules. A larger bound is left to validation.
 MAX_REPEAT = 256
@@ -12,6 +13,10 @@ MAX_SIZE = 200_000  # symbols, with repetitions expanded and 16 characters of te
 NEVER = "never"
 
 Alternative = Sequence[str]
+
+_NOT_IN_STRING = re.compile(r'["\\\x00-\x1f\x7f]')
+ESCAPED = "\\" + "".join(map(chr, range(32)))
+_NAMED = {'"': r"\"", "\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 
 
 class Unsatisfiable(Exception):
@@ -23,18 +28,18 @@ class TooLarge(Exception):
 
 
 def literal(text: str) -> str:
-    """No token can hold NUL."""
-    return NEVER if "\0" in text else '"' + "".join(_escape(character, '"\\') for character in text) + '"'
+    """No token can hold NUL. xgrammar reads on after a hex escape's two digits, so the string ends there."""
+    escaped = _NOT_IN_STRING.sub(lambda found: _NAMED.get(found[0]) or _hex(found[0]) + '" "', text)
+    return NEVER if "\0" in text else f'"{escaped}"'
 
 
-def none_of(characters: Iterable[str]) -> str:
-    return "[^" + "".join(_escape(character, "[]^-\\") for character in sorted(characters)) + "]"
+def none_of(characters: Collection[str]) -> str:
+    plain = sorted(character for character in characters if character.isalnum() or character > "\x7f")
+    return f"[^{''.join(plain)}{''.join(map(_hex, sorted(set(characters).difference(plain))))}]"
 
 
-def _escape(character: str, special: str) -> str:
-    if character in '\\"' and character in special:
-        return "\\" + character
-    return f"\\u{ord(character):04X}" if character in special or character < " " or character == "\x7f" else character
+def _hex(character: str) -> str:
+    return f"\\x{ord(character):02X}"
 
 
 class Rules:
@@ -73,29 +78,40 @@ class Rules:
         return self.either(repeated) if low else self.either(repeated, [])
 
     def text_until(
-        self, marker: str, *, without: Iterable[str] = (), then: Alternative = (), may_end: bool = False
+        self,
+        marker: str,
+        *,
+        without: Iterable[str] = (),
+        then: Alternative = (),
+        may_end: bool = False,
+        escape: str = "",
     ) -> str:
-        """Any text up to and including the first `marker`, as an automaton whose states are the markers' prefixes."""
-        banned = {text for text in without if text and text not in marker}
-        key = marker, frozenset(banned), tuple(then), may_end
-        if key not in self._names:
-            states = {
-                prefix: self.reserve()
-                for prefix in sorted({text[:end] for text in (marker, *banned) for end in range(len(text))})
-            }
-            for state, name in states.items():
-                moves: dict[str, Alternative | None] = {}
-                for character in sorted({*marker, *"".join(banned)}):
-                    seen = state + character
-                    after = next(seen[start:] for start in range(len(seen) + 1) if seen[start:] in states)
-                    if seen.endswith((marker, *banned)) or after:
-                        moves[character] = (
-                            then if seen.endswith(marker) else None if seen.endswith((*banned,)) else [states[after]]
-                        )
-                onward = [[literal(character), *rest] for character, rest in moves.items() if rest is not None]
-                self.define(name, [[none_of(moves), states[""]], *onward, *([[]] if may_end else [])])
-            self._names[key] = states[""]
-        return self._names[key]
+        """Any text up to and including the first `marker`, as an automaton whose states are the markers' prefixes.
+
+        With an `escape` rule, backslashes and control characters stand only as that rule spells them.
+        """
+        banned = tuple(sorted({text for text in without if text and text not in marker}))
+        key = marker, banned, tuple(then), may_end, escape
+        if key in self._names:
+            return self._names[key]
+        prefixes = sorted({text[:end] for text in (marker, *banned) for end in range(len(text))})
+        states = {prefix: self.reserve() for prefix in prefixes}
+        for state, name in states.items():
+            moves: list[Alternative] = [[]] if may_end else []
+            taken = {*ESCAPED} if escape else set()
+            for character in sorted({*marker, *"".join(banned)} - taken):
+                seen = state + character
+                longest = next(seen[start:] for start in range(len(seen) + 1) if seen[start:] in states)
+                if seen.endswith(marker):
+                    moves.append([literal(character), *then])
+                elif longest and not seen.endswith(banned):
+                    moves.append([literal(character), states[longest]])
+                elif not seen.endswith(banned):
+                    continue
+                taken.add(character)
+            self.define(name, [[none_of(taken), states[""]], [escape or NEVER, states[""]], *moves])
+        self._names[key] = states[""]
+        return states[""]
 
     def print(self, root: Alternative) -> str:
         self._rules["root"] = [root]

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 
-from proxy.constraints.gbnf import MAX_REPEAT, NEVER, Alternative, Rules, literal, none_of
+from proxy.constraints.gbnf import ESCAPED, MAX_REPEAT, NEVER, Alternative, Rules, literal, none_of
 from proxy.formats.schema import Call, Format, lead
 from proxy.formats.writing import argument_frame, write_json, write_value
 from proxy.schemas import TYPES, Schema, alternatives, constants_of, properties_of, required_of, type_name, types_of
@@ -22,11 +22,14 @@ Member = Callable[[str, object], str]
 
 
 class ValueRules:
-    def __init__(self, rules: Rules, format: Format, root: Schema) -> None:
+    def __init__(self, rules: Rules, format: Format, root: Schema, tag_closer: str = "") -> None:
+        self._tag_closer = tag_closer  # where JSON stands in a tag, no string of it may hold this
         self._rules, self._format, self._root = rules, format, root
         self._body = format.call[0].body
         self._tags = self._body in ("tagged", "elements")
-        self._json = ValueRules(rules, PLAIN_JSON, root) if self._body == "tagged" else self
+        self._json = self
+        if self._body == "tagged" and format.argument:
+            self._json = ValueRules(rules, PLAIN_JSON, root, lead(format.argument.close[0]))
         # Bounded, since a model that may pad forever sometimes does.
         self._space = rules.either([], ['" "'], [r'"\n" [ \t]{0,24}'])
         self._made: dict[tuple[str, int], tuple[object, str]] = {}  # holds each schema, so that its id stays its own
@@ -80,10 +83,15 @@ class ValueRules:
             quote = self._format.strings.quote
             return [literal(quote), *self._raw_text(plain, quote, "", ())]
         letters = r"""["'\\nrt]""" if self._body == "python" else r'["\\/bfnrt]'
+        escape = self._rules.either([rf'"\\" {letters}'], [_UNICODE])
         quoted = []
         for quote in "\"'" if self._body == "python" else '"':
-            character = self._rules.either([rf"[^{quote}\\\u0000-\u001F]"], [rf'"\\" {letters}'], [_UNICODE])
-            quoted.append([literal(quote), self._rules.repeat([character], low, high), literal(quote)])
+            character = self._rules.either([none_of({quote, *ESCAPED, *self._tag_closer[:1]})], [escape])
+            if self._tag_closer and (high is None or high > MAX_REPEAT):
+                rest = self._rules.text_until(quote, without=[self._tag_closer], escape=escape)
+                quoted.append([literal(quote), self._rules.repeat([character], low, low), rest])
+            else:
+                quoted.append([literal(quote), self._rules.repeat([character], low, high), literal(quote)])
         return [self._rules.either(*quoted)]
 
     def _raw_text(self, plain: Schema, closer: str, pad: str, banned: tuple[str, ...]) -> Alternative:

@@ -83,7 +83,8 @@ class Form:
     def __init__(self, format: Format, call: Call) -> None:
         self.call = call
         argument, group = format.argument or _ABSENT, format.group or _ABSENT
-        next_call = _leads([*group.open, *(marker for other in format.call for marker in other.open)])
+        openers = [*group.open, *(marker for other in format.call for marker in other.open), format.message_start]
+        next_call = [marker for marker in openers if lead(marker)]
         self.close = Next(close=call.close)
         self.after_value = Next(argument=argument.open, close=call.close, group=group.close, next=next_call, end=[END])
 

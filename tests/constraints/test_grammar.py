@@ -1,0 +1,184 @@
+"""Grammars are run by llguidance, an implementation of GBNF that is not ours, over single bytes."""
+
+import json
+import random
+
+import jsonschema
+import llguidance
+import pytest
+
+from proxy.chat import Chat, Message, Tool, ToolChoice
+from proxy.constraints.constraint import constrain
+from proxy.errors import RequestError
+from proxy.formats.writing import write_calls
+from proxy.parsing.turn import Start
+from tests.support.parsing import CATALOGUE, FORMATS, calls_of, parse
+
+END = 256
+
+
+class Bytes:
+    eos_token_id, bos_token_id, special_token_ids = END, None, (END,)
+    tokens = (*(bytes([byte]) for byte in range(256)), b"<end>")
+
+    def __call__(self, text):
+        return [*text]
+
+
+TOKENIZER = llguidance.LLTokenizer(llguidance.TokenizerWrapper(Bytes()))
+
+
+class Grammar:
+    def __init__(self, gbnf):
+        self._fresh = llguidance.LLMatcher(TOKENIZER, llguidance.grammar_from("gbnf", gbnf), log_level=0)
+        assert not self._fresh.get_error()
+
+    def accepts(self, text):
+        matcher = self._fresh.deep_copy()
+        return matcher.consume_tokens([*text.encode()]) and matcher.is_accepting()
+
+    def sample(self, dice, goals):
+        """A random walk that now and then tries to write one of `goals`, without which free text would never end."""
+        matcher, written = self._fresh.deep_copy(), b""
+        while not (matcher.is_accepting() and (matcher.is_stopped() or dice.random() < 0.5)):
+            goal = [*dice.choice(goals).encode()]
+            if not (dice.random() < 0.7 and matcher.validate_tokens(goal) == len(goal)):
+                allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:END]) if bias]
+                goal = [
+                    dice.choice(allowed if dice.random() < 0.1 else [byte for byte in allowed if byte < 127] or allowed)
+                ]
+            assert matcher.consume_tokens(goal)
+            written += bytes(goal)
+        return written.decode()
+
+
+def record(required=None, **properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [*properties] if required is None else required,
+        "additionalProperties": False,
+    }
+
+
+TREE = record(
+    ["label"], label={"enum": ["a", "b"]}, children={"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 2}
+)
+CASES = [
+    (record(), {}),
+    (
+        record(["body"], title={"type": "string", "minLength": 2, "maxLength": 5}, body={"type": "string"}),
+        {"body": 'if a < b:\n\t"</p>" \\'},
+    ),
+    (
+        record(größe={"enum": ['"é\\', "中 文"]}, n={"type": "integer", "minimum": -12, "exclusiveMaximum": 105}),
+        {"größe": '"é\\', "n": -7},
+    ),
+    (
+        record([], a={"anyOf": [{"type": "number"}, {"type": "null"}]}, b={"type": "boolean"}, c={"const": 3}),
+        {"a": 1.5, "c": 3},
+    ),
+    (
+        record(tree={"$ref": "#/$defs/tree"}) | {"$defs": {"tree": TREE}},
+        {"tree": {"label": "a", "children": [{"label": "b"}]}},
+    ),
+    (
+        record(tags={"type": "array", "items": {"type": "string"}, "minItems": 1, "maxItems": 3}),
+        {"tags": ["x", "it's"]},
+    ),
+]
+
+
+def grammar_for(format, schemas=(), *, start=Start.TURN, thinks=False, mode="required", **fields):
+    tools = [Tool(f"tool{at}", "", schema, True) for at, schema in enumerate(schemas)]
+    chat = Chat(messages=[Message("user")], tools=tools, choice=ToolChoice(mode), **fields)
+    return constrain(chat, format, start, thinks, "grammar")
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
+def test_the_grammar_and_the_parser_agree(format):
+    schemas = [schema for schema, _ in CASES]
+    tools = {f"tool{at}": schema for at, schema in enumerate(schemas)}
+    grammar = Grammar(grammar_for(format, schemas).grammar)
+    calls = [(name, arguments) for name, (_, arguments) in zip(tools, CASES, strict=True)]
+    last_closer = format.call[0].close[0] if format.message_start and not format.group else ""
+    for some in (*([call] for call in calls), calls):
+        assert grammar.accepts(write_calls(format, some).removesuffix(last_closer))
+    dice = random.Random(format.name)
+    goals = [*filter(None, (marker.strip().partition("{")[0] for marker in format.markers())), '"', "'", "]", "}"]
+    for _ in range(8):
+        answer = parse(format, grammar.sample(dice, goals), tools=tools)
+        assert answer.calls and not answer.content
+        for name, arguments in calls_of(answer):
+            jsonschema.validate(arguments, tools[name])
+
+
+@pytest.mark.parametrize(("schema", "value"), CASES)
+def test_a_json_answer_follows_its_schema(schema, value):
+    grammar, dice = (
+        Grammar(grammar_for(CATALOGUE.find("hermes"), mode="auto", answer_schema=schema).grammar),
+        random.Random(1),
+    )
+    assert grammar.accepts(json.dumps(value, ensure_ascii=False)) and grammar.accepts(
+        json.dumps(value, indent=2, ensure_ascii=False)
+    )
+    for _ in range(15):
+        jsonschema.validate(json.loads(grammar.sample(dice, ['"'])), schema)
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 0), (-3, 7), (9, 101), (-250, -99), (1, 1000)])
+def test_an_integer_range_is_exact(low, high):
+    schema = {"type": "integer", "minimum": low, "maximum": high}
+    grammar = Grammar(grammar_for(CATALOGUE.find("hermes"), mode="auto", answer_schema=schema).grammar)
+    assert [number for number in range(-300, 1100) if grammar.accepts(str(number))] == [*range(low, high + 1)]
+
+
+CALL = '<tool_call>\n{"name": "tool0", "arguments": {}}\n</tool_call>'
+
+
+def test_a_thinking_model_thinks_first():
+    hermes, harmony = CATALOGUE.find("hermes"), CATALOGUE.find("gpt_oss")
+    opened = Grammar(grammar_for(hermes, [record()], start=Start.REASONING).grammar)
+    assert opened.accepts(f"a <tool_call>?\n</think>\n\n{CALL}") and not opened.accepts("Hm.</think>No.")
+    assert Grammar(grammar_for(hermes, [record()], thinks=True).grammar).accepts(f"<think>Hm.</think>{CALL}")
+    assert not Grammar(grammar_for(hermes, [record()]).grammar).accepts(f"<think>Hm.</think>{CALL}")
+    answer = Grammar(grammar_for(harmony, thinks=True, mode="auto", answer_schema={"type": "object"}).grammar)
+    assert answer.accepts(
+        '<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>{"a": [1]}'
+    )
+
+
+def test_a_strict_tool_under_auto_binds_only_calls():
+    constraint = grammar_for(CATALOGUE.find("hermes"), [record()], mode="auto", parallel=False)
+    grammar = Grammar(constraint.grammar)
+    assert constraint.triggers == ("<tool_call>",)
+    assert grammar.accepts("a <b> c") and grammar.accepts(f"Sure.\n{CALL}")
+    assert not grammar.accepts(CALL.replace("{}", '{"a": 1}')) and not grammar.accepts(f"{CALL}\n{CALL}")
+
+
+def test_beside_a_response_format_a_tool_may_be_called():
+    grammar = Grammar(
+        grammar_for(CATALOGUE.find("hermes"), [record()], mode="auto", answer_schema={"const": 1}).grammar
+    )
+    assert grammar.accepts("1") and grammar.accepts(CALL) and not grammar.accepts("one")
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        record(a=False),
+        record(a={"enum": []}),
+        record(a={"$ref": "#"}),
+        record(a={"type": "integer", "minimum": 2, "maximum": 1}),
+        record(a={"type": "array", "minItems": 2, "maxItems": 1}),
+        record(a={"const": "\0"}),
+        record(a={"allOf": [{"anyOf": [{"minimum": 1}, {"minimum": 2}]}] * 30}),
+        record(**{f"key{at}": {"type": "array", "items": {"const": at}, "maxItems": 250} for at in range(900)}),
+    ],
+)
+def test_an_impossible_schema_is_refused_if_forced_and_else_only_validated(schema):
+    format = CATALOGUE.find("qwen3_xml")
+    with pytest.raises(RequestError) as refusal:
+        grammar_for(format, [schema])
+    assert (refusal.value.status, refusal.value.code) == (400, "invalid_schema")
+    assert "tool0" not in grammar_for(format, [schema], mode="auto").grammar

@@ -1,0 +1,99 @@
+"""Running the parser, and the properties that the tests and the fuzzer both hold it to."""
+
+import functools
+import json
+
+from proxy.answers import fold, joined
+from proxy.events import Arguments, CallAborted, CallEnd, CallStart, Reasoning, Text
+from proxy.formats.catalogue import Catalogue
+from proxy.formats.schema import fill
+from proxy.parsing.parser import Parser
+from proxy.parsing.turn import Start
+
+CATALOGUE = Catalogue()
+FORMATS = CATALOGUE.tool_formats
+TOOLS = {
+    "forecast": {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}},
+    "save": {"type": "object", "properties": {"path": {"type": "string"}, "body": {"type": "string"}, "extra": {}}},
+    "clock": {"type": "object", "properties": {}},
+}
+
+
+def events_of(format, pieces, *, tools=TOOLS, start=Start.TURN, finish="stop"):
+    parser = Parser(format, tools, start)
+    return joined([event for piece in pieces for event in parser.feed(piece)] + parser.finish(finish))
+
+
+def parse(format, text, **options):
+    """The folded answer, once it has been seen to be the same character by character."""
+    format = CATALOGUE.find(format) if isinstance(format, str) else format
+    events = events_of(format, [text], **options)
+    assert events_of(format, text, **options) == events
+    assert_well_formed(events)
+    return fold(events)
+
+
+def calls_of(answer):
+    return [(call.name, json.loads(call.arguments)) for call in answer.calls]
+
+
+def assert_well_formed(events):
+    """Calls do not nest or hold prose; a complete one is a strict JSON object, and an aborted one is not."""
+    arguments = None
+    for event in events:
+        match event:
+            case CallStart():
+                assert arguments is None and event.name
+                arguments = ""
+            case Arguments():
+                arguments += event.text
+            case CallEnd():
+                assert isinstance(json.loads(arguments.encode(), parse_constant=int), dict)
+                arguments = None
+            case CallAborted():
+                assert not _is_json(arguments)
+                arguments = None
+            case Text() | Reasoning():
+                assert arguments is None and event.text
+    assert arguments is None
+
+
+@functools.cache
+def fragments(format):
+    """Pieces from which texts can be put together that come close to being calls."""
+    holes = {"index": 0, "ordinal": 1, "id": "a1b2c3d4e", "type": "string", "is_string": "true"}
+    markers = [
+        fill(marker, name=name, key=key, **holes)
+        for marker in format.markers()
+        for name, key in (("forecast", "city"), ("other", "days"))
+    ]
+    syntax = [
+        '{"name": "forecast"',
+        ', "arguments": ',
+        '{"city": "',
+        '"days": 2',
+        "forecast(",
+        "city=",
+        "city:",
+        "null",
+    ]
+    punctuation = [
+        *"{}[]()\"',;\\ \n",
+        "\\u00e9",
+        "\\ud83c",
+        "\n```",
+        "```json\n",
+        "\n```\n",
+        "25.0",
+        "<![CDATA[",
+        "]]>",
+    ]
+    return [*dict.fromkeys(filter(None, markers)), *format.examples, *syntax, *punctuation]
+
+
+def _is_json(text):
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,91 @@
+"""The proxy on a loopback socket, in a thread of the test's own process."""
+
+import json
+import threading
+import time
+from contextlib import contextmanager
+
+import anthropic
+import httpx
+import openai
+import uvicorn
+
+from examples.local.processes import free_port
+from proxy.cli import config
+from proxy.server.app import create_app
+from proxy.server.service import Service
+
+WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "The weather.", "parameters": WEATHER}}]
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def call(city="Oslo", name="weather"):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': {'city': city}}, ensure_ascii=False)}\n</tool_call>"
+
+
+class Clients:
+    def __init__(self, url):
+        self.url = url
+        self.http = httpx.Client(base_url=url, timeout=20, verify=False, trust_env=False)
+
+    @property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    @property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0)
+
+    def post(self, **body):
+        return self.http.post("/v1/chat/completions", json={"messages": HELLO, **body})
+
+    def choice(self, **body):
+        response = self.post(**body)
+        assert response.status_code == 200, response.text
+        return response.json()["choices"][0]
+
+    def error(self, **body):
+        response = self.post(**body)
+        return response.status_code, response.json()["error"]["code"]
+
+    def events(self, path="/v1/chat/completions", **body):
+        body = {"messages": HELLO} | body if "input" not in body else body
+        response = self.http.post(path, json=body | {"stream": True})
+        assert response.status_code == 200, response.text
+        return [json.loads(line[5:]) for line in response.text.split("\n") if line.startswith("data: {")]
+
+    def deltas(self, **body):
+        return [choice["delta"] for chunk in self.events(**body) for choice in chunk.get("choices", ())]
+
+    def until_ready(self, status=200):
+        eventually(lambda: self.http.get("/ready").status_code == status)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+@contextmanager
+def serving(backend=None, *, ready=True, **flags):
+    settings = config.load(({"backend_url": backend.url} if backend else {}) | flags)
+    port = free_port()
+    server = uvicorn.Server(
+        uvicorn.Config(create_app(Service(settings)), port=port, log_config=None, timeout_graceful_shutdown=1)
+    )
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    try:
+        eventually(lambda: server.started)
+        clients = Clients(f"http://127.0.0.1:{port}")
+        with clients.http:
+            if ready:
+                clients.until_ready()
+            yield clients
+    finally:
+        server.should_exit = True
+        thread.join()
