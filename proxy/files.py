@@ -33,16 +33,20 @@ def convert(data: object, kind: type[T], source: object) -> T:
     except msgspec.ValidationError as error:
         problem, _, place = str(error).replace("`", "'").partition(" - at '$")
         place = place.strip(".'")
+        there = _type_at(kind, place)
         if unknown := re.search("unknown field '(.*)'", problem):
-            problem = f"unknown key {unknown[1]!r}{suggest(unknown[1], _keys_at(kind, place))}"
+            problem = f"unknown key {unknown[1]!r}{suggest(unknown[1], _fields(there))}"
+        elif (word := re.search("Invalid enum value '(.*)'", problem)) and isinstance(there, inspect.LiteralType):
+            words = [*map(str, there.values)]
+            problem += suggest(word[1], words) or f"; expected one of {', '.join(words)}"
         raise SetupError(f"{source}: {place + ': ' if place else ''}{problem}") from error
 
 
-def _keys_at(kind: type, place: str) -> list[str]:
+def _type_at(kind: type, place: str) -> inspect.Type:
     info = inspect.type_info(kind)
     for key in re.findall(r"[A-Za-z_]\w*", place):
-        info = _fields(info)[key]
-    return list(_fields(info))
+        info = _fields(info).get(key, info)
+    return info.type if isinstance(info, inspect.Metadata) else info
 
 
 def _fields(info: inspect.Type) -> dict[str, inspect.Type]:

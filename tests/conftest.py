@@ -1,8 +1,10 @@
+import json
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import templates
 from tests.support.backend import FakeBackend
 from tests.support.proxy import serving
 
@@ -35,3 +37,11 @@ def proxy(_backend):
     """A proxy with default settings, in front of `backend`."""
     with serving(_backend) as proxy:
         yield proxy
+
+
+@pytest.fixture
+def template_file(tmp_path):
+    """For backends that do not offer their template."""
+    config = {"chat_template": templates.TOOLS, "bos_token": "<s>", "eos_token": "<|im_end|>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    return str(tmp_path / "tokenizer_config.json")

@@ -2,6 +2,7 @@
 
 import re
 from typing import Any
+from weakref import WeakSet
 
 import aiohttp
 import httpx
@@ -28,6 +29,7 @@ class Http:
         self._key = key
         self._connect_timeout = connect_timeout
         self._closed = False
+        self._responses: WeakSet[httpx.Response] = WeakSet()
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if key:
             headers["Authorization"] = f"Bearer {key}"
@@ -39,6 +41,8 @@ class Http:
     async def close(self) -> None:
         """Also ends the open streams, with an error."""
         self._closed = True
+        for response in list(self._responses):  # closing the client alone would leave their readers waiting
+            await response.aclose()
         await self._client.aclose()
 
     async def open(
@@ -57,6 +61,7 @@ class Http:
         try:
             response = await self._send(request)
             if response.status_code == 200:
+                self._responses.add(response)
                 return response
             try:
                 content = await _beginning(response)

@@ -180,10 +180,15 @@ def _alternate(messages: list[Json]) -> Iterator[Json]:
             continue
         if role != due:
             yield {"role": due, "content": _SILENCE}
-        calls = [call for message in run for call in message.get("tool_calls", ())]
-        content = _join(message["content"] for message in run)
-        yield run[-1] | ({"content": content, "tool_calls": calls} if calls else {"content": content or _SILENCE})
-        due = "assistant" if role == "user" or calls else "user"
+        texts: list[str] = []
+        for message in run:
+            texts.append(message["content"])
+            if "tool_calls" in message:
+                yield message | {"content": _join(texts)}
+                texts = []
+        if texts:
+            yield run[-1] | {"content": _join(texts) or _SILENCE}
+        due = "user" if role == "assistant" and texts else "assistant"
 
 
 def _join(texts: Iterable[str]) -> str:

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q
+
+.PHONY: demo test lint test-live test-ollama test-clients fuzz docs lock
+
+## A real model makes a tool call through the proxy. SERVE=1 keeps serving; GGUF=file takes your own model.
+demo: .venv/.demo
+	@$(BIN)/python -m examples.demo $(if $(SERVE),--serve) $(if $(GGUF),--gguf "$(GGUF)")
+
+test: .venv/.test
+	$(PYTEST) -n 2 --dist loadfile
+
+lint: .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-live: .venv/.test .venv/.demo .venv/.clients
+	$(PYTEST) tests/live --ignore tests/live/test_ollama.py
+
+test-ollama: .venv/.test .venv/.demo
+	$(PYTEST) tests/live/test_ollama.py
+
+## Needs Node.js 20 or later.
+test-clients: .venv/.test .venv/.clients
+	cd tests/clients && npm ci --silent --no-audit --no-fund
+	$(PYTEST) tests/clients
+
+SECONDS ?= 600
+fuzz: .venv/.fuzz
+	mkdir -p build/corpus
+	$(BIN)/python -m tests.fuzz.fuzz_parser -max_total_time=$(SECONDS) -max_len=60 -timeout=10 -artifact_prefix=build/ build/corpus
+
+## Writes docs/formats.md from the format files.
+docs: .venv/.test
+	$(BIN)/python -m tests.support.format_table > docs/formats.md
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock" pyproject.toml \
+		$$($(BIN)/python -c 'import tomllib; print(*(f"--group={name}" for name in tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]))') -o requirements.lock
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; name one with PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+# The package with one dependency group, at the locked versions.
+.venv/.%: pyproject.toml requirements.lock | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock --editable . --group $*
+	@touch $@

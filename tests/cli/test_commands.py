@@ -1,0 +1,69 @@
+import json
+
+import pytest
+
+from examples.local.processes import free_port
+from proxy.cli.main import main
+from tests.support.proxy import HELLO, TOOLS, call
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        status = main([*map(str, arguments)])
+        printed = capsys.readouterr()
+        return status, printed.out + printed.err
+
+    return run
+
+
+def test_check_walks_up_to_a_real_call(command, backend):
+    backend.say(call("Paris", "get_weather"))
+    status, printed = command("check", "--backend-url", backend.url, "--json")
+    steps = json.loads(printed)["steps"]
+    assert status == 0 and [step["step"] for step in steps] == ["backend", "template", "format", "call"]
+    assert steps[-1]["detail"] == 'get_weather {"city": "Paris"}'
+
+
+def test_check_fails_with_a_mend(command, backend):
+    backend.say("<act>get_weather(Paris)</act>")
+    status, printed = command("check", "--backend-url", backend.url)
+    assert status == 1 and "<act>" in printed and "--tool-call-parser" in printed
+    status, printed = command("check", "--backend-url", f"http://127.0.0.1:{free_port()}")
+    assert status == 1 and "failed  backend" in printed and "correct --backend-url" in printed
+
+
+def test_parse_shows_the_parts_and_names_each_repair(command, tmp_path):
+    (tmp_path / "raw").write_bytes(b"Hm.\x1b</think><function=weather><parameter=city>a\r\nb</parameter></function>")
+    assert command("parse", tmp_path / "raw", "--tool-call-parser", "qwen3-coder", "--in-reasoning") == (
+        0,
+        'format      qwen3_xml\nreasoning   Hm.\\x1b\ncall        weather {"city": "a\\r\\nb"}\nrepair      bare_call\nfinish      tool_calls\n',
+    )
+
+
+def test_render_prints_what_the_backend_would_get(command, proxy, backend, tmp_path, template_file):
+    (tmp_path / "request.json").write_text(json.dumps({"messages": HELLO, "tools": TOOLS}))
+    proxy.choice(tools=TOOLS)
+    assert command("render", tmp_path / "request.json", "--backend-url", backend.url) == (0, backend.prompt)
+    assert command("render", tmp_path / "request.json", "--chat-template", template_file) == (0, backend.prompt)
+
+
+def test_formats_lists_the_users_own_too(command):
+    status, printed = command("formats", "--format-file", "config/my-format.toml")
+    assert status == 0 and "my_model" in printed and "qwen3_coder" in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--tool-call-parsr", "x"], "did you mean '--tool-call-parser'"),
+        (["--tool-call-parser", "hermez"], "did you mean 'hermes'"),
+        (["--chat-template", "missing.jinja"], "missing.jinja: No such file"),
+        (["--format-file", "missing.toml"], "missing.toml: No such file"),
+        (["--port", "x"], "--port: "),
+        (["--port"], "expected one argument"),
+    ],
+)
+def test_a_bad_flag_stops_the_start_with_one_line(command, backend, flags, message):
+    status, printed = command("serve", "--backend-url", backend.url, *flags)
+    assert (status, printed.count("\n")) == (2, 1) and message in printed

@@ -1,0 +1,80 @@
+from pathlib import Path
+
+import pytest
+
+from proxy.cli import config
+from proxy.errors import SetupError
+from proxy.models import Models
+
+URL = "backend_url: http://engine:8000\n"
+
+
+def load(tmp_path, content, **flags):
+    (tmp_path / "c.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return config.load({"config": str(tmp_path / "c.yaml"), **flags})
+
+
+@pytest.mark.parametrize("file", sorted(Path("config").glob("*.yaml")), ids=str)
+def test_the_examples_load(file, monkeypatch):
+    monkeypatch.setenv("CLIENT_KEY", "client\n")
+    monkeypatch.setenv("VLLM_KEY", "engine")
+    settings = config.load({"config": str(file)})
+    assert Models(settings).names and settings.api_key in ((), ("client",))
+
+
+def test_flags_beat_the_environment_which_beats_the_file_and_a_models_entry_beats_all(tmp_path, monkeypatch):
+    for name, value in {"PORT": "2", "WORKERS": "2", "API_KEY": "a, b", "TOOL_CALL_PARSER": "glm45"}.items():
+        monkeypatch.setenv(f"TOOLCALL_PROXY_{name}", value)
+    models = "models: [{served_model_name: a}, {served_model_name: b, tool_call_parser: hermes}]"
+    settings = load(tmp_path, f"{URL}port: 1\nworkers: 1\nhost: h\n{models}", port="3")
+    assert (settings.port, settings.workers, settings.host, settings.api_key) == (3, 2, "h", ("a", "b"))
+    assert [model.tool_call_parser for model in settings.models] == ["glm45", "hermes"]
+
+
+def test_what_kubernetes_injects_is_ignored(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOOLCALL_PROXY_PORT", "tcp://10.0.0.1:8090")
+    monkeypatch.setenv("TOOLCALL_PROXY_SERVICE_HOST", "10.0.0.1")
+    assert load(tmp_path, URL).port == 8090
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\xef\xbb\xbfbackend_url: http://engine:8000\r\nport: 9\r\n",
+        f"{URL}port: 9\n".encode("utf-16"),
+        "---\nbackend-url: 'http://engine:8000'  # here\nport: '9'\napi_key:\n",
+    ],
+    ids=["windows", "utf-16", "loose"],
+)
+def test_a_file_loads_the_same_however_it_was_saved(tmp_path, content):
+    assert load(tmp_path, content) == load(tmp_path, f"{URL}port: 9\n")
+
+
+def test_paths_start_at_the_file(tmp_path):
+    (tmp_path / "t.jinja").touch()
+    assert load(tmp_path, f"{URL}chat_template: t.jinja").models[0].chat_template == str(tmp_path / "t.jinja")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (f"{URL}prot: 1", "c.yaml: unknown key 'prot'; did you mean 'port'"),
+        (f"{URL}models: [{{}}, {{alias: x}}]", r"c.yaml: models\[1\]: unknown key 'alias'; did you mean 'aliases'"),
+        (f"{URL}sampling: {{temprature: 1}}", "sampling: unknown key 'temprature'; did you mean 'temperature'"),
+        (f"{URL}port: eighty", "c.yaml: port: Expected 'int', got 'str'"),
+        (f"{URL}backend: llama.cpp", "backend: .*'llama.cpp'; did you mean 'llamacpp'"),
+        (f"{URL}{URL}", "line 2: 'backend_url' is given twice"),
+        (f"{URL}models:\n\t- a", "line 3: .*indent with spaces"),
+        (f'{URL}api_key: "hunter2', "line 2"),
+        (f"{URL}api_key: ${{UNSET_KEY}}", "UNSET_KEY is not set"),
+        (f"{URL}version: 2", "version 2 is unknown"),
+        (f"{URL}models: [{{served_model_name: a}}, {{}}]", r"models\[1\]: .*served_model_name"),
+        (f"{URL}models: [{{served_model_name: a}}, {{served_model_name: a}}]", "two models are named 'a'"),
+        ("backend_url: engine:8000", "expected an address such as"),
+        ("", "give --backend-url"),
+    ],
+)
+def test_a_mistake_names_its_place_and_never_a_key(tmp_path, content, message):
+    with pytest.raises(SetupError, match=message) as mistake:
+        load(tmp_path, content)
+    assert "hunter2" not in str(mistake.value)

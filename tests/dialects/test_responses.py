@@ -1,0 +1,77 @@
+import json
+
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
+
+from tests.support.proxy import WEATHER, call
+
+PATH = "/v1/responses"
+TOOLS = [{"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}]
+EVENT = TypeAdapter(ResponseStreamEvent)
+
+
+def test_the_stream_is_the_full_event_sequence(proxy, backend):
+    backend.say(f"<think>Hm.</think>Wait.{call()}")
+    events = proxy.events(PATH, input="Hi", tools=TOOLS)
+    for event in events:
+        EVENT.validate_python(event)
+    assert [event["sequence_number"] for event in events] == [*range(len(events))]
+    steps = [event["type"].removeprefix("response.") for event in events if not event["type"].endswith("delta")]
+    assert " ".join(steps) == (
+        "created in_progress output_item.added content_part.added reasoning_text.done content_part.done output_item.done "
+        "output_item.added content_part.added output_text.done content_part.done output_item.done "
+        "output_item.added function_call_arguments.done output_item.done completed"
+    )
+    assert events[-1]["response"]["output"] == [
+        event["item"] for event in events if event["type"].endswith("item.done")
+    ]
+
+
+def test_the_whole_answer(proxy, backend):
+    backend.say(f"<think>Hm.</think>Wait.{call()}")
+    response = Response.model_validate(proxy.http.post(PATH, json={"input": "Hi", "tools": TOOLS}).json())
+    reasoning, _, called = response.output
+    assert (reasoning.content[0].text, response.output_text, called.arguments) == ("Hm.", "Wait.", '{"city": "Oslo"}')
+    assert response.usage.input_tokens_details.cached_tokens == 3
+
+
+def test_custom_and_namespace_tools_go_there_and_back(proxy, backend):
+    tools = [
+        {"type": "web_search"},
+        {"type": "custom", "name": "patch"},
+        {"type": "namespace", "name": "mcp", "tools": TOOLS},
+    ]
+    backend.say('<tool_call>{"name": "patch", "arguments": {"input": "a\\nb"}}</tool_call>' + call(name="mcp__weather"))
+    custom, namespaced = output = proxy.events(PATH, input="Hi", tools=tools)[-1]["response"]["output"]
+    assert (custom["type"], custom["input"]) == ("custom_tool_call", "a\nb")
+    assert (namespaced["namespace"], namespaced["name"]) == ("mcp", "weather")
+    assert "web_search" not in backend.prompt
+
+    results = [{"type": f"{item['type']}_output", "call_id": item["call_id"], "output": "ok"} for item in output]
+    proxy.events(PATH, input=[{"role": "user", "content": "Hi"}, *output, *results], tools=tools)
+    assert '{"input": "a\\nb"}' in backend.prompt and '"mcp__weather", "arguments"' in backend.prompt
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [({"finish": "length"}, "incomplete"), ({}, "completed"), ({"finish": None}, "failed")]
+)
+def test_a_cut_or_broken_call_is_never_done(proxy, backend, ending, status):
+    backend.say(call()[:-16], pause=0.002, **ending)
+    events = proxy.events(PATH, input="Hi", tools=TOOLS)
+    assert events[-1]["type"] == f"response.{status}"
+    assert "function_call" not in json.dumps([event for event in events if event["type"].endswith((".done", status))])
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"previous_response_id": "resp_1"}, "keeps no state"),
+        ({"background": True}, "keeps no state"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "keeps no state"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only text"),
+    ],
+)
+def test_what_cannot_be_served_is_a_400(proxy, body, message):
+    response = proxy.http.post(PATH, json={"input": "Hi"} | body)
+    assert response.status_code == 400 and message in response.json()["error"]["message"]

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+
+from proxy.errors import SetupError
+from proxy.prompting import sources
+from proxy.prompting.template import JinjaTemplate
+
+CONFIG = {
+    "bos_token": {"content": "<s>"},
+    "eos_token": "</s>",
+    "added_tokens_decoder": {
+        "5": {"content": "<secret>", "special": True},
+        "6": {"content": "<plain>", "special": False},
+    },
+    "chat_template": [
+        {"name": "default", "template": "{{ bos_token }}plain"},
+        {"name": "tool_use", "template": "{{ 'tools' }}"},
+    ],
+}
+
+
+def test_named_templates_and_tokens_come_from_a_tokenizer_config(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(CONFIG))
+    for place in (tmp_path, tmp_path / "tokenizer_config.json"):
+        source = sources.load(str(place))
+        template = JinjaTemplate(source)
+        assert (template.render([], None, {}), template.render([], [{}], {}), source.special) == (
+            "<s>plain",
+            "tools",
+            {"<secret>"},
+        )
+
+
+def test_a_folders_jinja_file_comes_first_however_it_was_saved(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(CONFIG))
+    (tmp_path / "chat_template.jinja").write_bytes(
+        b"\xef\xbb\xbf{% generation %}a\r\nb{{ eos_token }}{% endgeneration %}\r\n"
+    )
+    assert JinjaTemplate(sources.load(str(tmp_path))).render([], None, {}) == "a\nb</s>"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.jinja", None, "No such file"),
+        ("t.jinja", "no template", "holds no Jinja chat template"),
+        ("t.jinja", "ok\n{% if %}", "line 2 of the template"),
+        ("tokenizer_config.json", "{", "not valid JSON"),
+        ("tokenizer_config.json", "{}", "holds no Jinja chat template"),
+    ],
+)
+def test_a_bad_source_names_its_fault(tmp_path, name, content, message):
+    if content:
+        (tmp_path / name).write_text(content)
+    with pytest.raises(SetupError, match=f"{name}: .*{message}"):
+        JinjaTemplate(sources.load(str(tmp_path / name)))

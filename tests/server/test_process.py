@@ -1,0 +1,69 @@
+"""What needs the real command: signals, workers, the log and captures."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+from examples.local import processes
+from proxy.cli.main import main
+from tests.support.backend import Script
+from tests.support.proxy import HELLO, TOOLS, Clients, call, eventually
+
+
+def test_sigterm_lets_streams_finish_and_ends_the_rest_with_an_error(backend):
+    backend.scripts = [Script(["word"] * 10, pause=0.05), Script(["word"] * 1000, pause=0.05)]
+    with processes.proxy("--backend-url", backend.url, "--drain-timeout", 2) as server, ThreadPoolExecutor(2) as pool:
+        proxy = Clients(server.url)
+        short = pool.submit(proxy.events)
+        eventually(lambda: backend.requests)
+        long = pool.submit(proxy.events)
+        eventually(lambda: len(backend.requests) == 2)
+        server.process.terminate()
+        proxy.until_ready(503)
+        assert proxy.error() == (503, "shutting_down")
+        assert short.result()[-1]["choices"][0]["finish_reason"] == "stop"
+        assert long.result()[-1]["error"]["code"] == "shutting_down"
+        assert server.process.wait(10) == 0 and "Traceback" not in server.log
+
+
+def test_metrics_add_up_over_workers(backend):
+    with processes.proxy("--backend-url", backend.url, "--workers", 2) as server:
+        eventually(lambda: server.log.count("is ready") == 2)
+        with ThreadPoolExecutor(8) as pool:
+            assert all(pool.map(lambda _: Clients(server.url).choice(), range(24)))
+        for _ in range(4):
+            eventually(lambda: 'outcome="stop"} 24.0' in Clients(server.url).http.get("/metrics").text)
+
+
+def test_a_client_that_stops_reading_is_hung_up_on(backend):
+    script = backend.say(["x" * 50_000] * 5000)
+    body = json.dumps({"messages": HELLO, "stream": True}).encode()
+    with (
+        processes.proxy("--backend-url", backend.url, "--client-timeout", 0.5) as server,
+        socket.create_connection(("127.0.0.1", server.port)) as client,
+    ):
+        client.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        assert script.abandoned.wait(20)
+
+
+def test_a_request_logs_one_line_with_no_text_and_its_capture_replays(backend, tmp_path, capsys):
+    backend.say("Private thought</think>" + call("Private city").removesuffix("</tool_call>"))
+    with processes.proxy("--backend-url", backend.url, "--log-format", "json", "--capture-dir", tmp_path) as server:
+        response = Clients(server.url).post(
+            messages=[{"role": "user", "content": "Private"}], tools=TOOLS, reasoning_effort="low"
+        )
+        (capture,) = eventually(lambda: [*tmp_path.glob("*.json")])
+        (line,) = [line for line in map(json.loads, server.log.splitlines()) if line["message"] == "request"]
+        assert "Private" not in server.log
+    assert (line["id"], line["outcome"], line["repairs"]) == (
+        response.headers["X-Request-Id"],
+        "tool_calls",
+        "missing_call_closer",
+    )
+    assert json.loads(capture.read_text())["prompt"] == backend.prompt
+    assert main(["parse", str(capture), "--json"]) == 0
+    replayed = json.loads(capsys.readouterr().out)
+    assert (replayed["reasoning"], replayed["tool_calls"]) == (
+        "Private thought",
+        [response.json()["choices"][0]["message"]["tool_calls"][0]["function"]],
+    )

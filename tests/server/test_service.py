@@ -1,0 +1,156 @@
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from examples.local.processes import free_port
+from tests.support import templates
+from tests.support.backend import FakeBackend
+from tests.support.proxy import HELLO, TOOLS, call, eventually, serving
+
+CHAT = "/v1/chat/completions"
+
+
+def test_keys_guard_the_door_and_stay_apart():
+    with FakeBackend(key="back") as backend, serving(backend, api_key=["one", "two"], backend_api_key="back") as proxy:
+        wrong = [{}, {"Authorization": "Bearer back"}, {"Authorization": b"Bearer \xe9"}]
+        assert {proxy.http.post(CHAT, json={}, headers=headers).status_code for headers in wrong} == {401}
+        assert (proxy.http.get("/v1/models").status_code, proxy.http.get("/health").status_code) == (401, 200)
+        for headers in ({"Authorization": "Bearer one"}, {"X-Api-Key": "two"}):
+            assert proxy.http.post(CHAT, json={"messages": HELLO}, headers=headers).status_code == 200
+        assert not any("X-Api-Key" in headers for headers in backend.headers)
+        backend.say("", status=500, error="bad key: back")
+        assert "key: [key]" in proxy.http.post(CHAT, json={"messages": HELLO}, headers={"X-Api-Key": "two"}).text
+
+
+def test_the_request_id_is_returned_and_passed_on(proxy, backend):
+    for given, kept in (("trace-1", True), ("../not an id", False)):
+        id = proxy.http.post(CHAT, json={"messages": HELLO}, headers={"X-Request-Id": given}).headers["X-Request-Id"]
+        assert backend.headers[-1]["X-Request-Id"] == id and (id == given) == kept
+
+
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        (b"{", "invalid_json"),
+        (b'"\xff"', "invalid_json"),
+        (b"[" * 129 + b"]" * 129, "too_deep"),
+        (b"[" * 100_000, "too_deep"),
+    ],
+    ids=range(4),
+)
+def test_a_body_that_is_not_json_within_the_limit_is_a_400(proxy, body, code):
+    response = proxy.http.post(CHAT, content=body)
+    assert (response.status_code, response.json()["error"]["code"]) == (400, code)
+
+
+def test_a_large_history_is_rendered(proxy, backend):
+    assert proxy.choice(messages=HELLO * 3000)["message"]["content"] == "Fine."
+    assert backend.prompt.count("Hello") == 3000
+
+
+def test_the_limits_are_settings(backend):
+    flags = {
+        "max_body_bytes": 999,
+        "max_streams": 1,
+        "max_call_characters": 99,
+        "backend_timeout": 0.5,
+        "client_timeout": 0.3,
+    }
+    with serving(backend, **flags) as proxy, ThreadPoolExecutor(1) as pool:
+        assert proxy.http.post(CHAT, content=iter([b" " * 600] * 2)).status_code == 413
+
+        backend.say(call("x" * 500), pause=0.001)
+        assert proxy.choice(tools=TOOLS)["finish_reason"] == "length"
+
+        backend.say("Late", pause=60)
+        silent = pool.submit(proxy.error)
+        eventually(lambda: len(backend.requests) == 2)
+        assert proxy.post().headers["Retry-After"] == "1"
+        assert silent.result() == (504, "backend_timeout")
+
+        with socket.create_connection(("127.0.0.1", proxy.http.base_url.port), timeout=10) as slow:
+            slow.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nContent-Length: 9\r\n\r\n{")
+            assert slow.recv(100).startswith(b"HTTP/1.1 408")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "filler"),
+    [
+        (CHAT, {}, '"delta": {}'),
+        ("/v1/responses", {"input": "Hi"}, "response.in_progress"),
+        ("/v1/messages", {}, "ping"),
+    ],
+)
+def test_silence_is_filled_with_real_events(backend, path, body, filler):
+    backend.say(["Late"], pause=0.4)
+    with serving(backend, keep_alive_interval=0.05) as proxy:
+        events = json.dumps(proxy.events(path, **body))
+    assert events.count(filler) > 2 and "Late" in events
+
+
+def test_a_client_that_gives_up_on_a_whole_answer_stops_the_backend(proxy, backend):
+    script = backend.say(["word"] * 1000, pause=0.02)
+    with pytest.raises(httpx.ReadTimeout):
+        proxy.http.post(CHAT, json={"messages": HELLO}, timeout=0.3)
+    assert script.abandoned.wait(10)
+    eventually(lambda: "toolcall_proxy_open_streams 0" in proxy.http.get("/metrics").text)
+
+
+def test_the_proxy_follows_its_backend_through_a_restart_with_another_model():
+    port = free_port()
+    with serving(backend_url=f"http://127.0.0.1:{port}/v1/", ready=False) as proxy:
+        assert (proxy.http.get("/ready").status_code, proxy.post().status_code) == (503, 503)
+        for name in ("first", "second"):
+            with FakeBackend(port=port, models=[name], template=name + templates.PLAIN) as backend:
+                proxy.until_ready()
+                assert proxy.post().json()["model"] == name and backend.prompt.startswith(name)
+            assert proxy.post().status_code == 503
+            proxy.until_ready(503)
+
+
+def test_several_models_have_their_own_settings_and_fail_apart(backend, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"""
+        sampling: {{temperature: 0.5, top_k: 5}}
+        models:
+          - {{served_model_name: up, aliases: other, backend_url: "{backend.url}", sampling: {{top_k: 9, top_p: 0.9}},
+              chat_template_kwargs: {{enable_thinking: true}}}}
+          - {{served_model_name: down, backend_url: "http://127.0.0.1:{free_port()}"}}
+    """)
+    with serving(config=str(tmp_path / "c.yaml")) as proxy:
+        assert proxy.post(model="other", top_p=0.1).json()["model"] == "up"
+        assert {"temperature": 0.5, "top_k": 9, "top_p": 0.1}.items() <= backend.requests[-1].items()
+        assert backend.prompt.endswith("<think>\n")
+        assert proxy.error(model="down") == (503, "model_not_ready")
+        unknown = proxy.post(model="else")
+        assert unknown.status_code == 404 and "up, other, down" in unknown.text
+        assert [model.id for model in proxy.openai.models.list()] == ["up", "other", "down"]
+
+
+def test_metrics_count_what_happened(backend):
+    backend.say(f"{call()}</tool_call><tool_call>oops{call()[:-16]}", finish="length")
+    with serving(backend) as proxy:
+        proxy.choice(tools=TOOLS)
+        backend.say("", error="engine died")
+        proxy.post()
+        eventually(lambda: "backend_errors_total{" in proxy.http.get("/metrics").text)
+        metrics = proxy.http.get("/metrics").text
+    for line in (
+        'requests_total{api="chat",model="fake",outcome="length"} 1',
+        *(f'tool_calls_total{{model="fake",outcome="{outcome}"}} 1' for outcome in ("complete", "cut", "malformed")),
+        'repairs_total{kind="repeated_closer",model="fake"} 1',
+        'backend_errors_total{kind="error",model="fake"} 1',
+        'tokens_total{kind="cached",model="fake"} 3',
+        'time_to_first_token_seconds_count{model="fake"} 1',
+    ):
+        assert f"toolcall_proxy_{line}" in metrics
+
+
+def test_the_openapi_description_has_the_real_bodies(proxy):
+    description = proxy.http.get("/openapi.json").json()
+    body = description["paths"][CHAT]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
+    assert {"messages", "tool_call_delivery", "top_k"} <= description["components"]["schemas"][body.rpartition("/")[2]][
+        "properties"
+    ].keys()
