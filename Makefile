@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: demo test lint test-live test-ollama test-clients fuzz docs lock
+.PHONY: demo test lint test-live test-ollama test-clients test-deploy test-image faults fuzz fuzz-api bench docs lock
 
 ## A real model makes a tool call through the proxy. SERVE=1 keeps serving; GGUF=file takes your own model.
 demo: .venv/.demo
@@ -26,6 +26,23 @@ test-ollama: .venv/.test .venv/.demo
 test-clients: .venv/.test .venv/.clients
 	cd tests/clients && npm ci --silent --no-audit --no-fund
 	$(PYTEST) tests/clients
+
+test-deploy: .venv/.test .venv/.demo
+	$(PYTEST) tests/deploy --ignore tests/deploy/test_image.py
+
+## Needs root, buildah and debootstrap.
+test-image: .venv/.test .venv/.demo
+	$(PYTEST) tests/deploy/test_image.py
+
+faults: .venv/.test
+	$(BIN)/python -m tests.faults.run
+
+fuzz-api: .venv/.test .venv/.api-fuzz
+	$(BIN)/python -m tests.faults.openapi
+
+## PEERS=1 first installs transformers, vllm-router and LiteLLM, each in its own environment.
+bench: .venv/.test
+	$(BIN)/python -m benchmarks.run $(if $(PEERS),--install-peers)
 
 SECONDS ?= 600
 fuzz: .venv/.fuzz

@@ -19,6 +19,8 @@ def decode_json(data: bytes | bytearray | str, max_nesting: int = MAX_NESTING) -
         value = msgspec.json.decode(data)
     except RecursionError:
         raise TooDeep from None
+    if len(data) <= 2 * max_nesting:  # too short to be too deep, as most past arguments are
+        return value
     level = [value]
     for _ in range(max_nesting + 1):
         containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]

@@ -1,0 +1,85 @@
+"""CPU time for a long agent history. It runs in the measured side's environment: python -m benchmarks.history NAME TEMPLATE"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.workloads import SOURCE, repeated
+
+
+def request(kilobytes):
+    properties = {
+        f"option_{at}": {"type": "string", "description": "What this option changes, and how."} for at in range(5)
+    }
+    schema = {"type": "object", "properties": properties, "required": ["option_0"]}
+    tools = [
+        {
+            "type": "function",
+            "function": {"name": f"tool_{at}", "description": "Does one job. " * 10, "parameters": schema},
+        }
+        for at in range(40)
+    ]
+    messages = [{"role": "system", "content": "Work carefully. " * 100}, {"role": "user", "content": "Mend the build."}]
+    for turn in range(kilobytes // 2):
+        function = {
+            "name": f"tool_{turn % 40}",
+            "arguments": json.dumps({"option_0": f"src/file_{turn}.py", "option_1": "all"}),
+        }
+        messages += (
+            {
+                "role": "assistant",
+                "content": "Next file.",
+                "tool_calls": [{"id": f"call_{turn}", "type": "function", "function": function}],
+            },
+            {"role": "tool", "tool_call_id": f"call_{turn}", "content": repeated(SOURCE, 1500)},
+        )
+    return {"messages": messages, "tools": tools}
+
+
+def ours(template, body):
+    """From the client's bytes to the backend's: decoding, checks, repair, the guard, rendering and encoding."""
+    import msgspec
+
+    from proxy.dialects.chat_request import CHAT
+    from proxy.formats.catalogue import Catalogue
+    from proxy.prompting.plan import make_plan
+    from proxy.prompting.prompter import Prompter
+    from proxy.prompting.sources import Source
+    from proxy.prompting.template import JinjaTemplate
+    from proxy.wire import read_body
+
+    prompter, data = (
+        Prompter(JinjaTemplate(Source("benchmark", template)), Catalogue(), "auto", "auto"),
+        json.dumps(body).encode(),
+    )
+    return lambda: msgspec.json.encode({"prompt": make_plan(CHAT.read(read_body(data))[0], prompter, "grammar").prompt})
+
+
+def transformers(template, body):
+    """Rendering alone, of a history that is already decoded."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    for message in body["messages"]:
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return lambda: render_jinja_template(
+        [body["messages"]], tools=body["tools"], chat_template=template, add_generation_prompt=True
+    )
+
+
+def milliseconds(work):
+    def once():
+        start = time.process_time()
+        work()
+        return (time.process_time() - start) * 1000
+
+    return min(once() for _ in range(15))
+
+
+if __name__ == "__main__":
+    side, template = (
+        {"ours": ours, "transformers": transformers}[sys.argv[1]],
+        Path(sys.argv[2]).read_text(encoding="utf-8"),
+    )
+    print(json.dumps([milliseconds(side(template, request(size))) for size in (400, 4000)]))

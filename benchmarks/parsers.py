@@ -1,0 +1,154 @@
+"""CPU time a delta, for one parser. It runs in that parser's own environment: python -m benchmarks.parsers NAME
+
+An adapter takes a format and the deltas, and gives `feed` and `finish`. Making them is not timed.
+"""
+
+import functools
+import gc
+import json
+import sys
+import time
+from json.encoder import encode_basestring
+
+from benchmarks import workloads
+from benchmarks.workloads import TOOLS
+
+# A parser that grows with the argument is stopped here, and its mean so far stands as a lower bound.
+CAP_SECONDS = 1.0
+REPEAT_SECONDS = 0.25
+
+
+def floor(format, deltas):
+    """No parser: one look for a marker, and one JSON escape."""
+    return (lambda delta: ("<" in delta, encode_basestring(delta))), list
+
+
+@functools.cache
+def _our_format(name):
+    from proxy.formats.catalogue import Catalogue
+
+    return Catalogue().find(name)
+
+
+def ours(format, deltas):
+    from proxy.parsing.parser import Parser
+
+    parser = Parser(_our_format(format), {"store": TOOLS[0]["function"]["parameters"]})
+    return parser.feed, lambda: parser.finish("stop")
+
+
+def transformers(format, deltas):
+    from transformers.utils.chat_parsing import ResponseParser
+
+    call = {"close": "</tool_call>", "repeats": True}
+    if format == "hermes":
+        call |= {"open": "<tool_call>", "content": "json", "transform": {"type": "function", "function": "{content}"}}
+    elif format == "qwen3_xml":
+        call |= {
+            "open_pattern": r"<tool_call>\s*<function=(?P<name>\w+)>",
+            "content": "xml-inline",
+            "content_args": {"tag_pattern": r"<parameter=(?P<key>\w+)>\n(?P<value>.*?)\n</parameter>"},
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        }
+    else:
+        return None
+    template = {"start_anchor": "assistant\n", "fields": {"tool_calls": call, "content": {"content": "text"}}}
+    parser = ResponseParser(template, prefix="", tools=TOOLS)
+    return parser.feed, parser.finalize
+
+
+class _Vocabulary:
+    """A tokenizer in which each distinct delta is a token, so that decoding costs vLLM next to nothing."""
+
+    all_special_tokens, all_special_ids = ("<|im_end|>",), (0,)
+    added = ("<|im_end|>", "<tool_call>", "</tool_call>", "<think>", "</think>", "｜DSML｜")
+
+    def __init__(self, deltas):
+        self.tokens = [*dict.fromkeys([*self.added, *deltas])]
+        self.ids = {token: id for id, token in enumerate(self.tokens)}
+
+    def get_vocab(self):
+        return {token: self.ids[token] for token in self.added}
+
+    def decode(self, ids, **options):
+        return "".join(self.tokens[id] for id in ids)
+
+
+def vllm(format, deltas):
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.parser.parser_manager import ParserManager
+
+    request = ChatCompletionRequest(model="m", messages=[{"role": "user", "content": "Hi"}], tools=TOOLS, stream=True)
+    vocabulary = _Vocabulary(deltas)
+    parse = ParserManager.get_parser(tool_parser_name=format, enable_auto_tools=True)(
+        vocabulary, request.tools
+    ).parse_delta
+    return (
+        lambda delta: parse(delta, [vocabulary.ids[delta]], request, [0], finished=False),
+        lambda: parse("", [], request, [0], finished=True),
+    )
+
+
+def sglang(format, deltas):
+    from sglang.srt.entrypoints.openai.protocol import Tool
+    from sglang.srt.function_call.function_call_parser import FunctionCallParser
+
+    name = {"qwen3_xml": "qwen3_coder", "deepseek_v32": "deepseekv32"}.get(format, format)
+    parse = FunctionCallParser([Tool(**tool) for tool in TOOLS], name).parse_stream_segments
+    return parse, lambda: parse("", finished=True)
+
+
+def cost(adapter, format, deltas):
+    """The least µs a delta over several runs, and whether the cap stopped it."""
+    batches, best, spent = [deltas[at : at + 250] for at in range(0, len(deltas), 250)], float("inf"), 0.0
+    for run in range(200):
+        if not (made := adapter(format, deltas)):
+            return None
+        (feed, finish), fed = made, 0
+        start = time.process_time()
+        for batch in batches:
+            for delta in batch:
+                feed(delta)
+            fed += len(batch)
+            if fed < len(deltas) and time.process_time() - start > CAP_SECONDS:
+                return (time.process_time() - start) / fed * 1e6, True
+        finish()
+        seconds = time.process_time() - start
+        best, spent = min(best, seconds), spent + seconds
+        if run and spent > REPEAT_SECONDS:
+            break
+    return best / len(deltas) * 1e6, False
+
+
+def growth(format):
+    """For each hostile text, our time a character at four times the length, over that at the first."""
+    small, large = workloads.hostile(format, 500), workloads.hostile(format, 2000)
+
+    def per_character(deltas):
+        return cost(ours, format, deltas)[0] * len(deltas) / sum(map(len, deltas))
+
+    return {name: per_character(large[name]) / per_character(small[name]) for name in small}
+
+
+def _check_ours(format, deltas, arguments):
+    from proxy.answers import fold
+
+    feed, finish = ours(format, deltas)
+    answer = fold([event for delta in deltas for event in feed(delta)] + finish())
+    if [json.loads(call.arguments) for call in answer.calls] != ([arguments] if arguments else []):
+        raise AssertionError(f"{format} was parsed wrongly")
+
+
+def main(name):
+    adapter, costs = {one.__name__: one for one in (floor, ours, transformers, vllm, sglang)}[name], {}
+    gc.disable()
+    for format in workloads.FORMATS:
+        for workload, (deltas, arguments) in workloads.usual(format).items():
+            if adapter is ours:
+                _check_ours(format, deltas, arguments)
+            costs.setdefault(format, {})[workload] = cost(adapter, format, deltas)
+    print(json.dumps(costs))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

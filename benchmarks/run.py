@@ -1,0 +1,181 @@
+"""Runs the benchmarks, and prints their tables as Markdown."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import uvloop
+
+from benchmarks import parsers, peers, workloads
+from benchmarks.load import Load
+from benchmarks.plot import plot
+from examples.local import processes
+
+TEMPLATE = Path(__file__).with_name("template.jinja")
+ROUNDS = 3
+
+
+def table(title: str, header: list, rows) -> None:
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(
+            "| "
+            + " | ".join(f"{cell:,.{2 if cell < 10 else 0}f}" if isinstance(cell, float) else str(cell) for cell in row)
+            + " |",
+            flush=True,
+        )
+
+
+def measured(module: str, name: str, *arguments: object):
+    """What a benchmark module prints when run in `name`'s environment; None if there is none."""
+    python = sys.executable if name in ("ours", "floor") else peers.program(name)
+    if not python:
+        return None
+    done = subprocess.run([python, "-m", f"benchmarks.{module}", name, *arguments], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{name} failed:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def parser() -> None:
+    costs = {
+        name: found
+        for name in ("floor", "ours", "transformers", "vllm", "sglang")
+        if (found := measured("parsers", name))
+    }
+    rows = [
+        [
+            format,
+            name,
+            *(
+                "–" if not cell else f"> {cell[0]:,.0f}" if cell[1] else cell[0]
+                for cell in costs[name][format].values()
+            ),
+        ]
+        for format in workloads.FORMATS
+        for name in costs
+        if any(costs[name][format].values())
+    ]
+    table("The parser: CPU µs a delta", ["Format", "Parser", *costs["ours"]["hermes"]], rows)
+    Path("build").mkdir(exist_ok=True)
+    Path("build/parser-cost.svg").write_text(plot({name: costs[name]["qwen3_xml"] for name in costs}), encoding="utf-8")
+
+
+def growth() -> None:
+    ratios = {format: parsers.growth(format) for format in workloads.FORMATS}
+    rows = ([format, *row.values()] for format, row in ratios.items())
+    table(
+        "Hostile text: the cost of a character at four times the length (1 is linear, 4 quadratic)",
+        ["Format", *ratios["hermes"]],
+        rows,
+    )
+
+
+def history() -> None:
+    rows = [[name, *found] for name in ("ours", "transformers") if (found := measured("history", name, TEMPLATE))]
+    table("A history with 40 tools: CPU ms", ["", "400 kB", "4 MB"], rows)
+
+
+def service() -> None:
+    with ExitStack() as stack:
+
+        def start(*command: object, path: str = "/health", env: dict | None = None) -> processes.Server:
+            port = processes.free_port()
+            return stack.enter_context(
+                processes.running([port if word == "PORT" else word for word in command], port, path, env)
+            )
+
+        backend = start(sys.executable, "-m", "benchmarks.endpoints", "backend", "PORT")
+        servers = {"byte relay": start(sys.executable, "-m", "benchmarks.endpoints", "relay", "PORT", backend.port)}
+        flags, began = ("--backend-url", backend.url, "--chat-template", TEMPLATE), time.monotonic()
+        servers["ours"] = stack.enter_context(processes.proxy(*flags))
+        ready = time.monotonic() - began
+        if router := peers.program("vllm-router", "vllm-router"):
+            metrics = ("--prometheus-host", "127.0.0.1", "--prometheus-port", processes.free_port())
+            servers["vllm-router"] = start(
+                router, "--host", "127.0.0.1", "--port", "PORT", "--worker-urls", backend.url, *metrics
+            )
+        if litellm := peers.program("litellm", "litellm"):
+            config = Path(stack.enter_context(tempfile.TemporaryDirectory()), "litellm.yaml")
+            model = {"model": "hosted_vllm/m", "api_base": f"{backend.url}/v1", "api_key": "unused"}
+            config.write_text(json.dumps({"model_list": [{"model_name": "m", "litellm_params": model}]}))
+            env = os.environ | {
+                "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+                "LITELLM_MASTER_KEY": "sk-benchmark-on-loopback-0123456789",
+            }
+            servers["LiteLLM"] = start(
+                litellm, "--config", config, "--host", "127.0.0.1", "--port", "PORT", path="/health/liveliness", env=env
+            )
+        uvloop.run(_compare({name: Load(server, backend) for name, server in servers.items()}, Load(backend, backend)))
+        two = stack.enter_context(processes.proxy(*flags, "--workers", 2))
+        while two.log.count("is ready") < 2 and two.process.poll() is None:
+            time.sleep(0.1)
+        uvloop.run(_scale({1: Load(servers["ours"], backend), 2: Load(two, backend)}))
+    print(f"\nReady {ready:.1f} s after the start.")
+
+
+async def _compare(loads: dict[str, Load], direct: Load) -> None:
+    """The proxies take turns, so that a change in the machine's speed hits them alike."""
+    idle, rounds = {name: load.megabytes() for name, load in loads.items()}, {name: [] for name in loads}
+    for _ in range(ROUNDS):
+        for name, load in loads.items():
+            rounds[name].append((await load.request(), *await load.token()))
+    _, *base = await direct.paced(100, 150)
+    rows = []
+    for name, load in loads.items():
+        request, token, memory = zip(*rounds[name], strict=True)
+        _, median, p99 = await load.paced(100, 150)
+        rows.append(
+            [
+                name,
+                statistics.median(token),
+                statistics.median(request),
+                median - base[0],
+                p99 - base[1],
+                idle[name],
+                max(memory),
+            ]
+        )
+    table(
+        "The service",
+        ["", "CPU µs a token", "CPU µs a request", "Added ms, median", "Added ms, p99", "Idle MB", "kB a stream"],
+        rows,
+    )
+
+
+async def _scale(loads: dict[int, Load]) -> None:
+    rows = [
+        [workers, streams, *await load.paced(streams, 400)]
+        for streams in (300, 1000)
+        for workers, load in loads.items()
+    ]
+    table(
+        "Many streams at 50 tokens a second", ["Workers", "Streams", "Finished", "Lag ms, median", "Lag ms, p99"], rows
+    )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (parser, growth, history, service)}
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("--install-peers", action="store_true")
+    arguments.add_argument("--only", choices=parts, action="append")
+    options = arguments.parse_args()
+    if options.install_peers:
+        peers.install()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    processor = re.search("model name.*: (.*)", Path("/proc/cpuinfo").read_text())
+    print(
+        f"{processor[1] if processor else platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
+    )
+    for name in options.only or parts:
+        parts[name]()
