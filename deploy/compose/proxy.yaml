@@ -1,0 +1,15 @@
+# The proxy's service, which the other files here extend.
+services:
+  proxy:
+    build: ../..
+    ports:
+      - "127.0.0.1:8090:8090" # set TOOLCALL_PROXY_API_KEY before you widen this
+    environment: # a name with no value is passed on from your shell
+      HF_TOKEN:
+      TOOLCALL_PROXY_API_KEY:
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    stop_grace_period: 30s # open streams have 25 s to finish
+    restart: unless-stopped

@@ -1,0 +1,75 @@
+image:
+  repository: "" # required: build the Dockerfile and push it
+  tag: "" # the chart's appVersion if empty
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # such as [{name: registry}]
+
+# The proxy's config file. It needs backend_url or models. The chart sets host and port.
+config:
+  log_format: json
+
+# Files to put beside the config file, by name. Each .toml file is loaded as a format,
+# and config.chat_template may name a .jinja file.
+files: {}
+
+# Variables from existing Secrets. A key in `config` may be ${NAME} for any of them.
+secretEnv: {}
+#  TOOLCALL_PROXY_API_KEY: {name: proxy-keys, key: clients}
+#  TOOLCALL_PROXY_BACKEND_API_KEY: {name: proxy-keys, key: backend}
+#  HF_TOKEN: {name: hugging-face, key: token}
+
+# Other variables.
+env: {}
+
+replicas: 2 # ignored with autoscaling
+
+# For one worker, which uses up to one core. A CPU limit would only make streams stutter.
+resources:
+  requests: {cpu: 250m, memory: 192Mi}
+  limits: {memory: 1Gi}
+
+# Time for the pod to leave the Service before SIGTERM, after which it refuses new requests.
+preStopSeconds: 5
+
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: []
+
+service:
+  type: ClusterIP
+  port: 8090
+
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 8
+  cpuPerPod: 600m # not a share of the request, since what runs out is the worker's one core
+
+podDisruptionBudget:
+  enabled: false
+  maxUnavailable: 1
+
+networkPolicy:
+  enabled: false
+  # Who may connect. Add the ingress controller and Prometheus if they are in other namespaces.
+  from:
+    - podSelector: {}
+  # If there are rules here, the proxy reaches only these and DNS.
+  egress: []
+
+ingress:
+  enabled: false
+  className: ""
+  host: "" # required
+  tlsSecret: ""
+  annotations: # for ingress-nginx; another controller needs its own
+    nginx.ingress.kubernetes.io/proxy-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "600"
+    nginx.ingress.kubernetes.io/proxy-body-size: 32m
+
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {} # those that your Prometheus selects by

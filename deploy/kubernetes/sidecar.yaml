@@ -1,0 +1,91 @@
+# vLLM with the proxy in the same pod. Set the proxy's image and the model, then `kubectl apply -f` this file.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: model
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: model}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: model}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false # a Service named vllm would set VLLM_PORT, which vLLM reads
+      terminationGracePeriodSeconds: 45 # the engine's sleep, then time for it to stop
+      securityContext:
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: proxy
+          image: registry.example.com/toolcall-proxy:0.1.0
+          args: [--backend-url, "http://127.0.0.1:8000", --log-format, json]
+          env:
+            - name: TOOLCALL_PROXY_API_KEY
+              valueFrom:
+                secretKeyRef: {name: model, key: api-key}
+          ports:
+            - {name: http, containerPort: 8090}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            failureThreshold: 30
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+          readinessProbe: # stands for the engine too, which the kubelet cannot reach
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 3
+          lifecycle:
+            preStop: # SIGTERM refuses new requests at once, so the pod has to leave the Service first
+              sleep: {seconds: 5}
+          resources:
+            requests: {cpu: 250m, memory: 192Mi}
+            limits: {memory: 1Gi}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 10001
+            runAsGroup: 10001
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+
+        - name: engine
+          image: vllm/vllm-openai:latest # runs as root
+          args: # no tool or reasoning parser: the proxy reads the raw text
+            - Qwen/Qwen3-0.6B
+            - --host=127.0.0.1 # clients get in through the proxy
+            - --port=8000
+            - --enable-tokenizer-info-endpoint # hands the proxy the chat template
+            - --enable-prompt-tokens-details # reports cached tokens
+          env:
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: model, key: hf-token, optional: true}
+          lifecycle:
+            preStop: # outlasts the proxy's 5 s of sleep and 25 s of draining
+              sleep: {seconds: 32}
+          resources:
+            limits: {nvidia.com/gpu: 1}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: models, mountPath: /root/.cache/huggingface}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - {name: models, emptyDir: {}} # a PersistentVolumeClaim saves the download at each start
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: model
+spec:
+  selector: {app.kubernetes.io/name: model}
+  ports:
+    - {name: http, port: 8090, targetPort: http}

@@ -1,0 +1,148 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from proxy.cli import config
+from proxy.formats.catalogue import Catalogue
+
+ROOT = Path(__file__).parents[2]
+SIDECAR = ROOT / "deploy/kubernetes/sidecar.yaml"
+VALUES = Path(__file__).with_name("everything.yaml")
+LEAST = ["--set=config.backend_url=http://vllm:8000"]
+EVERYTHING = [f"--values={VALUES}", rf"--set-file=files.mine\.toml={ROOT}/config/my-format.toml"]
+ALWAYS = {"ConfigMap", "Deployment", "Service"}
+OPTIONAL = {"HorizontalPodAutoscaler", "Ingress", "NetworkPolicy", "PodDisruptionBudget", "ServiceMonitor"}
+
+
+@pytest.fixture
+def helm(run):
+    chart = ROOT / "deploy/helm/toolcall-proxy"
+    common = "--namespace=restricted", "--set=image.repository=registry.example.com/toolcall-proxy"
+    return lambda *flags: run("helm", "template", "test", chart, *common, *flags)
+
+
+@pytest.fixture
+def chart(helm):
+    def chart(*flags):
+        result = helm(*flags)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return chart
+
+
+@pytest.fixture
+def dry_run(kubectl):
+    flags = "--dry-run=server", "--validate=strict", "--warnings-as-errors"
+    return lambda text: kubectl("apply", *flags, "--filename=-", text=text)
+
+
+def by_kind(text):
+    return {one["kind"]: one for one in yaml.safe_load_all(text) if one}
+
+
+def pod(text):
+    return by_kind(text)["Deployment"]["spec"]["template"]["spec"]
+
+
+def sleep(container):
+    return container["lifecycle"]["preStop"]["sleep"]["seconds"]
+
+
+@pytest.fixture
+def settings_of(tmp_path, monkeypatch):
+    """The settings that the proxy loads from the chart's files and variables. A Secret's value is its key's name."""
+
+    def settings_of(text):
+        for name, content in by_kind(text)["ConfigMap"]["data"].items():
+            (tmp_path / name).write_text(content)
+        for one in pod(text)["containers"][0]["env"] or ():
+            monkeypatch.setenv(one["name"], one.get("value") or one["valueFrom"]["secretKeyRef"]["key"])
+        return config.load({"config": tmp_path / "config.yaml"})
+
+    return settings_of
+
+
+@pytest.mark.parametrize(("flags", "kinds"), [(LEAST, ALWAYS), (EVERYTHING, ALWAYS | OPTIONAL)], ids=["off", "on"])
+def test_the_api_server_accepts_the_chart(chart, dry_run, flags, kinds):
+    text = chart(*flags)
+    result = dry_run(text)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert set(by_kind(text)) == kinds
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ("readinessProbe:", "readynessProbe:", "unknown field"),
+        ("runAsNonRoot: true", "runAsNonRoot: false", "would violate PodSecurity"),
+        ("interval:", "intervall:", "unknown field"),
+    ],
+)
+def test_the_api_server_refuses_a_planted_fault(chart, dry_run, right, wrong, complaint):
+    result = dry_run(chart(*EVERYTHING).replace(right, wrong))
+    assert result.returncode != 0
+    assert complaint in result.stderr
+
+
+def test_the_sidecars_one_fault_is_that_the_engine_runs_as_root(dry_run):
+    manifest = by_kind(SIDECAR.read_text())
+    assert 'container "engine" must set securityContext.runAsNonRoot' in dry_run(SIDECAR.read_text()).stderr
+    _, engine = manifest["Deployment"]["spec"]["template"]["spec"]["containers"]
+    engine["securityContext"]["runAsNonRoot"] = True
+    result = dry_run(yaml.safe_dump_all(manifest.values()))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_the_sidecars_engine_outlasts_draining():
+    spec = pod(SIDECAR.read_text())
+    proxy, engine = spec["containers"]
+    flags, values = proxy["args"][::2], proxy["args"][1::2]
+    names = {option.flag: name for name, option in config.OPTIONS.items()}
+    settings = config.load({names[flag]: value for flag, value in zip(flags, values, strict=True)})
+    assert f"--port={settings.backend_url.rpartition(':')[2]}" in engine["args"]
+    assert sleep(proxy) + settings.drain_timeout < sleep(engine) < spec["terminationGracePeriodSeconds"]
+
+
+def test_the_proxy_loads_the_charts_config(chart, settings_of):
+    settings = settings_of(chart(*EVERYTHING))
+    coder, small = settings.models
+    assert (settings.api_key, coder.backend_api_key) == (("clients",), "vllm")
+    assert (settings.workers, settings.max_body_bytes, settings.max_call_characters) == (2, 64 << 20, 20_000_000)
+    assert Path(small.chat_template).read_text() == yaml.safe_load(VALUES.read_text())["files"]["small.jinja"]
+    assert "my_model" in Catalogue(settings.format_file).find(small.tool_call_parser).names
+
+
+@pytest.mark.parametrize("flags", [LEAST, EVERYTHING, [*LEAST, "--set=config.drain_timeout=0"]])
+def test_the_grace_period_covers_draining(chart, settings_of, flags):
+    text = chart(*flags)
+    spec = pod(text)
+    spare = spec["terminationGracePeriodSeconds"] - sleep(spec["containers"][0]) - settings_of(text).drain_timeout
+    assert 5 <= spare < 6
+
+
+def test_a_changed_config_replaces_the_pods(chart):
+    before, after = (by_kind(chart(*LEAST, f"--set=config.workers={n}"))["Deployment"] for n in (1, 2))
+    assert before["spec"]["template"] != after["spec"]["template"]
+
+
+def test_a_network_policy_with_no_peers_admits_nobody(chart):
+    text = chart(*LEAST, "--set=networkPolicy.enabled=true", "--set-json=networkPolicy.from=[]")
+    assert "ingress" not in by_kind(text)["NetworkPolicy"]["spec"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ([], "set config.backend_url"),
+        ([*LEAST, "--set=image.repository="], "set image.repository"),
+        ([*LEAST, "--set=ingress.enabled=true"], "set ingress.host"),
+        ([*LEAST, "--set=config.api_key=plain"], "api_key would be readable"),
+        ([*LEAST, "--set=config.models[0].backend-api-key=plain"], "backend-api-key would be readable"),
+    ],
+)
+def test_the_chart_names_a_mistake(helm, flags, complaint):
+    result = helm(*flags)
+    assert result.returncode != 0
+    assert complaint in result.stderr
