@@ -22,7 +22,7 @@ def read_text(path: Path) -> str:
 
 
 def check_version(data: dict[str, Any], source: object) -> None:
-    if data.get("version", 1) != 1:
+    if str(data.get("version", 1)) != "1":
         raise SetupError(f"{source}: version {data['version']!r} is unknown to this release, which reads version 1")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from proxy.parsing.literals import AFTER_ITEM, COLON, JSON, KEYWORDS, Literals, Malformed, to_json, unescape
+from proxy.parsing.literals import AFTER_ITEM, AT_END, COLON, JSON, KEYWORDS, Literals, Malformed, to_json, unescape
 from proxy.parsing.markers import NAME, Markers, Next, Pattern
 from proxy.parsing.reading import Reading
 from proxy.parsing.scanner import Reader, Sink
@@ -63,7 +63,8 @@ def _read_calls(reading: Reading, form: Form, *, listed: bool) -> Reader[None]:
         before = scan.position
         separated = yield from scan.accept(_SEPARATOR)
         if not (listed and separated) and not (yield from scan.peek(next_call)):
-            scan.rewind(before)
+            if form.call.close or not (yield from scan.peek(AT_END)):  # a last separator that ends the turn is no text
+                scan.rewind(before)
             return
         if listed and (yield from scan.peek(_LIST_CLOSE)):
             reading.out.repair("trailing_comma")

@@ -66,7 +66,7 @@ class Reading:
     def empty_call(self, form: Form, name: str) -> Reader[None]:
         """End a call that is only its opener. With no closer either, prose that mentions a marker looks the same."""
         hit = yield from self.scan.peek(form.after_value)
-        if not hit or (hit.lastgroup != "close" and (self.bare or name not in self.tools or self.cut)):
+        if not hit or (hit.lastgroup not in ("close", "group") and (self.bare or name not in self.tools or self.cut)):
             raise Malformed
         self.start_call(name)
         yield from self.close_call(form)

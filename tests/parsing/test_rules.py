@@ -275,3 +275,23 @@ def test_held_counts_only_what_may_be_given_back():
     assert parser.held == 0
     parser.feed(opening := '<tool_call>{"name": "save", "arguments": {"body": "' + "y" * 500)
     assert parser.held == len(opening)
+
+
+@pytest.mark.parametrize("format", ["kimi_k3", "minimax_m3"])
+def test_an_arguments_opener_that_was_cut_is_not_taken_for_the_next_call(format):
+    text = CATALOGUE.find(format).examples[0]
+    assert parse(format, text[: text.index("days")], finish="length").calls == []
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "finish", "name"),
+    [
+        ("qwen3_xml", "<tool_call>\n<function=unknown>\n</tool_call>", "stop", "unknown"),
+        ("qwen3_xml", "<function=clock>\n</tool_call>", "stop", "clock"),
+        ("llama3_json", '{"name": "clock", "parameters": {}};', "stop", "clock"),
+        ("gpt_oss", "<|channel|>commentary to=functions.clock<|message|>{}<|call|>", "length", "clock"),
+    ],
+)
+def test_any_of_its_closers_ends_a_call_with_no_arguments(format, text, finish, name):
+    answer = parse(format, text, finish=finish)
+    assert (calls_of(answer), answer.content) == ([(name, {})], "")
