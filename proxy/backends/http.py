@@ -7,8 +7,8 @@ from weakref import WeakSet
 import aiohttp
 import httpx
 import msgspec
-from httpx_aiohttp import AiohttpTransport
 
+from proxy.backends.transport import make_transport
 from proxy.errors import RequestError
 
 OVERFLOW = "context_length_exceeded"
@@ -33,10 +33,7 @@ class Http:
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if key:
             headers["Authorization"] = f"Bearer {key}"
-        # Engines close idle connections after 5 s. Loading certificates takes long, so only https does it.
-        limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
-        transport = AiohttpTransport(limits=limits, verify=url.startswith("https"))
-        self._client = httpx.AsyncClient(transport=transport, headers=headers, trust_env=False)
+        self._client = httpx.AsyncClient(transport=make_transport(url), headers=headers, trust_env=False)
 
     async def close(self) -> None:
         """Also ends the open streams, with an error."""

@@ -1,0 +1,35 @@
+"""httpx's transport over aiohttp, with a mend for a body whose framing breaks."""
+
+import asyncio
+from functools import partial
+from typing import Any
+
+import aiohttp
+import httpx
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.http import HttpProcessingError
+from httpx_aiohttp import AiohttpTransport
+
+_IDLE_SECONDS = 2  # engines close idle connections after 5
+
+
+def make_transport(url: str) -> AiohttpTransport:
+    # Loading certificates takes long, so only https does it.
+    context = httpx.create_ssl_context(verify=url.startswith("https"))
+
+    def session() -> aiohttp.ClientSession:
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=context)
+        # Private, but the public way to hear of a hang-up comes a turn of the loop too late for a busy reader.
+        connector._factory = partial[ResponseHandler](_Handler, loop=asyncio.get_running_loop())
+        return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+
+    return AiohttpTransport(verify=context, client=session)
+
+
+class _Handler(ResponseHandler):
+    """At a garbled chunk, aiohttp hangs up and drops its timeout, but leaves the body's reader waiting for ever."""
+
+    def set_exception(self, exc: BaseException, *args: Any, **kwargs: Any) -> None:
+        super().set_exception(exc, *args, **kwargs)
+        if isinstance(exc, HttpProcessingError) and self._payload is not None and not self._payload.is_eof():
+            self._payload.set_exception(aiohttp.ClientPayloadError("The body's framing is garbled"))
