@@ -1,0 +1,115 @@
+"""A light backend in vLLM's shape, run as a process of its own so that it can be killed."""
+
+import asyncio
+import contextlib
+import json
+import re
+import sys
+
+from aiohttp import web
+
+from tests.faults import scripts
+from tests.support import templates
+
+_PAUSE = 0.02  # before each piece
+_FLOOD_PIECES = 4000  # of 16 kB: far more than the sockets between here and a client hold
+
+
+def _event(text: str, finish: str | None = None) -> bytes:
+    return b"data: %b\n\n" % json.dumps({"choices": [{"text": text, "finish_reason": finish}]}).encode()
+
+
+class Backend:
+    def __init__(self) -> None:
+        self._open: set[str] = set()
+        self._released = asyncio.Event()
+
+    def application(self) -> web.Application:
+        def page(content):
+            async def handle(_: web.Request) -> web.Response:
+                return web.json_response(content())
+
+            return handle
+
+        card = {"id": "scripted", "owned_by": "vllm", "max_model_len": 100_000}
+        app = web.Application()
+        app.router.add_get("/v1/models", page(lambda: {"data": [card]}))
+        app.router.add_get("/tokenizer_info", page(lambda: {"chat_template": templates.TOOLS}))
+        app.router.add_post("/v1/completions", self._complete)
+        # These two are for the run itself.
+        app.router.add_get("/open", page(lambda: [*self._open]))
+        app.router.add_post("/release", page(self._release))
+        return app
+
+    def _release(self) -> None:
+        self._released.set()
+        self._released = asyncio.Event()
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        script, mark = re.search(r"script=(\w+) mark=(\w+)", (await request.json())["prompt"]).groups()
+        if script == "status_500":
+            return web.Response(status=500, body=b"<html>\xff\xfe Internal Server Error")
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        self._open.add(mark)
+        try:
+            with contextlib.suppress(ConnectionError):
+                await self._play(script, mark, request, response)
+        finally:
+            self._open.discard(mark)
+        return response
+
+    async def _play(self, script: str, mark: str, request: web.Request, response: web.StreamResponse) -> None:
+        async def say(pieces: list[str]) -> None:
+            for piece in pieces:
+                await asyncio.sleep(_PAUSE)
+                await response.write(_event(piece))
+
+        async def linger(until: asyncio.Event) -> None:
+            """Comments keep the proxy's timeout from ending the stream, so that only a hang-up does."""
+            while not until.is_set():
+                await response.write(b": waiting\n\n")
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(until.wait(), 1)
+
+        pieces, released, never = scripts.pieces(mark), self._released, asyncio.Event()
+        if script == "silence":
+            await never.wait()
+        await response.prepare(request)
+        if script == "leave_early":
+            await linger(never)
+        if script == "deaf":
+            for _ in range(_FLOOD_PIECES):
+                await response.write(_event(mark * (16_000 // len(mark))))
+            await linger(never)
+        await say(pieces[: scripts.MIDDLE])
+        match script:
+            case "held":
+                await linger(released)
+            case "leave":
+                await linger(never)
+            case "stall":
+                await never.wait()
+            case "cut":
+                return
+            # After these three the answer goes on, so a proxy that overlooked the fault would report success.
+            case "bad_event":
+                await response.write(b'data: {"choices": [{"te\xff\x00\n\n')
+            case "bad_http":
+                request.transport.write(b"not a chunk's length\r\n")
+            case "error_event":
+                await response.write(b'data: {"error": {"message": "out of memory", "code": 500}}\n\n')
+        await say(pieces[scripts.MIDDLE :])
+        usage = b'data: {"choices": [], "usage": {"prompt_tokens": 50, "completion_tokens": 10}}\n\n'
+        await response.write(_event("", "stop") + usage + b"data: [DONE]\n\n")
+
+
+if __name__ == "__main__":
+    web.run_app(
+        Backend().application(),
+        host="127.0.0.1",
+        port=int(sys.argv[1]),
+        backlog=4096,
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=0.1,
+    )
