@@ -7,6 +7,7 @@ import msgspec
 from proxy.errors import RequestError
 
 MAX_NESTING = 128
+_CONTAINERS = frozenset({dict, list})
 
 
 class TooDeep(ValueError):
@@ -21,12 +22,16 @@ def decode_json(data: bytes | bytearray | str, max_nesting: int = MAX_NESTING) -
         raise TooDeep from None
     if len(data) <= 2 * max_nesting:  # too short to be too deep, as most past arguments are
         return value
-    level = [value]
+    level: list[Any] = [[value]]
     for _ in range(max_nesting + 1):
-        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
-        if not containers:
+        level = [
+            item
+            for container in level
+            for item in (container.values() if type(container) is dict else container)
+            if type(item) in _CONTAINERS
+        ]
+        if not level:
             return value
-        level = [item for container in containers for item in container]
     raise TooDeep
 
 

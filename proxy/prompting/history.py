@@ -24,17 +24,15 @@ def to_messages(history: list[Message], traits: Traits, format: Format) -> list[
     messages: list[Json] = []
     numbers = itertools.count()
     for turn in _turns(history):
-        calls = turn[0].calls
+        calls, answers = turn[0].calls, _answers(turn)
         ids = [_call_id(call, next(numbers), traits, format) for call in calls]
-        answers = _answers(turn)
-        if calls:
-            messages.append(_message(turn[0], ids, traits))
+        messages.append(_message(turn[0], ids, traits))
         for call, result in sorted(answers.items()):
-            messages.append(
-                {"role": "tool", "content": turn[result].content, "tool_call_id": ids[call], "name": calls[call].name}
-            )
-        placed = {0, *answers.values()} if calls else set()
-        messages += (_message(message, [], traits) for position, message in enumerate(turn) if position not in placed)
+            content = turn[result].content
+            messages.append({"role": "tool", "content": content, "tool_call_id": ids[call], "name": calls[call].name})
+        if len(answers) < len(turn) - 1:
+            placed = {0, *answers.values()}
+            messages += (_message(other, [], traits) for position, other in enumerate(turn) if position not in placed)
     return messages
 
 
@@ -93,9 +91,9 @@ def _message(message: Message, ids: list[str], traits: Traits) -> Json:
     if message.reasoning:
         written[traits.reasoning_field] = message.reasoning
     if ids:
-        functions = ({"name": call.name, "arguments": _arguments(call.arguments)} for call in message.calls)
         written["tool_calls"] = [
-            {"id": id, "type": "function", "function": function} for id, function in zip(ids, functions, strict=True)
+            {"id": id, "type": "function", "function": {"name": call.name, "arguments": _arguments(call.arguments)}}
+            for id, call in zip(ids, message.calls, strict=True)
         ]
     return written
 

@@ -13,6 +13,7 @@ from proxy.errors import RequestError
 from proxy.formats.writing import write_calls
 from proxy.parsing.turn import Start
 from tests.support.parsing import CATALOGUE, FORMATS, calls_of, parse
+from tests.support.schemas import record
 
 END = 256
 
@@ -50,15 +51,6 @@ class Grammar:
             assert matcher.consume_tokens(goal)
             written += bytes(goal)
         return written.decode()
-
-
-def record(required=None, **properties):
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": [*properties] if required is None else required,
-        "additionalProperties": False,
-    }
 
 
 TREE = record(

@@ -14,15 +14,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 from examples.local import processes
 from tests.support.proxy import Clients
-
-
-def record(required=None, **properties):
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": [*properties] if required is None else required,
-        "additionalProperties": False,
-    }
+from tests.support.schemas import record
 
 
 def text(longest=12):
