@@ -1,0 +1,27 @@
+# Any image with Python 3.11 or later and its venv module will do.
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS build
+WORKDIR /src
+RUN python3 -m venv /opt/venv
+COPY pyproject.toml requirements.lock README.md LICENSE ./
+COPY proxy proxy
+RUN /opt/venv/bin/pip install --no-cache-dir --constraint requirements.lock . \
+    && /opt/venv/bin/pip uninstall --yes pip setuptools
+
+FROM ${BASE}
+COPY --from=build /opt/venv /opt/venv
+# Only /tmp is written to, so the root file system may be read-only.
+ENV PATH=/opt/venv/bin:$PATH \
+    HF_HOME=/tmp/huggingface \
+    PYTHONDONTWRITEBYTECODE=1 \
+    PYTHONUNBUFFERED=1 \
+    TOOLCALL_PROXY_HOST=0.0.0.0
+# A number, since Kubernetes cannot tell from a name that a user is not root.
+USER 10001:10001
+EXPOSE 8090
+# /health and not /ready: restarting the proxy does not bring a backend back.
+HEALTHCHECK --interval=15s --timeout=5s --start-period=15s CMD ["python3", "-c", \
+    "import http.client, os; c = http.client.HTTPConnection('127.0.0.1', int(os.environ.get('TOOLCALL_PROXY_PORT') or 8090)); c.request('GET', '/health'); raise SystemExit(c.getresponse().status != 200)"]
+# No shell in between, so SIGTERM reaches the server and open streams drain.
+ENTRYPOINT ["toolcall-proxy", "serve"]
