@@ -97,8 +97,10 @@ class Load:
             lags.clear()
             while not any(client.done.done() for client in clients):
                 await asyncio.sleep(0.02)
-            steady = sorted(lags) or [float("nan")]
+            steady = sorted(lags)
             whole = (await answers).count(tokens)
+        if not steady:  # saturated: some streams had ended before the last had begun
+            steady = sorted(lags)
         return whole, steady[len(steady) // 2] / 1000, steady[len(steady) * 99 // 100] / 1000
 
     @asynccontextmanager
