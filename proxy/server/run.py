@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import tempfile
+from importlib.util import find_spec
 from typing import Any
 
 import msgspec
@@ -78,6 +79,7 @@ def serve(settings: Settings) -> None:
         "host": settings.host,
         "port": settings.port,
         "http": ImpatientProtocol,
+        "loop": "proxy.server.loop:Loop" if find_spec("uvloop") else "asyncio",
         "ws": "none",
         "log_config": None,
         "access_log": False,
