@@ -20,7 +20,7 @@ def make_transport(url: str) -> AiohttpTransport:
     def session() -> aiohttp.ClientSession:
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=context)
         # Private, but the public way to hear of a hang-up comes a turn of the loop too late for a busy reader.
-        connector._factory = partial[ResponseHandler](_Handler, loop=asyncio.get_running_loop())
+        connector._factory = partial(_Handler, loop=asyncio.get_running_loop())  # type: ignore[assignment]
         return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
     return AiohttpTransport(verify=context, client=session)

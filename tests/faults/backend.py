@@ -11,7 +11,7 @@ from aiohttp import web
 from tests.faults import scripts
 from tests.support import templates
 
-_PAUSE = 0.02  # before each piece
+_PAUSE = 0.25  # before each piece; with short streams, 1,000 clients would only test a saturated processor
 _FLOOD_PIECES = 4000  # of 16 kB: far more than the sockets between here and a client hold
 
 

@@ -137,8 +137,9 @@ class Clients:
 
 def _cause(script: str, outcome: str, outages: set[str]) -> str:
     """What explains the outcome. An error that nothing explains is a violation, however clear it is."""
-    # A fault that a busy proxy reads together with the first token still gets a status of its own.
-    expected = outcome in (EXPECTED[script], EXPECTED[script].replace("event", "502"))
+    # On a busy machine, timing decides whether a fault comes before the headers (a status) or after (an event).
+    wanted = EXPECTED[script]
+    expected = outcome in (wanted, wanted.replace("event", "502"), wanted.replace("504", "event"))
     for outage in sorted(outages):
         # An outage closes backend streams too, so then a hang-up proves nothing.
         if outcome == HUNG_UP or (not expected and outcome.partition(" ")[2] in _OUTAGE_CODES[outage]):

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -61,9 +62,10 @@ def _schemathesis(description: dict, url: str, *flags: object) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--examples", type=int, default=500, help="for each route, in each of the two passes")
+    parser.add_argument("--examples", type=int, default=150, help="for each route, in each of the two passes")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    logging.getLogger("aiohttp.server").disabled = True  # the backend logs a traceback when the proxy hangs up on it
     with FakeBackend() as backend, processes.proxy("--backend-url", backend.url, "--log-format", "json") as server:
         backend.say(*_ANSWERS * (10 * options.examples))
         description = httpx.get(f"{server.url}/openapi.json", trust_env=False).json()

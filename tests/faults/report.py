@@ -66,8 +66,10 @@ def violations(figures: Figures, cluster: Cluster, streams: int, memory_toleranc
         if replica.process.returncode:
             yield f"the rolled replica exited with {replica.process.returncode}"
     for replica in cluster.replicas + cluster.retired:
-        if (start := replica.log.find(" ERROR ")) >= 0:
-            yield "a replica logged:" + re.split(r"\n\S+ INFO ", replica.log[start:], maxsplit=1)[0]
+        for error in re.findall(r" ERROR (.*(?:\n(?!\d{4}-).*)*)", replica.log):
+            # A client that does not read cannot be sent its error event, so uvicorn cuts it off at the exit.
+            if not (replica in cluster.retired and "timeout graceful shutdown exceeded" in error):
+                yield f"a replica logged: {error}"
     yield from figures.warm_up.violations + figures.run.violations
 
 

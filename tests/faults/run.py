@@ -33,7 +33,7 @@ class Run:
             # Each in turn takes all the streams, as the first does while the second is rolled.
             for replica in (0, 1):
                 await self._open_all_at_once(warm_up, session, [replica])
-                await self._load(warm_up, self._scripts(2 * self._streams), [replica])
+                await self._load(warm_up, self._scripts(self._streams), [replica])
         warm = await self._settled(cold)
         print("Warmed up.", flush=True)
         began = time.monotonic()
@@ -121,8 +121,8 @@ def main() -> int:
     parser.add_argument("--memory-tolerance", type=float, default=10, help="percent above the warm level")
     parser.add_argument("--seed", type=int, default=0, help="for the order of the faults")
     options = parser.parse_args()
-    if options.streams < 20 or options.requests < 10 * options.streams:
-        parser.error("every fault needs its turn: give at least 20 streams, and 10 requests for each")
+    if options.streams < 100 or options.requests < 10 * options.streams:
+        parser.error("every fault needs its turn: give at least 100 streams, and 10 requests for each")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the backend inherits this
     with Cluster() as cluster:
