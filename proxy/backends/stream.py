@@ -35,7 +35,7 @@ class Stream:
         response = await self._http.open(path, body, request_id=self._generation.request_id, timeout=silence_timeout)
         cause: Exception = EOFError()
         try:
-            yield response.aiter_raw()
+            yield aiter(response.stream)  # type: ignore[arg-type]  # aiter_raw would only add a layer
         except TRANSPORT_ERRORS as error:
             cause = error
         finally:

@@ -1,4 +1,4 @@
-"""httpx's transport over aiohttp, with a mend for a body whose framing breaks."""
+"""httpx's transport over aiohttp, with a cheaper read timeout, and a mend for a body whose framing breaks."""
 
 import asyncio
 from functools import partial
@@ -27,9 +27,23 @@ def make_transport(url: str) -> AiohttpTransport:
 
 
 class _Handler(ResponseHandler):
-    """At a garbled chunk, aiohttp hangs up and drops its timeout, but leaves the body's reader waiting for ever."""
+    _heard_at = 0.0
+
+    def _reschedule_timeout(self) -> None:
+        """aiohttp cancels its timer and makes a new one for every token. This keeps the old one."""
+        self._heard_at = self._loop.time()
+        if self._read_timeout_handle is None or not self._read_timeout:
+            super()._reschedule_timeout()
+
+    def _on_read_timeout(self) -> None:
+        left = self._heard_at + (self._read_timeout or 0) - self._loop.time()
+        if left > 0:
+            self._read_timeout_handle = self._loop.call_later(left, self._on_read_timeout)
+        else:
+            super()._on_read_timeout()
 
     def set_exception(self, exc: BaseException, *args: Any, **kwargs: Any) -> None:
+        """At a garbled chunk, aiohttp hangs up and drops its timeout, but leaves the body's reader waiting."""
         super().set_exception(exc, *args, **kwargs)
         if isinstance(exc, HttpProcessingError) and self._payload is not None and not self._payload.is_eof():
             self._payload.set_exception(aiohttp.ClientPayloadError("The body's framing is garbled"))

@@ -13,13 +13,14 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from proxy.dialects.base import Dialect, Json
 from proxy.dialects.chat_request import CHAT
 from proxy.dialects.messages_request import MESSAGES
 from proxy.dialects.responses_request import RESPONSES
 from proxy.errors import RequestError
-from proxy.server.exchange import Exchange
+from proxy.server.exchange import SERVERS_SEND, Exchange
 from proxy.server.responses import error_response, json_response
 from proxy.server.service import Service
 
@@ -101,6 +102,10 @@ def create_app(service: Service) -> FastAPI:
 
 
 class _App(FastAPI):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[SERVERS_SEND] = send
+        await super().__call__(scope, receive, send)
+
     def openapi(self) -> dict[str, Any]:
         description = super().openapi()
         _, schemas = msgspec.json.schema_components(

@@ -32,6 +32,9 @@ _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 # A larger body is read and rendered in a thread, so that other streams keep flowing. A smaller one takes
 # about as long as the handover would.
 _INLINE_BYTES = 64 << 10
+# The scope's key for `send` as the server gave it. The framework wraps that three times, only to handle errors,
+# and each token would pass through all three.
+SERVERS_SEND = "toolcall_proxy.send"
 
 
 class Exchange(Response):
@@ -129,7 +132,9 @@ class Exchange(Response):
             ready = writer.begin() + (writer.write(*first.result()) if first.done() else b"")
             self._status = 200
             chunks = self._chunks(ready, None if first.done() else first, batches, writer)
-            await EventStream(chunks, writer.keep_alive, interval, self._reply_headers)(scope, receive, send)
+            await EventStream(chunks, writer.keep_alive, interval, self._reply_headers)(
+                scope, receive, scope[SERVERS_SEND]
+            )
 
     async def _chunks(
         self, ready: bytes, first: Awaitable[Batch] | None, batches: AsyncGenerator[Batch], writer: Writer

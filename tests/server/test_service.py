@@ -154,3 +154,9 @@ def test_the_openapi_description_has_the_real_bodies(proxy):
     assert {"messages", "tool_call_delivery", "top_k"} <= description["components"]["schemas"][body.rpartition("/")[2]][
         "properties"
     ].keys()
+
+
+def test_the_backend_timeout_counts_silence_and_not_the_whole_answer(backend):
+    backend.say(["a"] * 30, pause=0.05)
+    with serving(backend, backend_timeout=1) as proxy:
+        assert proxy.choice()["message"]["content"] == "a" * 30
