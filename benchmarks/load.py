@@ -12,6 +12,7 @@ from examples.local.processes import Server
 
 _STAMP = re.compile(rb"~(\d{16})")
 _PATIENCE = 60
+_WARM_UP_TOKENS = 25  # these come while other streams are still being opened
 
 
 class Client(asyncio.Protocol):
@@ -30,7 +31,7 @@ class Client(asyncio.Protocol):
 
     def data_received(self, data):
         self.tokens += data.count(b"~")
-        if self._lags is not None:
+        if self._lags is not None and self.tokens > _WARM_UP_TOKENS:
             self._lags += (time.monotonic_ns() // 1000 - int(sent) for sent in _STAMP.findall(data))
         self._tail = (self._tail + data[-7:])[-7:]
         if self._tail == b"\r\n0\r\n\r\n" or data.startswith((b"HTTP/1.1 4", b"HTTP/1.1 5")):
@@ -89,19 +90,12 @@ class Load:
         return cost
 
     async def paced(self, streams: int, tokens: int) -> tuple[int, float, float]:
-        """Streams at 50 tokens a second: how many came whole, and a token's median and p99 lag in ms once all are open."""
+        """Streams at 50 tokens a second: how many came whole, and a token's median and p99 lag in ms."""
         lags: list[int] = []
         async with self._clients(streams) as clients:
-            answers = asyncio.gather(*(client.ask(f"paced {tokens}", lags) for client in clients))
-            await _until_all_have(clients, 10)
-            lags.clear()
-            while not any(client.done.done() for client in clients):
-                await asyncio.sleep(0.02)
-            steady = sorted(lags)
-            whole = (await answers).count(tokens)
-        if not steady:  # saturated: some streams had ended before the last had begun
-            steady = sorted(lags)
-        return whole, steady[len(steady) // 2] / 1000, steady[len(steady) * 99 // 100] / 1000
+            answers = await asyncio.gather(*(client.ask(f"paced {tokens}", lags) for client in clients))
+        lags.sort()
+        return answers.count(tokens), lags[len(lags) // 2] / 1000, lags[len(lags) * 99 // 100] / 1000
 
     @asynccontextmanager
     async def _clients(self, count: int):
