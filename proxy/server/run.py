@@ -59,6 +59,13 @@ class ImpatientProtocol(HttpToolsProtocol):
         self._stop_timer()
         super().connection_lost(exc)
 
+    def shutdown(self) -> None:
+        """Draining is over. A client that still does not read would hold its request open until uvicorn cancels it."""
+        super().shutdown()
+        if self.flow.write_paused:
+            self._stop_timer()
+            self._timer = self.loop.call_later(1, self.transport.abort)
+
     def _start_timer(self) -> None:
         self._timer = self._timer or self.loop.call_later(self.patience, self.transport.abort)
 

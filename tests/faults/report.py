@@ -67,9 +67,7 @@ def violations(figures: Figures, cluster: Cluster, streams: int, memory_toleranc
             yield f"the rolled replica exited with {replica.process.returncode}"
     for replica in cluster.replicas + cluster.retired:
         for error in re.findall(r" ERROR (.*(?:\n(?!\d{4}-).*)*)", replica.log):
-            # A client that does not read cannot be sent its error event, so uvicorn cuts it off at the exit.
-            if not (replica in cluster.retired and "timeout graceful shutdown exceeded" in error):
-                yield f"a replica logged: {error}"
+            yield f"a replica logged: {error}"
     yield from figures.warm_up.violations + figures.run.violations
 
 

@@ -67,3 +67,16 @@ def test_a_request_logs_one_line_with_no_text_and_its_capture_replays(backend, t
         "Private thought",
         [response.json()["choices"][0]["message"]["tool_calls"][0]["function"]],
     )
+
+
+def test_a_client_that_does_not_read_leaves_no_error_at_the_exit(backend):
+    backend.say(["x" * 50_000] * 5000)
+    body = json.dumps({"messages": HELLO, "stream": True}).encode()
+    with (
+        processes.proxy("--backend-url", backend.url, "--drain-timeout", 2) as server,
+        socket.create_connection(("127.0.0.1", server.port)) as client,
+    ):
+        client.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        eventually(lambda: backend.requests)
+        server.process.terminate()
+        assert server.process.wait(20) == 0 and "ERROR" not in server.log
