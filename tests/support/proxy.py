@@ -27,7 +27,7 @@ def call(city="Oslo", name="weather"):
 class Clients:
     def __init__(self, url):
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=20, verify=False, trust_env=False)
+        self.http = httpx.Client(base_url=url, timeout=300, verify=False, trust_env=False)
 
     @property
     def openai(self):
