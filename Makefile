@@ -64,5 +64,5 @@ $(BIN)/uv:
 
 # The package with one dependency group, at the locked versions.
 .venv/.%: pyproject.toml requirements.lock | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock --editable . --group $*
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint requirements.lock --editable . --group $*
 	@touch $@

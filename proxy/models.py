@@ -143,6 +143,10 @@ class Model:
                 log.warning("%s is not ready: %s", self.name or "the model", error)
             self.loaded, self.problem = None, str(error)
             return _WAITING_SECONDS if isinstance(error, RequestError) else _SETUP_RETRY_SECONDS
+        except Exception:  # the watch would otherwise end, with no word
+            log.exception("looking at the backend failed on a bug in the proxy")
+            self.problem = "the proxy failed; its log has the details"
+            return _SETUP_RETRY_SECONDS
         if not before or before.backend.card != backend.card:
             _announce(self.name, loaded)
         return _POLL_SECONDS

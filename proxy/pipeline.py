@@ -3,8 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -20,7 +19,8 @@ from proxy.models import Loaded
 from proxy.parsing.parser import Parser
 from proxy.prompting.plan import Plan
 
-Batch = tuple[int, list[Event]]  # a choice's index, and the events of one read from the backend
+# Takes a choice's index and the events of one read from the backend. While it waits, the backend is not read.
+Deliver = Callable[[int, list[Event]], Awaitable[None]]
 _PIECES = (Text, Reasoning, Arguments)
 
 
@@ -51,11 +51,24 @@ class Job:
     tally: Tally
     max_held: int
 
-    def run(self) -> AsyncGenerator[Batch]:
-        """Each choice's last event is a Finish. Closing the generator stops the backend."""
-        return self._choice(0) if self.chat.n == 1 else self._choices()
+    def run(self, deliver: Deliver) -> Awaitable[None]:
+        """Each choice's last event is a Finish. Cancelling stops the backend.
 
-    async def _choice(self, index: int) -> AsyncGenerator[Batch]:
+        Events are pushed, not yielded: every token would resume each generator in a chain, at 1 to 2 µs a link.
+        """
+        return self._choice(0, deliver) if self.chat.n == 1 else self._choices(deliver)
+
+    async def collect(self) -> list[list[Event]]:
+        """All the events of each choice."""
+        choices: list[list[Event]] = [[] for _ in range(self.chat.n)]
+
+        async def keep(index: int, events: list[Event]) -> None:
+            choices[index] += events
+
+        await self.run(keep)
+        return choices
+
+    async def _choice(self, index: int, deliver: Deliver) -> None:
         chat, plan, tally = self.chat, self._plan_for(index), self.tally
         parser = Parser(
             self.model.prompter.format, {tool.name: tool.parameters for tool in chat.offered_tools}, plan.start
@@ -63,15 +76,14 @@ class Job:
         generation = Generation(tally.request_id, plan.top_logprobs is not None)
         steps, checks = self._filters(), Checks(chat, tally.request_id) if Checks.needed(chat) else None
         raw = tally.raw.setdefault(index, RawOutput()) if tally.raw is not None else None
-        prefill, finish = plan.constraint.prefill, None
-        async with aclosing(self.model.backend.generate(plan, generation)) as texts:
-            while finish is None:
-                text = await anext(texts, None)
-                reason = generation.finish if text is None else None
+        prefill = plan.constraint.prefill
+        async with self.model.backend.generate(plan, generation) as (text, stream):
+            tally.first_token_at = tally.first_token_at or time.monotonic()
+            while True:
+                reason = None
                 if text is None:
+                    reason = generation.finish
                     text = plan.constraint.suffix if reason == "stop" else ""
-                elif tally.first_token_at is None:
-                    tally.first_token_at = time.monotonic()
                 if prefill:
                     text, prefill = prefill + text, ""
                 events = parser.feed(text)
@@ -88,39 +100,24 @@ class Job:
                 if checks:
                     events = await checks(events)
                 if len(events) == 1 and type(events[0]) in _PIECES:  # the usual token
-                    yield index, events
-                elif events and type(last := events[-1]) is Finish:
-                    finish = last
+                    await deliver(index, events)
+                elif events and type(finish := events[-1]) is Finish:
+                    break
                 else:
-                    yield index, self._tidy(events)
+                    await deliver(index, self._tidy(events) if events else events)
+                text = await stream.read()
         finish.usage = generation.usage if generation.finish and generation.usage else await self._estimate(generation)
         tally.finish = finish.reason
         tally.usage = Usage(finish.usage.prompt, tally.usage.completion + finish.usage.completion, finish.usage.cached)
-        yield index, self._tidy(events)
+        await deliver(index, self._tidy(events))
 
-    async def _choices(self) -> AsyncGenerator[Batch]:
-        queue: asyncio.Queue[Batch | asyncio.Task[None]] = asyncio.Queue()
-        room = asyncio.Semaphore(self.chat.n)  # so that a slow client slows the backend
-
-        async def forward(index: int) -> None:
-            async with aclosing(self._choice(index)) as batches:
-                async for batch in batches:
-                    await room.acquire()
-                    queue.put_nowait(batch)
-
-        tasks = [asyncio.create_task(forward(index)) for index in range(self.chat.n)]
+    async def _choices(self, deliver: Deliver) -> None:
         try:
-            for task in tasks:
-                task.add_done_callback(queue.put_nowait)
-            for _ in tasks:
-                while not isinstance(item := await queue.get(), asyncio.Task):
-                    room.release()
-                    yield item
-                item.result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            async with asyncio.TaskGroup() as group:
+                for index in range(self.chat.n):
+                    group.create_task(self._choice(index, deliver))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
 
     def _plan_for(self, index: int) -> Plan:
         """With one seed for all, the choices would be the same."""

@@ -1,6 +1,7 @@
-"""What every engine's adapter shares: choosing the model, fitting the length, and the loop over a stream."""
+"""What every engine's adapter shares: choosing the model, fitting the length, and opening a stream."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -91,35 +92,40 @@ class Backend:
         count = await self.tokenize(prompt.removeprefix(self._bos))
         if count is None:
             generation = Generation()
-            async for _ in self.generate(Plan(prompt=prompt, sampling={"max_tokens": 1}), generation):
-                pass
+            async with self.generate(Plan(prompt=prompt, sampling={"max_tokens": 1}), generation) as (text, stream):
+                while text is not None:
+                    text = await stream.read()
             count = generation.usage.prompt if generation.usage else 0
         return count
 
-    async def generate(self, plan: Plan, generation: Generation) -> AsyncGenerator[str]:
-        """The text of each read that held an event. Closing the generator hangs up, which stops the engine."""
+    @asynccontextmanager
+    async def generate(self, plan: Plan, generation: Generation) -> AsyncIterator[tuple[str | None, Stream]]:
+        """The stream, and its first text, read here since a refusal may come as an event.
+
+        Leaving the block hangs up, which stops the engine.
+        """
         prompt, limit = plan.prompt.removeprefix(self._bos), self.limit(plan.sampling.get("max_tokens"))
         options = {self.options[name]: value for name, value in plan.sampling.items() if name in self.options}
-        counts = self._counts_first
-        while True:
+        counts, begun = self._counts_first, False
+        while not begun:
             if counts:
                 limit = await self._fitted(prompt, limit)
             path, body = self.request(plan, prompt, limit, options)
-            stream = Stream(self.http, self.read, generation)
             try:
-                async with stream.opened(path, body, self._silence_timeout) as chunks:
-                    async for chunk in chunks:
-                        if (text := stream.read(chunk)) is not None:
-                            yield text
+                response = await self.http.open(
+                    path, body, request_id=generation.request_id, timeout=self._silence_timeout
+                )
+                async with aclosing(response):
+                    stream = Stream(self.http, response, self.read, generation)
+                    first = await stream.read()
+                    self._counts_first, begun = counts, True
+                    yield first, stream
             except RequestError as error:
                 if error.code != OVERFLOW or generation.tokens:
                     raise
-                if counts or not limit or not self.context:
+                if begun or counts or not limit or not self.context:
                     raise self._overflow(error) from error
                 counts = True  # perhaps only the limit was too large
-            else:
-                self._counts_first = counts
-                return
 
     def limit(self, wanted: int | None) -> int | None:
         """The length limit to send, where the client's is `wanted`."""

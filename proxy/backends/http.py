@@ -1,14 +1,17 @@
 """HTTP to one backend. Every failure becomes a RequestError with the status that a client should see."""
 
+import functools
 import re
+from base64 import b64encode
 from typing import Any
+from urllib.parse import unquote_to_bytes, urlsplit
 from weakref import WeakSet
 
 import aiohttp
 import httpx
 import msgspec
 
-from proxy.backends.transport import make_transport
+from proxy.backends.transport import make_client
 from proxy.errors import RequestError
 
 OVERFLOW = "context_length_exceeded"
@@ -20,20 +23,21 @@ _OVERFLOW_WORDING = re.compile(
 )
 _LOOKUP_SECONDS = 30
 _MAX_ERROR_BYTES = 1 << 16
+_parsed = functools.cache(httpx.URL)
 
 
 class Http:
     def __init__(self, url: str, key: str | None, connect_timeout: float) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1")
-        self.address = re.sub("//[^/]*@", "//", self._url)  # fit for logs and errors
-        self._key = key
+        # aiohttp refuses a URL with a login beside the header that httpx makes of it.
+        self.address = re.sub("//[^/]*@", "//", url.rstrip("/").removesuffix("/v1"))
+        scheme, self._key = ("Basic", login) if (login := _login(url)) else ("Bearer", key)
         self._connect_timeout = connect_timeout
         self._closed = False
         self._responses: WeakSet[httpx.Response] = WeakSet()
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-        if key:
-            headers["Authorization"] = f"Bearer {key}"
-        self._client = httpx.AsyncClient(transport=make_transport(url), headers=headers, trust_env=False)
+        if self._key:
+            headers["Authorization"] = f"{scheme} {self._key}"
+        self._client = make_client(url, headers)
 
     async def close(self) -> None:
         """Also ends the open streams, with an error."""
@@ -50,7 +54,7 @@ class Http:
             raise self.failure(ConnectionError())
         request = self._client.build_request(
             "GET" if body is None else "POST",
-            self._url + path,
+            _parsed(self.address + path),
             content=None if body is None else msgspec.json.encode(body),
             headers={"X-Request-Id": request_id} if request_id else None,
             timeout=httpx.Timeout(timeout, connect=self._connect_timeout),
@@ -119,9 +123,10 @@ class Http:
         if isinstance(error, httpx.ReadTimeout | TimeoutError):
             return RequestError("The backend stayed silent for too long", status=504, code="backend_timeout")
         if connecting and isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-            return RequestError(
-                f"The backend at {self.address} cannot be reached", status=503, code="backend_unreachable"
-            )
+            message = f"The backend at {self.address} cannot be reached"
+            if isinstance(error.__cause__, aiohttp.ClientConnectorCertificateError):
+                message += ": its certificate is not trusted; SSL_CERT_FILE may name the authority that signed it"
+            return RequestError(message, status=503, code="backend_unreachable")
         return RequestError("The backend's answer broke off", status=502, code="backend_stream_broken")
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
@@ -132,6 +137,14 @@ class Http:
                 raise
             # No byte has come. llama.cpp closes a connection after each stream, though it promised to keep it.
             return await self._client.send(request, stream=True)
+
+
+def _login(url: str) -> str:
+    """The URL's user and password as Basic authentication writes them; empty if it has none."""
+    parts = urlsplit(url)
+    if parts.username is None:
+        return ""
+    return b64encode(unquote_to_bytes(f"{parts.username}:{parts.password or ''}")).decode()
 
 
 async def _beginning(response: httpx.Response) -> bytes:

@@ -1,11 +1,13 @@
 """Reading a backend's stream: server-sent events, or JSON lines."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import httpx
+
 from proxy.backends.http import TRANSPORT_ERRORS, Http
+from proxy.backends.transport import READ
 from proxy.errors import RequestError
 from proxy.events import FinishReason, Usage
 
@@ -25,26 +27,35 @@ class Generation:
 
 
 class Stream:
-    def __init__(self, http: Http, read_event: Callable[[bytes, Generation], str], generation: Generation) -> None:
-        self._http, self._read_event, self._generation = http, read_event, generation
+    def __init__(
+        self,
+        http: Http,
+        response: httpx.Response,
+        read_event: Callable[[bytes, Generation], str],
+        generation: Generation,
+    ) -> None:
+        self._http, self._receive = http, response.extensions[READ]
+        self._read_event, self._generation = read_event, generation
         self._line = bytearray()
 
-    @asynccontextmanager
-    async def opened(self, path: str, body: object, silence_timeout: float) -> AsyncIterator[AsyncIterator[bytes]]:
-        """The bytes as they come. A stream that ends before its finish reason has failed, however cleanly it ends."""
-        response = await self._http.open(path, body, request_id=self._generation.request_id, timeout=silence_timeout)
-        cause: Exception = EOFError()
+    async def read(self) -> str | None:
+        """The text of the events that have come, once there are any. None at the end.
+
+        A stream that ends before its finish reason has failed, however cleanly it ends.
+        """
+        cause = None
         try:
-            yield aiter(response.stream)  # type: ignore[arg-type]  # aiter_raw would only add a layer
+            while chunk := await self._receive():
+                if texts := self._texts(chunk):
+                    return "".join(texts)
         except TRANSPORT_ERRORS as error:
             cause = error
-        finally:
-            await response.aclose()
         if self._generation.finish is None:
-            raise self._http.failure(cause) from cause
+            raise self._http.failure(cause or EOFError()) from cause
+        return None
 
-    def read(self, chunk: bytes) -> str | None:
-        """The text of the events that `chunk` completes; None if there are none."""
+    def _texts(self, chunk: bytes) -> list[str]:
+        """The text of each event that `chunk` completes."""
         *lines, rest = chunk.split(b"\n")  # as text, U+2028 and its like would end a line too
         if self._line and lines:
             lines[0] = bytes(self._line) + lines[0]
@@ -55,6 +66,8 @@ class Stream:
                 raise self._garbled()
         texts = []
         for line in lines:
+            if not line:
+                continue
             if line.startswith(b"data:"):
                 line = line[5:]
             elif line.startswith(b"error:"):  # older llama.cpp
@@ -66,7 +79,7 @@ class Stream:
             except (ValueError, RecursionError) as error:
                 if line.strip() not in (b"[DONE]", b""):
                     raise self._garbled() from error
-        return "".join(texts) if texts else None
+        return texts
 
     def _garbled(self) -> RequestError:
         return RequestError("The backend sent an event that cannot be read", status=502, code="backend_stream_broken")

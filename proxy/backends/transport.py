@@ -1,4 +1,4 @@
-"""httpx's transport over aiohttp, with a cheaper read timeout, and a mend for a body whose framing breaks."""
+"""httpx over aiohttp, with less work for each read, and a mend for a body whose framing breaks."""
 
 import asyncio
 from functools import partial
@@ -11,9 +11,12 @@ from aiohttp.http import HttpProcessingError
 from httpx_aiohttp import AiohttpTransport
 
 _IDLE_SECONDS = 2  # engines close idle connections after 5
+_BUFFER_BYTES = 64 << 10  # for a stream whose client is slow; the backend waits when twice this is unread
+# The response extension that holds `await read() -> bytes`, with all that has come. It is empty at the end.
+READ = "read"
 
 
-def make_transport(url: str) -> AiohttpTransport:
+def make_client(url: str, headers: dict[str, str]) -> httpx.AsyncClient:
     # Loading certificates takes long, so only https does it.
     context = httpx.create_ssl_context(verify=url.startswith("https"))
 
@@ -21,9 +24,28 @@ def make_transport(url: str) -> AiohttpTransport:
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=context)
         # Private, but the public way to hear of a hang-up comes a turn of the loop too late for a busy reader.
         connector._factory = partial(_Handler, loop=asyncio.get_running_loop())  # type: ignore[assignment]
-        return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        return aiohttp.ClientSession(
+            connector=connector, cookie_jar=aiohttp.DummyCookieJar(), read_bufsize=_BUFFER_BYTES
+        )
 
-    return AiohttpTransport(verify=context, client=session)
+    return _Client(transport=_Transport(verify=context, client=session), headers=headers, trust_env=False)
+
+
+class _NoCookies(httpx.Cookies):
+    def extract_cookies(self, response: httpx.Response) -> None:
+        """A load balancer's cookie would tie every client's requests to one engine."""
+
+
+class _Client(httpx.AsyncClient):
+    cookies = _NoCookies()  # type: ignore[override]
+
+
+class _Transport(AiohttpTransport):
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        """Offers aiohttp's own reader, since httpx's iterators over it cost 5 µs a token."""
+        response = await super().handle_async_request(request)
+        response.extensions[READ] = response.stream._aiohttp_response.content.readany  # type: ignore[union-attr]
+        return response
 
 
 class _Handler(ResponseHandler):
@@ -41,6 +63,11 @@ class _Handler(ResponseHandler):
             self._read_timeout_handle = self._loop.call_later(left, self._on_read_timeout)
         else:
             super()._on_read_timeout()
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        """aiohttp runs its HTTP parser again after every read, paused or not."""
+        if self._reading_paused:
+            super().resume_reading(resume_parser)
 
     def set_exception(self, exc: BaseException, *args: Any, **kwargs: Any) -> None:
         """At a garbled chunk, aiohttp hangs up and drops its timeout, but leaves the body's reader waiting."""

@@ -81,7 +81,7 @@ async def _call(model: Model, loaded: Loaded, server: Settings) -> Step:
     )
     tally = Tally("check", raw={})
     job = Job(loaded, chat, await asyncio.to_thread(loaded.plan, chat), tally, server.max_call_characters)
-    answer = fold([event async for _, events in job.run() for event in events])
+    answer = fold((await job.collect())[0])
     if answer.calls:
         repairs = f" (repairs: {', '.join(tally.repairs)})" if tally.repairs else ""
         return Step("call", "ok", f"{answer.calls[0].name} {answer.calls[0].arguments}{repairs}")

@@ -177,6 +177,8 @@ def _check(settings: Settings, needs_backend: bool) -> None:
             raise SetupError(f"{place}backend_url: expected an address such as http://127.0.0.1:8000")
         if model.backend_api_key and not re.fullmatch("[ -~]+", model.backend_api_key):
             raise SetupError(f"{place}backend_api_key: holds a character that an HTTP header cannot")
+        if model.backend_api_key and urlsplit(model.backend_url or "").username is not None:
+            raise SetupError(f"{place}backend_url holds a login, so backend_api_key cannot be sent too; drop one")
         if place and not (model.served_model_name or model.backend_model):
             raise SetupError(f"{place}with several models, each needs a served_model_name")
         names += model.served_model_name or model.backend_model or "", *model.aliases

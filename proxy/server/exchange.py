@@ -4,8 +4,8 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -17,9 +17,8 @@ from proxy.chat import Chat
 from proxy.constraints.checks import Checks
 from proxy.dialects.base import Dialect, Writer, WriterFactory, new_id
 from proxy.errors import RequestError
-from proxy.events import Event
 from proxy.models import Model
-from proxy.pipeline import Batch, Job, Tally
+from proxy.pipeline import Job, Tally
 from proxy.server.responses import EventStream, error_response, json_response
 from proxy.server.service import Service
 from proxy.wire import read_body
@@ -82,11 +81,7 @@ class Exchange(Response):
             self._tally.raw = {} if settings.capture_dir else None
             self._job = Job(loaded, chat, plan, self._tally, settings.max_call_characters)
             writer = make_writer(model.name, model.settings)
-            async with aclosing(self._job.run()) as batches:
-                if chat.stream:
-                    await self._stream(batches, writer, scope, receive, send)
-                else:
-                    await self._whole(batches, writer, chat.n, scope, receive, send)
+            await (self._stream if chat.stream else self._whole)(self._job, writer, scope, receive, send)
 
     async def _body(self) -> bytearray:
         settings, body = self._service.settings, bytearray()
@@ -107,49 +102,33 @@ class Exchange(Response):
     def _read(self, body: bytearray) -> tuple[Chat, WriterFactory]:
         return self._dialect.read(read_body(body, self._service.settings.max_nesting))
 
-    async def _whole(
-        self, batches: AsyncGenerator[Batch], writer: Writer, n: int, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        choices: list[list[Event]] = [[] for _ in range(n)]
-
-        async def gather() -> None:
-            async for index, events in batches:
-                choices[index] += events
-
-        async with _running(gather()) as task:
-            await _wait(task, receive, None)
-            task.result()
+    async def _whole(self, job: Job, writer: Writer, scope: Scope, receive: Receive, send: Send) -> None:
+        async with _running(job.collect()) as task:
+            await _wait(receive, task)
+            choices = task.result()
         self._outcome = str(self._tally.finish)
         await self._send_json(writer.whole(choices), scope, receive, send)
 
-    async def _stream(
-        self, batches: AsyncGenerator[Batch], writer: Writer, scope: Scope, receive: Receive, send: Send
-    ) -> None:
+    async def _stream(self, job: Job, writer: Writer, scope: Scope, receive: Receive, send: Send) -> None:
         """The headers wait for the backend's first event, so that its errors keep their status; but not for long."""
-        interval = self._service.settings.keep_alive_interval
-        async with _running(anext(batches)) as first:
-            await _wait(first, receive, interval)
-            ready = writer.begin() + (writer.write(*first.result()) if first.done() else b"")
-            self._status = 200
-            chunks = self._chunks(ready, None if first.done() else first, batches, writer)
-            await EventStream(chunks, writer.keep_alive, interval, self._reply_headers)(
-                scope, receive, scope[SERVERS_SEND]
-            )
 
-    async def _chunks(
-        self, ready: bytes, first: Awaitable[Batch] | None, batches: AsyncGenerator[Batch], writer: Writer
-    ) -> AsyncGenerator[bytes]:
-        yield ready
-        try:
-            if first:
-                yield writer.write(*await first)
-            async for index, events in batches:
-                if events:
-                    yield writer.write(index, events)
-            self._outcome, last = str(self._tally.finish), writer.end()
-        except Exception as error:
-            last = writer.fail(self._failed(error))
-        yield last
+        async def ending() -> bytes:
+            await asyncio.wait([task])  # awaiting the task itself would pass every cancellation on to its clean-up
+            try:
+                task.result()
+                self._outcome = str(self._tally.finish)
+                return writer.end()
+            except Exception as error:
+                return writer.fail(self._failed(error))
+
+        interval = self._service.settings.keep_alive_interval
+        response = EventStream(writer, scope[SERVERS_SEND], ending, interval, self._reply_headers)
+        async with _running(job.run(response.deliver)) as task:
+            await _wait(receive, task, response.wanted, timeout=interval)
+            if task.done():
+                task.result()
+            self._status = 200
+            await response(scope, receive, send)
 
     async def _send_json(self, body: object, scope: Scope, receive: Receive, send: Send) -> None:
         self._status = 200
@@ -200,11 +179,11 @@ async def _running(work: Awaitable[T]) -> AsyncIterator[asyncio.Future[T]]:
             task.exception()  # it has been dealt with, or no one is left to tell
 
 
-async def _wait(task: asyncio.Future[T], receive: Receive, timeout: float | None) -> None:
-    """Wait for the task, unless the client leaves first. After the body, that is all that can be received."""
+async def _wait(receive: Receive, *futures: asyncio.Future[Any], timeout: float | None = None) -> None:
+    """Wait for any of them, unless the client leaves first. After the body, that is all that can be received."""
     leaving: asyncio.Future[Any] = asyncio.ensure_future(receive())
     try:
-        await asyncio.wait([task, leaving], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([*futures, leaving], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         if leaving.done():
             raise ClientDisconnect
     finally:

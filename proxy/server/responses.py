@@ -1,20 +1,18 @@
 """The two kinds of HTTP response: JSON, and a stream of server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from sse_starlette.sse import AppStatus, EventSourceResponse
 from starlette.responses import Response
-from starlette.types import Message, Send
+from starlette.types import Send
 
-from proxy.dialects.base import Dialect, encode
+from proxy.dialects.base import Dialect, Writer, encode
 from proxy.errors import RequestError
+from proxy.events import Event
 
 # Left on, sse-starlette ends every stream at SIGTERM, and cleanly, so that a client takes half an answer for whole.
 AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
-
-# A stream whose reads and writes never have to wait would keep the others waiting.
-_SENDS_PER_TURN = 16
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -31,24 +29,41 @@ def error_response(dialect: Dialect, error: RequestError, headers: dict[str, str
 
 
 class EventStream(EventSourceResponse):
-    """Fills silence with the dialect's own events, since some clients do not count comments as life."""
+    """sse-starlette begins the response, fills its silences, ends it, and hears when the client leaves.
+
+    The answer's own events go straight to `send`: its cancel scope around each would cost more than all else in a
+    token. `ending` waits until they are all delivered, and gives the last bytes.
+    """
 
     def __init__(
-        self, chunks: AsyncIterator[bytes], keep_alive: Callable[[], bytes], interval: float, headers: dict[str, str]
+        self,
+        writer: Writer,
+        send: Send,
+        ending: Callable[[], Awaitable[bytes]],
+        interval: float,
+        headers: dict[str, str],
     ) -> None:
-        self._keep_alive = keep_alive
-        self._sends = self._sends_at_ping = 0
+        self._writer, self._send = writer, send
+        self.wanted = asyncio.get_running_loop().create_future()  # done once there are events to send
+        self._begun, self._silent = asyncio.Event(), True
         # Looking twice an interval keeps every silence shorter than one, with no timer to reset for each token.
-        super().__init__(chunks, headers=headers, ping=interval / 2, ping_message_factory=self._ping_message)  # type: ignore[arg-type]
+        super().__init__(self._frame(ending), headers=headers, ping=interval / 2, ping_message_factory=self._filler)  # type: ignore[arg-type]
 
-    def _ping_message(self) -> bytes:
-        silent, self._sends_at_ping = self._sends == self._sends_at_ping, self._sends
-        return self._keep_alive() if silent else b""
+    async def deliver(self, choice: int, events: list[Event]) -> None:
+        if not self._begun.is_set():
+            if not self.wanted.done():
+                self.wanted.set_result(None)
+            await self._begun.wait()
+        if events and (body := self._writer.write(choice, events)):
+            self._silent = False
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
-    async def _send_with_timeout(self, send: Send, message: Message) -> None:
-        """The inherited method enters a cancel scope for each send, which costs more than all else in a token."""
-        await send(message)
-        if message["body"]:
-            self._sends += 1
-            if not self._sends % _SENDS_PER_TURN:
-                await asyncio.sleep(0)
+    async def _frame(self, ending: Callable[[], Awaitable[bytes]]) -> AsyncIterator[bytes]:
+        yield self._writer.begin()
+        self._begun.set()
+        yield await ending()
+
+    def _filler(self) -> bytes:
+        """The dialect's own event, since some clients do not count comments as life."""
+        silent, self._silent = self._silent, True
+        return self._writer.keep_alive() if silent else b""

@@ -1,6 +1,5 @@
 """Running the application under uvicorn, in one worker or several."""
 
-import asyncio
 import contextlib
 import gc
 import logging
@@ -15,12 +14,12 @@ from typing import Any
 import msgspec
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from proxy import captures
 from proxy.errors import SetupError
 from proxy.server import logs
 from proxy.server.app import create_app
+from proxy.server.connection import Connection
 from proxy.server.metrics import SHARED_FOLDER
 from proxy.server.service import Service
 from proxy.settings import Settings
@@ -30,49 +29,6 @@ log = logging.getLogger(__name__)
 # How workers, which are new processes, get the settings.
 _HANDOVER = "_TOOLCALL_PROXY_WORKER_SETTINGS"
 _OPEN_FILES = 65536
-
-
-class ImpatientProtocol(HttpToolsProtocol):
-    """Hangs up on a client that stops reading, or never sends a request. Neither needs a timer for each token."""
-
-    patience = 60.0
-    _timer: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._start_timer()
-
-    def on_headers_complete(self) -> None:
-        if not self.flow.write_paused:
-            self._stop_timer()
-        super().on_headers_complete()
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._start_timer()
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self._stop_timer()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
-        super().connection_lost(exc)
-
-    def shutdown(self) -> None:
-        """Draining is over. A client that still does not read would hold its request open until uvicorn cancels it."""
-        super().shutdown()
-        if self.flow.write_paused:
-            self._stop_timer()
-            self._timer = self.loop.call_later(1, self.transport.abort)
-
-    def _start_timer(self) -> None:
-        self._timer = self._timer or self.loop.call_later(self.patience, self.transport.abort)
-
-    def _stop_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None
 
 
 def serve(settings: Settings) -> None:
@@ -85,7 +41,7 @@ def serve(settings: Settings) -> None:
     options: dict[str, Any] = {
         "host": settings.host,
         "port": settings.port,
-        "http": ImpatientProtocol,
+        "http": Connection,
         "loop": "proxy.server.loop:Loop" if find_spec("uvloop") else "asyncio",
         "ws": "none",
         "log_config": None,
@@ -111,7 +67,7 @@ def worker_application() -> FastAPI:
 
 def _application(settings: Settings) -> FastAPI:
     logs.configure(settings.log_format, settings.log_level)
-    ImpatientProtocol.patience = settings.client_timeout
+    Connection.patience = settings.client_timeout
     app = create_app(Service(settings))
     gc.freeze()  # a full collection otherwise walks every imported module, and all streams pause for it
     return app

@@ -1,4 +1,5 @@
 import json
+import logging
 
 import pytest
 
@@ -8,7 +9,9 @@ from tests.support.proxy import HELLO, TOOLS, call
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])  # `serve` leaves one on this test's stderr
+
     def run(*arguments):
         status = main([*map(str, arguments)])
         printed = capsys.readouterr()
@@ -60,6 +63,7 @@ def test_formats_lists_the_users_own_too(command):
         (["--tool-call-parser", "hermez"], "did you mean 'hermes'"),
         (["--chat-template", "missing.jinja"], "missing.jinja: No such file"),
         (["--format-file", "missing.toml"], "missing.toml: No such file"),
+        (["--backend-url", "http://me:secret@127.0.0.1:1", "--backend-api-key", "key"], "holds a login"),
         (["--port", "x"], "--port: "),
         (["--port"], "expected one argument"),
     ],

@@ -48,9 +48,10 @@ class FakeBackend:
         key=None,
         adds_bos=False,
         trims_limit=True,
+        tls=None,
     ):
         self.engine, self.port, self.models, self.template, self.context = engine, port, models, template, context
-        self.key, self.adds_bos, self.trims_limit = key, adds_bos, trims_limit
+        self.key, self.adds_bos, self.trims_limit, self.tls = key, adds_bos, trims_limit, tls
         self.reset()
 
     def reset(self):
@@ -71,7 +72,7 @@ class FakeBackend:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
         return self
 
     def __exit__(self, *_):
@@ -84,7 +85,7 @@ class FakeBackend:
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.05)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=self.tls).start()
         self.port = self._runner.addresses[0][1]
 
     async def _handle(self, request):
@@ -168,7 +169,7 @@ class FakeBackend:
             if self.engine != "tgi":
                 return web.json_response({"error": {"message": str(refusal), "code": 400}}, status=400)
             return web.Response(body=self._frame({"error": str(refusal), "error_type": "validation"}))
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Set-Cookie": "replica=1"})
         await response.prepare(request)
         pieces = script.pieces[:limit]
         try:
