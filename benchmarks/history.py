@@ -1,11 +1,17 @@
-"""CPU time for a long agent history. It runs in the measured side's environment: python -m benchmarks.history NAME TEMPLATE"""
+"""CPU time for a long agent history, in the measured side's environment.
 
+python -m benchmarks.history NAME KILOBYTES TEMPLATE...
+"""
+
+import gc
 import json
 import sys
 import time
 from pathlib import Path
 
 from benchmarks.workloads import SOURCE, repeated
+
+TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 
 
 def request(kilobytes):
@@ -30,9 +36,9 @@ def request(kilobytes):
             {
                 "role": "assistant",
                 "content": "Next file.",
-                "tool_calls": [{"id": f"call_{turn}", "type": "function", "function": function}],
+                "tool_calls": [{"id": f"call{turn:05}", "type": "function", "function": function}],
             },
-            {"role": "tool", "tool_call_id": f"call_{turn}", "content": repeated(SOURCE, 1500)},
+            {"role": "tool", "tool_call_id": f"call{turn:05}", "content": repeated(SOURCE, 1500)},
         )
     return {"messages": messages, "tools": tools}
 
@@ -50,7 +56,7 @@ def ours(template, body):
     from proxy.wire import read_body
 
     prompter, data = (
-        Prompter(JinjaTemplate(Source("benchmark", template)), Catalogue(), "auto", "auto"),
+        Prompter(JinjaTemplate(Source("benchmark", template, tokens=TOKENS)), Catalogue(), "auto", "auto"),
         json.dumps(body).encode(),
     )
     return lambda: msgspec.json.encode({"prompt": make_plan(CHAT.read(read_body(data))[0], prompter, "grammar").prompt})
@@ -64,22 +70,29 @@ def transformers(template, body):
         for call in message.get("tool_calls", ()):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     return lambda: render_jinja_template(
-        [body["messages"]], tools=body["tools"], chat_template=template, add_generation_prompt=True
+        [body["messages"]], tools=body["tools"], chat_template=template, add_generation_prompt=True, **TOKENS
     )
 
 
 def milliseconds(work):
-    def once():
+    """The least of several runs; None if the template does not take this history."""
+    times = []
+    while len(times) < 3 or (len(times) < 15 and sum(times) < 0.5):
         start = time.process_time()
-        work()
-        return (time.process_time() - start) * 1000
+        try:
+            work()
+        except TypeError:  # some templates want arguments as text, which transformers does not see to
+            return None
+        times.append(time.process_time() - start)
+    return min(times) * 1000
 
-    return min(once() for _ in range(15))
+
+def main(name, kilobytes, *paths):
+    side = {"ours": ours, "transformers": transformers}[name]
+    works = {Path(path).stem: side(Path(path).read_text(encoding="utf-8"), request(int(kilobytes))) for path in paths}
+    gc.freeze()  # as the service does
+    print(json.dumps({name: milliseconds(work) for name, work in works.items()}))
 
 
 if __name__ == "__main__":
-    side, template = (
-        {"ours": ours, "transformers": transformers}[sys.argv[1]],
-        Path(sys.argv[2]).read_text(encoding="utf-8"),
-    )
-    print(json.dumps([milliseconds(side(template, request(size))) for size in (400, 4000)]))
+    main(*sys.argv[1:])

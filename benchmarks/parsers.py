@@ -6,6 +6,7 @@ An adapter takes a format and the deltas, and gives `feed` and `finish`. Making 
 import functools
 import gc
 import json
+import statistics
 import sys
 import time
 from json.encoder import encode_basestring
@@ -127,7 +128,12 @@ def growth(format):
     def per_character(deltas):
         return cost(ours, format, deltas)[0] * len(deltas) / sum(map(len, deltas))
 
-    return {name: per_character(large[name]) / per_character(small[name]) for name in small}
+    def ratio(name):
+        """In turns, so that a slow spell of the machine does not pass for growth."""
+        rounds = [(per_character(large[name]), per_character(small[name])) for _ in range(5)]
+        return statistics.median(long / short for long, short in rounds)
+
+    return {name: ratio(name) for name in small}
 
 
 def _check_ours(format, deltas, arguments):

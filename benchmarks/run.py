@@ -36,23 +36,29 @@ def table(title: str, header: list, rows) -> None:
         )
 
 
-def measured(module: str, name: str, *arguments: object):
-    """What a benchmark module prints when run in `name`'s environment; None if there is none."""
-    python = sys.executable if name in ("ours", "floor") else peers.program(name)
-    if not python:
-        return None
-    done = subprocess.run([python, "-m", f"benchmarks.{module}", name, *arguments], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{name} failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+def measured(module: str, names: tuple[str, ...], *arguments: object) -> dict:
+    """What a benchmark module prints in each name's environment, if there is one.
+
+    The names take turns, and each figure is the least of the rounds, since a shared machine has slow spells.
+    """
+    pythons = {name: sys.executable if name in ("ours", "floor") else peers.program(name) for name in names}
+    best = {}
+    for name in [name for name in names if pythons[name]] * ROUNDS:
+        command = [pythons[name], "-m", f"benchmarks.{module}", name, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{name} failed:\n{done.stderr[-2000:]}")
+        found = json.loads(done.stdout.splitlines()[-1])
+        best[name] = _least(found, best.get(name, found))
+    return best
+
+
+def _least(one, other):
+    return {key: _least(one[key], other[key]) for key in one} if isinstance(one, dict) else one and min(one, other)
 
 
 def parser() -> None:
-    costs = {
-        name: found
-        for name in ("floor", "ours", "transformers", "vllm", "sglang")
-        if (found := measured("parsers", name))
-    }
+    costs = measured("parsers", ("floor", "ours", "transformers", "vllm", "sglang"))
     rows = [
         [
             format,
@@ -81,9 +87,15 @@ def growth() -> None:
     )
 
 
-def history() -> None:
-    rows = [[name, *found] for name in ("ours", "transformers") if (found := measured("history", name, TEMPLATE))]
+def history(templates: list[Path]) -> None:
+    sides = ("ours", "transformers")
+    small, large = (measured("history", sides, kilobytes, TEMPLATE) for kilobytes in (400, 4000))
+    rows = ([name, *small[name].values(), *large[name].values()] for name in small)
     table("A history with 40 tools: CPU ms", ["", "400 kB", "4 MB"], rows)
+    if templates:
+        costs = measured("history", sides, 400, *templates)
+        rows = ([path.stem, *(side[path.stem] or "–" for side in costs.values())] for path in templates)
+        table("400 kB with other templates: CPU ms", ["Template", *costs], rows)
 
 
 def service() -> None:
@@ -165,10 +177,11 @@ async def _scale(loads: dict[int, Load]) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (parser, growth, history, service)}
+    parts = {"parser": parser, "growth": growth, "history": lambda: history(options.templates), "service": service}
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--install-peers", action="store_true")
     arguments.add_argument("--only", choices=parts, action="append")
+    arguments.add_argument("--templates", type=Path, nargs="+", default=[], help="more chat templates, for the history")
     options = arguments.parse_args()
     if options.install_peers:
         peers.install()

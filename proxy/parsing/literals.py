@@ -51,7 +51,7 @@ _IN_JSON_STRING = Markers(
 )
 # Simple escapes pass on the fast path too: in source code a third of the deltas hold one.
 _IN_JSON_STRING.trigger = re.compile(
-    r'[^"\\\x00-\x1f]*(?:\\["\\/bfnrt][^"\\\x00-\x1f]*)*(["\x00-\x1f]|\\(?!["\\/bfnrt]))'
+    r'[^"\\\x00-\x1f]*+(?:\\["\\/bfnrt][^"\\\x00-\x1f]*+)*(["\x00-\x1f]|\\(?!["\\/bfnrt]))'
 ).match
 
 

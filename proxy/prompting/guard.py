@@ -20,10 +20,11 @@ JOINER = "\u2060"
 class Guard:
     def __init__(self, tokens: Iterable[str]) -> None:
         tokens = sorted(tokens)
-        self._token = re.compile(_guard_pattern(tokens) or "(?!)")
-        # The same over encoded JSON, so that one scan clears a whole history.
+        self._token = re.compile("|".join(_patterns(tokens)) or "(?!)")
+        # The same over encoded JSON, to clear a whole history at once. Kept apart, since `re` seeks a pattern
+        # with one first character ten times as fast as one with two.
         escaped = sorted(msgspec.json.encode(token)[1:-1].decode() for token in tokens)
-        self._encoded = re.compile((_guard_pattern(escaped) or "(?!)").encode())
+        self._encoded = [re.compile(pattern.encode()) for pattern in _patterns(escaped)]
         # Inside a call's arguments the model may write the joiner as a JSON escape.
         self.guarded = Markers(
             token=[
@@ -33,7 +34,8 @@ class Guard:
         )
 
     def needed(self, value: object) -> bool:
-        return self._encoded.search(msgspec.json.encode(value)) is not None
+        encoded = msgspec.json.encode(value)
+        return any(pattern.search(encoded) for pattern in self._encoded)
 
     def protect(self, value: Any) -> Any:
         """A copy of a JSON value with every token in its strings and keys broken."""
@@ -48,9 +50,9 @@ def restore(guarded: str) -> str:
     return guarded[0] + (guarded[2:] if guarded[1] == JOINER else guarded[1:].removeprefix("\\u2060"))
 
 
-def _guard_pattern(tokens: list[str]) -> str:
-    """Matches only a token's first character, so that tokens which overlap are all found."""
-    return "|".join(f"{re.escape(first)}(?=(?:{JOINER}){{0,64}}{_any_of(rests)})" for first, rests in _by_first(tokens))
+def _patterns(tokens: list[str]) -> list[str]:
+    """One for each first character. It matches only that, so that tokens which overlap are all found."""
+    return [f"{re.escape(first)}(?=(?:{JOINER}){{0,64}}{_any_of(rests)})" for first, rests in _by_first(tokens)]
 
 
 def _by_first(words: list[str]) -> list[tuple[str, list[str]]]:

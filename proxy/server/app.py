@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
@@ -52,7 +53,15 @@ def create_app(service: Service) -> FastAPI:
         }
         if not count_only:
             responses[200] = {"content": {"text/event-stream": {}}}
-        app.add_api_route(path, endpoint, methods=["POST"], name=summary, openapi_extra=body, responses=responses)
+        app.router.add_api_route(
+            path,
+            endpoint,
+            methods=["POST"],
+            name=summary,
+            openapi_extra=body,
+            responses=responses,
+            route_class_override=_PlainRoute,
+        )
 
     generating("/v1/chat/completions", "OpenAI chat completions", CHAT)
     generating("/v1/responses", "OpenAI responses", RESPONSES)
@@ -99,6 +108,12 @@ def create_app(service: Service) -> FastAPI:
         return error_response(dialect, RequestError(message, status=error.status_code), dict(error.headers or {}))
 
     return app
+
+
+class _PlainRoute(APIRoute):
+    def get_route_handler(self) -> Any:
+        """The endpoint needs only the request. Finding that out each time costs FastAPI 2.5% of a short one."""
+        return self.endpoint
 
 
 class _App(FastAPI):
