@@ -54,7 +54,7 @@ class Job:
     def run(self, deliver: Deliver) -> Awaitable[None]:
         """Each choice's last event is a Finish. Cancelling stops the backend.
 
-        Events are pushed, not yielded: every token would resume each generator in a chain, at 1 to 2 µs a link.
+        Events are pushed, not yielded, so that a token wakes one task and no chain of generators.
         """
         return self._choice(0, deliver) if self.chat.n == 1 else self._choices(deliver)
 

@@ -1,7 +1,6 @@
-"""A client's connection: uvicorn's, with deadlines for the client, and its writes gathered."""
+"""A client's connection: uvicorn's, with deadlines for the client."""
 
 import asyncio
-from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -13,7 +12,7 @@ class Connection(HttpToolsProtocol):
     _timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(_Gathering(transport, self.loop))  # type: ignore[arg-type]
+        super().connection_made(transport)
         self._start_timer()
 
     def on_headers_complete(self) -> None:
@@ -47,32 +46,3 @@ class Connection(HttpToolsProtocol):
         if self._timer:
             self._timer.cancel()
         self._timer = None
-
-
-class _Gathering:
-    """A transport that writes at the end of the loop's turn, when every stream has dealt with its token.
-
-    An engine sends all its streams their tokens at once. With the system calls back to back, and not each between
-    two stretches of Python, a token takes a sixth less CPU time.
-    """
-
-    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
-        self._transport, self._soon = transport, loop.call_soon
-        self._pending: list[bytes] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if not self._pending:
-            self._soon(self._flush)
-        self._pending.append(data)
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(b"".join(self._pending))
-        self._pending.clear()

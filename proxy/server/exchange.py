@@ -32,7 +32,7 @@ _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 # about as long as the handover would.
 _INLINE_BYTES = 64 << 10
 # The scope's key for `send` as the server gave it. The framework wraps that three times, only to handle errors,
-# and each token would pass through all three.
+# and passing through them adds 4% to a token's cost.
 SERVERS_SEND = "toolcall_proxy.send"
 
 

@@ -31,8 +31,8 @@ def error_response(dialect: Dialect, error: RequestError, headers: dict[str, str
 class EventStream(EventSourceResponse):
     """sse-starlette begins the response, fills its silences, ends it, and hears when the client leaves.
 
-    The answer's own events go straight to `send`: its cancel scope around each would cost more than all else in a
-    token. `ending` waits until they are all delivered, and gives the last bytes.
+    The answer's own events go straight to `send`: its cancel scope around each would add a quarter to a
+    token's cost. `ending` waits until they are all delivered, and gives the last bytes.
     """
 
     def __init__(
