@@ -17,6 +17,7 @@ from benchmarks.workloads import TOOLS
 # A parser that grows with the argument is stopped here, and its mean so far stands as a lower bound.
 CAP_SECONDS = 1.0
 REPEAT_SECONDS = 0.25
+BATCH = 250
 
 
 def floor(format, deltas):
@@ -100,25 +101,31 @@ def sglang(format, deltas):
 
 
 def cost(adapter, format, deltas):
-    """The least µs a delta over several runs, and whether the cap stopped it."""
-    batches, best, spent = [deltas[at : at + 250] for at in range(0, len(deltas), 250)], float("inf"), 0.0
-    for run in range(200):
+    """µs a delta, and whether the cap stopped it.
+
+    Each batch of deltas counts with its least time in several runs. The least of whole runs would favour short
+    texts, which fit between a shared machine's slow spells.
+    """
+    batches, spent = [deltas[at : at + BATCH] for at in range(0, len(deltas), BATCH)], 0.0
+    least = [float("inf")] * len(batches)
+    for run in range(1000):
         if not (made := adapter(format, deltas)):
             return None
-        (feed, finish), fed = made, 0
-        start = time.process_time()
-        for batch in batches:
+        (feed, finish), taken = made, 0.0
+        for index, batch in enumerate(batches):
+            if taken > CAP_SECONDS:
+                return taken / (index * BATCH) * 1e6, True
+            start = time.process_time()
             for delta in batch:
                 feed(delta)
-            fed += len(batch)
-            if fed < len(deltas) and time.process_time() - start > CAP_SECONDS:
-                return (time.process_time() - start) / fed * 1e6, True
-        finish()
-        seconds = time.process_time() - start
-        best, spent = min(best, seconds), spent + seconds
-        if run and spent > REPEAT_SECONDS:
+            if batch is batches[-1]:
+                finish()
+            seconds = time.process_time() - start
+            least[index], taken = min(least[index], seconds), taken + seconds
+        spent += taken
+        if spent > (REPEAT_SECONDS if run >= 7 else CAP_SECONDS):
             break
-    return best / len(deltas) * 1e6, False
+    return sum(least) / len(deltas) * 1e6, False
 
 
 def growth(format):

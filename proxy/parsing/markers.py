@@ -56,11 +56,11 @@ class Markers:
         self._kinds = {kind: [*map(_pattern, _longest_first(markers))] for kind, markers in kinds.items()}
 
     @cached_property
-    def match(self) -> Callable[[str, int], Hit | None]:
+    def match(self) -> Callable[[str, int, None, bool], Hit | None]:
         return regex.compile(self._source(END.source)).match
 
     @cached_property
-    def undecided(self) -> Callable[[str, int, None, None, bool], Hit | None]:
+    def undecided(self) -> Callable[[str, int, None, bool, bool], Hit | None]:
         """Matches partially, and only so, where more text could change what `match` finds."""
         return regex.compile(self._source(r"[\s\S]") + "(*FAIL)").match
 

@@ -14,6 +14,8 @@ T = TypeVar("T")
 Reader = Generator[None, None, T]
 Sink = Callable[[str], object]
 
+_CONCURRENT = False  # `regex` would give up the GIL for each match, which makes a short one a quarter slower
+
 
 class Scanner:
     def __init__(self) -> None:
@@ -25,6 +27,7 @@ class Scanner:
         self._tape: list[str] = []  # the text before _text, kept while a reader may go back
         self._recordings: list[int] = []
         self._passing: tuple[Finder, Sink] | None = None
+        self._peeked: tuple[Markers | None, str, int, Hit | None] = None, "", 0, None
         self._reader: Reader[object]
 
     def start(self, reader: Reader[object]) -> None:
@@ -56,9 +59,9 @@ class Scanner:
             hit = None
             while found := markers.trigger(text, stop):
                 stop = found.start(1)
-                if not self.ended and markers.undecided(text, stop, None, None, True):
+                if not self.ended and markers.undecided(text, stop, None, _CONCURRENT, True):
                     break
-                if hit := markers.match(text, stop):
+                if hit := markers.match(text, stop, None, _CONCURRENT):
                     break
                 stop += 1
             else:
@@ -78,12 +81,17 @@ class Scanner:
 
     def peek(self, markers: Markers) -> Reader[Hit | None]:
         """The marker that stands next, left unread."""
-        while self._at == len(self._text) or markers.undecided(self._text, self._at, None, None, True):
+        last, text, at, hit = self._peeked
+        if last is markers and at == self._at and text is self._text:  # one reader often asks what another just did
+            return hit
+        while self._at == len(self._text) or markers.undecided(self._text, self._at, None, _CONCURRENT, True):
             if self.ended:
                 self.ran_out = True
-                break
+                return markers.match(self._text, self._at, None, _CONCURRENT)
             yield
-        return markers.match(self._text, self._at)
+        hit = markers.match(self._text, self._at, None, _CONCURRENT)
+        self._peeked = markers, self._text, self._at, hit
+        return hit
 
     def accept(self, markers: Markers) -> Reader[Hit | None]:
         """The marker that stands next, read."""

@@ -88,6 +88,7 @@ class Form:
         self.close = Next(close=call.close)
         self.after_value = Next(argument=argument.open, close=call.close, group=group.close, next=next_call, end=[END])
 
+        self.padded = bool(format.argument and format.argument.padded)
         self.in_value = Markers(value=argument.close, argument=argument.open, close=call.close, group=group.close)
         self.after_early_close = Markers(value=argument.close, other=[*argument.open, *next_call])
         self.value_close = Next(value=argument.close)

@@ -26,11 +26,11 @@ def read_tagged(reading: Reading, form: Form, name: str) -> Reader[None]:
             out.repair("repeated_key")
         out.arguments(f"{', ' if used else ''}{encode_basestring(key)}: ")
         used.add(key)
-        value = Value(out.arguments, _stated_type(hit) or shape.member(key).expected, padded=argument.padded)
+        value = Value(out.arguments, _stated_type(hit) or shape.member(key).expected, padded=form.padded)
         if argument.cdata and (yield from scan.accept(_CDATA)):
             yield from _read_cdata(reading, form, value)
         elif (yield from _read_value(reading, form, value, shape, used)):
-            value.close(owns_newline=not argument.padded)
+            value.close(owns_newline=not form.padded)
         else:
             out.repair("missing_value_closer")
             value.close(owns_newline=False)
@@ -72,11 +72,9 @@ def _read_value(reading: Reading, form: Form, value: Value, shape: Shape, used: 
 
 
 def _closes_value(reading: Reading, form: Form, value: Value) -> Reader[bool]:
-    argument, repeated = reading.syntax.format.argument, False
+    repeated = False
     while not (yield from reading.scan.peek(form.after_value)):
-        if not (
-            argument and argument.padded and value.at_line_start and (yield from reading.scan.accept(form.value_close))
-        ):
+        if not (form.padded and value.at_line_start and (yield from reading.scan.accept(form.value_close))):
             return False
         repeated = True
     if repeated:

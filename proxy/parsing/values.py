@@ -35,7 +35,8 @@ class Expected(NamedTuple):
     quoted: bool = False  # the format says that the value is JSON, so a string comes in quotes
 
 
-STRING = Expected(frozenset({"string"}))
+_JUST = {type: Expected(frozenset({type})) for type in TYPES}
+STRING = _JUST["string"]
 ANY_JSON = Expected(frozenset(TYPES) - {"string"}, quoted=True)
 _UNDESCRIBED = frozenset({"string", "array", "object"})
 
@@ -62,6 +63,9 @@ class Shape:
 
     @property
     def expected(self) -> Expected:
+        only = self._plain[0] if len(self._plain) == 1 else {}
+        if only.get("type") in TYPES and only.keys().isdisjoint(("const", "enum", "nullable")):
+            return _JUST[only["type"]]  # the usual parameter
         types = frozenset().union(*(types_of(plain) or _UNDESCRIBED for plain in self._plain))
         words = (word for plain in self._plain for word in constants_of(plain) or () if isinstance(word, str))
         return Expected(types or _UNDESCRIBED, frozenset(words))

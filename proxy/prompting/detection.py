@@ -143,7 +143,7 @@ def _as_written(format: Format, sample: str) -> Format:
     for call in format.call:
         for opener in filter(str.strip, call.open):
             markers = Markers(open=[opener])
-            if any(markers.match(sample, at) for at in range(len(sample))):
+            if any(markers.match(sample, at, None, False) for at in range(len(sample))):
                 first = replace(call, open=(opener, *(other for other in call.open if other != opener)))
                 return replace(format, call=(first, *(other for other in format.call if other != call)))
     return format
