@@ -96,7 +96,12 @@ def write_json(value: object) -> str:
 
 
 def _write_argument(format: Format, key: str, value: object) -> str:
-    return argument_frame(format, key, type_name(value)).holding(write_value(format, value))
+    assert format.argument
+    frame, text = argument_frame(format, key, type_name(value)), write_value(format, value)
+    # Where wrapping in newlines is optional, a value's own first or last one would be read as that.
+    if format.argument.padded and not frame.before.endswith("\n") and text != text.strip("\n"):
+        text = f"\n{text}\n"
+    return frame.holding(text)
 
 
 def _frame(openers: Sequence[str], closers: Sequence[str], **holes: object) -> Frame:

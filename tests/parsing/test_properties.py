@@ -1,7 +1,7 @@
 import functools
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from proxy.answers import fold
@@ -74,6 +74,7 @@ def one_kind_of_item(value):
 
 @every_format
 @given(calls=st.lists(st.dictionaries(KEYS, VALUES, max_size=3), min_size=1, max_size=3))
+@example(calls=[{"a": "\n", "name": "\nx", "type": "x\n"}])
 def test_written_calls_parse_back(format, calls):
     if format.call[0].body == "elements":
         calls = [*map(one_kind_of_item, calls)]
