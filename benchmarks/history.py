@@ -77,7 +77,7 @@ def transformers(template, body):
 def milliseconds(work):
     """The least of several runs; None if the template does not take this history."""
     times = []
-    while len(times) < 3 or (len(times) < 15 and sum(times) < 0.5):
+    while len(times) < 3 or (len(times) < 30 and sum(times) < 1):
         start = time.process_time()
         try:
             work()

@@ -22,7 +22,7 @@ from benchmarks.plot import plot
 from examples.local import processes
 
 TEMPLATE = Path(__file__).with_name("template.jinja")
-ROUNDS = 3
+ROUNDS, SERVICE_ROUNDS = 3, 7
 
 
 def table(title: str, header: list, rows) -> None:
@@ -139,25 +139,16 @@ def service() -> None:
 async def _compare(loads: dict[str, Load], direct: Load) -> None:
     """The proxies take turns, so that a change in the machine's speed hits them alike."""
     idle, rounds = {name: load.megabytes() for name, load in loads.items()}, {name: [] for name in loads}
-    for _ in range(ROUNDS):
+    for _ in range(SERVICE_ROUNDS):
+        _, *base = await direct.paced(100, 150)
         for name, load in loads.items():
-            rounds[name].append((await load.request(), *await load.token()))
-    _, *base = await direct.paced(100, 150)
+            request, (token, memory) = await load.request(), await load.token()
+            _, median, p99 = await load.paced(100, 150)
+            rounds[name].append((token, request, median - base[0], p99 - base[1], memory))
     rows = []
-    for name, load in loads.items():
-        request, token, memory = zip(*rounds[name], strict=True)
-        _, median, p99 = await load.paced(100, 150)
-        rows.append(
-            [
-                name,
-                statistics.median(token),
-                statistics.median(request),
-                median - base[0],
-                p99 - base[1],
-                idle[name],
-                max(memory),
-            ]
-        )
+    for name, figures in rounds.items():
+        *costs, memory = zip(*figures, strict=True)
+        rows.append([name, *map(statistics.median, costs), idle[name], max(memory)])  # later rounds reuse memory
     table(
         "The service",
         ["", "CPU µs a token", "CPU µs a request", "Added ms, median", "Added ms, p99", "Idle MB", "kB a stream"],
@@ -168,7 +159,7 @@ async def _compare(loads: dict[str, Load], direct: Load) -> None:
 async def _scale(loads: dict[int, Load]) -> None:
     rows = [
         [workers, streams, *await load.paced(streams, 400)]
-        for streams in (300, 1000)
+        for streams in (200, 400, 1000)
         for workers, load in loads.items()
     ]
     table(
