@@ -1,10 +1,11 @@
 """CPU time for a long agent history, in the measured side's environment.
 
-python -m benchmarks.history NAME KILOBYTES TEMPLATE...
+python -m benchmarks.history NAME KILOBYTES[,KILOBYTES] TEMPLATE...
 """
 
 import gc
 import json
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -75,23 +76,25 @@ def transformers(template, body):
 
 
 def milliseconds(work):
-    """The least of several runs; None if the template does not take this history."""
-    times = []
-    while len(times) < 3 or (len(times) < 30 and sum(times) < 1):
-        start = time.process_time()
-        try:
-            work()
-        except TypeError:  # some templates want arguments as text, which transformers does not see to
-            return None
-        times.append(time.process_time() - start)
-    return min(times) * 1000
+    start = time.process_time()
+    try:
+        work()
+    except TypeError:  # some templates want arguments as text, which transformers does not see to
+        return 0
+    return (time.process_time() - start) * 1000
 
 
-def main(name, kilobytes, *paths):
+def main(name, sizes, *paths):
+    """Prints the median for each template and size. They take turns, so that a slow spell hits them alike."""
     side = {"ours": ours, "transformers": transformers}[name]
-    works = {Path(path).stem: side(Path(path).read_text(encoding="utf-8"), request(int(kilobytes))) for path in paths}
+    works = {
+        f"{Path(path).stem} {size}": side(Path(path).read_text(encoding="utf-8"), request(int(size)))
+        for path in paths
+        for size in sizes.split(",")
+    }
     gc.freeze()  # as the service does
-    print(json.dumps({name: milliseconds(work) for name, work in works.items()}))
+    rounds = [[*map(milliseconds, works.values())] for _ in range(11)]
+    print(json.dumps(dict(zip(works, map(statistics.median, zip(*rounds, strict=True)), strict=True))))
 
 
 if __name__ == "__main__":

@@ -89,12 +89,11 @@ def growth() -> None:
 
 def history(templates: list[Path]) -> None:
     sides = ("ours", "transformers")
-    small, large = (measured("history", sides, kilobytes, TEMPLATE) for kilobytes in (400, 4000))
-    rows = ([name, *small[name].values(), *large[name].values()] for name in small)
+    rows = ([name, *costs.values()] for name, costs in measured("history", sides, "400,4000", TEMPLATE).items())
     table("A history with 40 tools: CPU ms", ["", "400 kB", "4 MB"], rows)
     if templates:
         costs = measured("history", sides, 400, *templates)
-        rows = ([path.stem, *(side[path.stem] or "–" for side in costs.values())] for path in templates)
+        rows = ([path.stem, *(side[f"{path.stem} 400"] or "–" for side in costs.values())] for path in templates)
         table("400 kB with other templates: CPU ms", ["Template", *costs], rows)
 
 
@@ -167,6 +166,11 @@ async def _scale(loads: dict[int, Load]) -> None:
     )
 
 
+def _stolen_seconds() -> float:
+    """How long a virtual machine's cores had work and were not run. That shows as lag."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 if __name__ == "__main__":
     parts = {"parser": parser, "growth": growth, "history": lambda: history(options.templates), "service": service}
     arguments = argparse.ArgumentParser(description=__doc__)
@@ -182,4 +186,7 @@ if __name__ == "__main__":
         f"{processor[1] if processor else platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
     )
     for name in options.only or parts:
+        began, stolen = time.monotonic(), _stolen_seconds()
         parts[name]()
+        share = (_stolen_seconds() - stolen) / (time.monotonic() - began) / os.cpu_count()
+        print(f"\nThe host took {share:.1%} of the cores' time away.")
