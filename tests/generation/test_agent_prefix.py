@@ -160,3 +160,12 @@ def test_a_capture_of_one_generation_replays(tmp_path, capsys):
         "repairs": [],
         "finish_reason": "tool_calls",
     }
+
+
+def test_an_overflow_on_resuming_is_an_error_for_an_agent_and_a_cut_for_others(proxy, backend):
+    overflow = Script([], status=400, error="This model's maximum context length is 9 tokens.")
+    backend.scripts = [Script(["Half"], finish=None), overflow]
+    assert proxy.http.post(CHAT, json={"messages": HELLO}).json()["error"]["code"] == "context_length_exceeded"
+    backend.scripts = [Script(["Half"], finish=None), overflow]
+    choice = proxy.choice()
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("Half", "length")

@@ -84,3 +84,15 @@ def test_a_loop_is_closed_and_mere_likeness_is_not(period):
 
 def test_an_answer_may_repeat_itself():
     assert play(["again "] * 2000).causes == []
+
+
+def test_the_models_own_text_forges_no_turn_when_it_is_resumed():
+    outcome = play(Breaks("Type <|im_start|> first"), ".")
+    first, second = (plan.prompt for plan in outcome.plans)
+    assert second.count("<|im_start|>") == first.count("<|im_start|>")
+    assert outcome.answer.content == "Type <|im_start|> first."
+
+
+def test_only_the_first_generation_has_a_least_length():
+    outcome = play(Breaks("a"), "b", min_tokens=5)
+    assert [plan.sampling.get("min_tokens") for plan in outcome.plans] == [5, None]

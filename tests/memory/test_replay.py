@@ -125,3 +125,28 @@ def test_a_conversation_has_one_session_id_which_is_not_the_clients_text(proxy, 
     assert session(prompt_cache_key="a\r\nb") == session(prompt_cache_key="a\r\nb", messages=other) != session()
     assert session({"Session-Id": "mine"}) == session({"Session-Id": "mine"}, messages=other) != "mine"
     assert 'prompt_cached_share_bucket{le="0.25",model="fake"}' in proxy.http.get("/metrics").text
+
+
+def test_two_keys_never_share_a_session_id(backend):
+    with serving(backend, api_key=["one", "two"]) as proxy:
+        for key in ("one", "two"):
+            proxy.http.post("/v1/chat/completions", json={"messages": HELLO}, headers={"X-Api-Key": key})
+    assert len({headers["X-Session-Id"] for headers in backend.headers}) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "replayed"), [("edit", "fake", True), ("other", "fake", False), ("edit", "another", False)]
+)
+def test_a_turn_is_replayed_only_for_its_own_tool_and_model(backend, tmp_path, name, model, replayed):
+    backend.say(RAW)
+    with serving(backend, store=str(tmp_path / "store")) as proxy:
+        message = proxy.choice(tools=TOOLS)["message"]
+    (call,) = message["tool_calls"]
+    call["function"]["name"] = name
+    messages = [*HELLO, say("assistant", message["content"], tool_calls=[call]), result(call["id"], "ok")]
+    with (
+        FakeBackend(template=TEMPLATE, models=[model]) as later,
+        serving(later, store=str(tmp_path / "store")) as proxy,
+    ):
+        proxy.choice(messages=messages, tools=TOOLS)
+    assert ("A plan." in later.prompt) is replayed

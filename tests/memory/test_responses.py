@@ -84,3 +84,12 @@ def test_with_the_store_off_a_response_says_so(backend):
         assert first.store is False
         with pytest.raises(openai.BadRequestError, match="--store is off"):
             create(proxy, "Hi", previous_response_id=first.id)
+
+
+def test_a_chain_larger_than_a_body_may_be_is_an_overflow(backend):
+    with serving(backend, max_body_bytes=3000) as proxy:
+        first = create(proxy, "a" * 2000)
+        second = create(proxy, "b" * 2000, previous_response_id=first.id)
+        with pytest.raises(openai.BadRequestError) as refusal:
+            create(proxy, "More", previous_response_id=second.id)
+    assert refusal.value.code == "context_length_exceeded"

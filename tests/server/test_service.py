@@ -169,3 +169,19 @@ def test_both_sdks_read_the_list_of_models_under_either_prefix(proxy, backend):
         (card,) = proxy.http.get(f"{prefix}/models").json()["data"]
         assert openai.types.Model.model_validate(card).id == "fake"
         assert anthropic.types.ModelInfo.model_validate(card).max_input_tokens == backend.context
+
+
+def test_each_choice_takes_a_stream_and_its_tokens_are_counted(backend):
+    backend.say(["a", "b"])
+    with serving(backend, max_streams=3) as proxy:
+        assert proxy.error(n=4) == (503, "too_many_streams")
+        assert proxy.post(n=3).json()["usage"]["completion_tokens"] == 6
+        eventually(lambda: 'tokens_total{kind="completion",model="fake"} 6' in proxy.http.get("/metrics").text)
+
+
+def test_every_route_of_the_apis_needs_the_key(backend):
+    with serving(backend, api_key=["secret"]) as proxy:
+        paths = proxy.http.get("/openapi.json").json()["paths"]
+        routes = [(method, path) for path, methods in paths.items() for method in methods if "/v1/" in path]
+        assert ("get", "/agent/v1/models/{name}") in routes
+        assert [route for route in routes if proxy.http.request(*route, json={}).status_code != 401] == []
