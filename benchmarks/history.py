@@ -56,11 +56,11 @@ def ours(template, body):
     from proxy.dialects.chat.reader import CHAT
     from proxy.formats.catalogue import Catalogue
     from proxy.prompting.planning import make_plan
-    from proxy.prompting.profile import Profile
-    from proxy.prompting.sources import Source
-    from proxy.prompting.template import JinjaTemplate
+    from proxy.templates.profile import Profile
+    from proxy.templates.sources import TemplateSource
+    from proxy.templates.template import JinjaTemplate
 
-    profile = Profile(JinjaTemplate(Source("benchmark", template, tokens=TOKENS)), Catalogue(), "auto", "auto")
+    profile = Profile(JinjaTemplate(TemplateSource("benchmark", template, tokens=TOKENS)), Catalogue(), "auto", "auto")
     system, question, *turns = body["messages"]
     histories = ([system, question | {"content": f"{round}"}, *turns] for round in range(ROUNDS))
     requests = iter([json.dumps(body | {"messages": messages}).encode() for messages in histories])

@@ -1,10 +1,10 @@
 """The settings. Each is a flag, a variable and a key of the config file, and its description is the flag's help."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from proxy.core.chat import Budget, Delivery, Sampling
+from proxy.core.chat import Budget, Delivery, InterventionName, Sampling
 from proxy.core.wire import MAX_NESTING
 
 Key = Annotated[str, Meta(min_length=1)]
@@ -40,6 +40,10 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     backend_wait: Annotated[
         Seconds | None, _about("seconds to wait for a backend that is down or loading (default: 0; 120 under /agent)")
     ] = None
+    interventions: Annotated[
+        tuple[Literal["mend", "resume", "budget", "loop", "nudge", "none"], ...],
+        _about("an intervention that may run, or none (default: all)"),
+    ] = get_args(InterventionName)
     thinking_budget: Annotated[Budget | None, _about("tokens of reasoning, where the request names no budget")] = None
     thinking: Annotated[Thinking, _about("fix thinking on or off, whatever a client sends")] = "auto"
     vision: Annotated[Literal["auto", "on", "off"], _about("whether the model reads images")] = "auto"
@@ -62,6 +66,7 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
     port: Annotated[int, _about("the port to listen on", ge=1, le=65535)] = 8090
     workers: Annotated[int, _about("processes; each uses up to one core", ge=1)] = 1
     api_key: Annotated[tuple[Key, ...], _about("a key that clients must send")] = ()
+    allow_anonymous: Annotated[bool, _about("serve without a key beyond loopback, under any host name")] = False
     allowed_origins: Annotated[tuple[Key, ...], _about("an origin whose pages may call the proxy")] = ()
     format_file: Annotated[tuple[str, ...], _about("a format file of your own, or a folder of them")] = ()
     keep_alive_interval: Annotated[float, _about("seconds of silence before an empty chunk", gt=0)] = 10

@@ -8,16 +8,16 @@ from typing import Any, ClassVar
 from msgspec import Struct
 
 from proxy.backends.encoding import with_prompt_encoded
-from proxy.backends.http import OVERFLOW, Http
+from proxy.backends.http import Http
 from proxy.backends.splicing import Splicer
 from proxy.backends.stream import Stream
 from proxy.core.delta import Delta
-from proxy.core.errors import Outage, RequestError
+from proxy.core.errors import OVERFLOW, Outage, RequestError
 from proxy.core.plan import Image, Plan, Support
 from proxy.core.wire import Json
-from proxy.prompting.guard import JOINER
 from proxy.prompting.images import TYPES
-from proxy.prompting.sources import Source
+from proxy.templates.guard import JOINER
+from proxy.templates.sources import TemplateSource
 
 # Values that ask for nothing, and so are no reason to refuse a request.
 _NEUTRAL = {"repetition_penalty": 1, "top_k": -1}
@@ -44,7 +44,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     context: int | None = None
     hub_id: str = ""
     revision: str | None = None
-    source: Source | None = None  # its own account of its template and tokens
+    source: TemplateSource | None = None  # its own account of its template and tokens
     adds_bos: bool | None = None
     drops_special_tokens: bool = False
     counts_first: bool = False  # it refuses a limit that does not fit beside the prompt
@@ -82,7 +82,9 @@ class Backend:
     http: Http
     card: Card
     facts: Facts
-    template: Source = field(default_factory=lambda: Source(""))  # the one in use, so that a prompt gets one BOS
+    template: TemplateSource = field(
+        default_factory=lambda: TemplateSource("")
+    )  # the one in use, so that a prompt gets one BOS
     _lessons: _Lessons = field(default_factory=_Lessons)
 
     @classmethod

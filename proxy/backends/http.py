@@ -17,9 +17,8 @@ import msgspec
 
 from proxy.backends.health import Health
 from proxy.backends.transport import make_transport, tls_context
-from proxy.core.errors import Outage, RequestError, StreamBroken
+from proxy.core.errors import OVERFLOW, Outage, RequestError, StreamBroken
 
-OVERFLOW = "context_length_exceeded"
 # What the transport may raise. It maps most of aiohttp's errors to httpx's, but not those about garbled HTTP.
 TRANSPORT_ERRORS = (httpx.HTTPError, httpx.InvalidURL, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 

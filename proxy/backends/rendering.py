@@ -5,8 +5,8 @@ import asyncio
 from proxy.backends.base import Backend
 from proxy.core.errors import RequestError
 from proxy.core.wire import Json
-from proxy.prompting.sources import Source
-from proxy.prompting.template import Refusal
+from proxy.templates.sources import TemplateSource
+from proxy.templates.template import Refusal
 
 
 class BackendTemplate:
@@ -15,7 +15,7 @@ class BackendTemplate:
     remote = True
 
     def __init__(self, backend: Backend) -> None:
-        self.source = Source("rendered by the backend").completed_by(backend.facts.source)
+        self.source = TemplateSource("rendered by the backend").completed_by(backend.facts.source)
         self._backend = backend
         self._loop = asyncio.get_running_loop()
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from proxy.core.plan import Plan
 from proxy.core.wire import Json
-from proxy.prompting.guard import new_mark
+from proxy.templates.guard import new_mark
 
 _CHUNK = 1 << 18
 

@@ -12,9 +12,9 @@ from proxy.core.chat import Chat, Message, Tool
 from proxy.core.errors import RequestError, SetupError
 from proxy.formats.catalogue import Catalogue
 from proxy.generation.job import Job
-from proxy.generation.tally import Tally
-from proxy.server.lanes import Lanes
-from proxy.server.models import Model
+from proxy.generation.stats import RequestStats
+from proxy.models.render_pool import RenderPool
+from proxy.models.served import ServedModel
 from proxy.settings import ModelSettings, Settings
 
 _TOOL = Tool(
@@ -53,7 +53,7 @@ async def _check_all(settings: Settings, *, live: bool) -> list[Step]:
 async def _check(settings: ModelSettings, server: Settings, catalogue: Catalogue) -> AsyncIterator[Step]:
     step, model = "settings", None
     try:
-        model = Model(settings, server, catalogue, Lanes())
+        model = ServedModel(settings, server, catalogue, RenderPool())
         step = "backend"
         backend = await model.loader.wake(model.http)
         context = f", context {backend.facts.context} tokens" if backend.facts.context else ""
@@ -81,19 +81,19 @@ async def _check(settings: ModelSettings, server: Settings, catalogue: Catalogue
             await model.http.close()
 
 
-async def _call(model: Model, server: Settings) -> Step:
+async def _call(model: ServedModel, server: Settings) -> Step:
     question = [Message("user", "What is the weather in Paris?")]
     chat = model.with_defaults(
         Chat(messages=question, tools=[_TOOL], sampling={"temperature": 0, "max_tokens": _MAX_TOKENS})
     )
-    tally = Tally("check")
-    job = Job(model, chat, tally, wait=0, max_held=server.max_call_characters, large=False)
+    stats = RequestStats("check")
+    job = Job(model, chat, stats, wait=0, max_held=server.max_call_characters, large=False)
     await job.prepare()
     answer = fold((await job.collect())[0])
     if answer.calls:
-        repairs = f" (repairs: {', '.join(tally.repairs)})" if tally.repairs else ""
+        repairs = f" (repairs: {', '.join(stats.repairs)})" if stats.repairs else ""
         return Step("call", "ok", f"{answer.calls[0].name} {answer.calls[0].arguments}{repairs}")
-    raw = tally.turns[0].last_try
+    raw = stats.turns[0].last_try
     if answer.finish.reason == "length":
         mend = "It ran into the length limit; try with thinking turned off in --chat-template-kwargs."
     elif _TOOL.name in raw:

@@ -14,14 +14,14 @@ from proxy.core.errors import SetupError, suggest
 _TIMEOUT_SECONDS = 10
 
 
-class Card(Struct):
+class ServedCard(Struct):
     id: str
     input_modalities: list[str]
     context_window: int | None = None
 
 
-class Listing(Struct):
-    data: list[Card]
+class ServedList(Struct):
+    data: list[ServedCard]
 
 
 def run(flags: Namespace) -> int:
@@ -46,7 +46,7 @@ def run(flags: Namespace) -> int:
     return 0
 
 
-def _cards(address: str, key: str | None) -> list[Card]:
+def _cards(address: str, key: str | None) -> list[ServedCard]:
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
         with httpx.Client(base_url=address, headers=headers, timeout=_TIMEOUT_SECONDS) as client:
@@ -58,12 +58,12 @@ def _cards(address: str, key: str | None) -> list[Card]:
     if readiness.status_code == 503:  # until then it knows neither the model's name nor its context
         raise SetupError(f"the proxy at {address} is not ready yet; {address}/ready tells why")
     try:
-        return msgspec.json.decode(listing.content, type=Listing).data
+        return msgspec.json.decode(listing.content, type=ServedList).data
     except ValueError as error:
         raise SetupError(f"{address} does not answer as toolcall-proxy does; correct --url") from error
 
 
-def _choose(cards: list[Card], name: str | None) -> Card:
+def _choose(cards: list[ServedCard], name: str | None) -> ServedCard:
     chosen = [card for card in cards if name in (None, card.id)]
     if len(chosen) != 1:
         problem = f"serves no model {name!r}" if name else f"serves {len(cards)} models"

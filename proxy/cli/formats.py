@@ -6,9 +6,9 @@ from proxy.cli import config
 from proxy.cli.terminal import print_json, print_row
 from proxy.formats.catalogue import Catalogue
 from proxy.formats.printing import format_file
-from proxy.prompting import sources
-from proxy.prompting.detection import derived_format
-from proxy.prompting.template import JinjaTemplate
+from proxy.templates import sources
+from proxy.templates.detection import derived_format
+from proxy.templates.template import JinjaTemplate
 
 
 def run(flags: Namespace) -> int:

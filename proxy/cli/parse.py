@@ -18,8 +18,8 @@ from proxy.formats.catalogue import Catalogue
 from proxy.formats.schema import Format
 from proxy.generation import captures
 from proxy.generation.captures import Capture, Later
+from proxy.models.loading import Loader
 from proxy.parsing.parser import Parser
-from proxy.server.loading import Loader
 from proxy.settings import Settings
 
 

@@ -15,13 +15,13 @@ from proxy.core.wire import read_body
 from proxy.dialects.chat.reader import CHAT
 from proxy.dialects.messages.reader import MESSAGES
 from proxy.dialects.responses.reader import RESPONSES
-from proxy.generation.model import fix_thinking
+from proxy.models.ready import fix_thinking
+from proxy.models.served import ServedModel, ServedModels
 from proxy.prompting.planning import make_plan
-from proxy.server.models import Model, Models
 
 
 def run(flags: Namespace) -> int:
-    models = Models(config.load(vars(flags), needs_backend=False))
+    models = ServedModels(config.load(vars(flags), needs_backend=False))
     dialect = next(one for one in (CHAT, RESPONSES, MESSAGES) if one.name == flags.api)
     chat, _ = dialect.read(read_body(read_text(Path(flags.file)).encode()))
     model = models.find(chat.model)
@@ -41,7 +41,7 @@ def run(flags: Namespace) -> int:
     return 0
 
 
-async def _plan(model: Model, chat: Chat) -> tuple[Plan, str]:
+async def _plan(model: ServedModel, chat: Chat) -> tuple[Plan, str]:
     if not model.settings.backend_url:
         if not (profile := model.loader.own_profile):
             raise SetupError("there is no template to render; give --chat-template or --backend-url")
@@ -51,6 +51,6 @@ async def _plan(model: Model, chat: Chat) -> tuple[Plan, str]:
         backend = await model.loader.wake(model.http)
         loaded = await model.loader.load(backend, await model.loader.template(backend))
         loaded.adapt(chat)
-        return await asyncio.to_thread(loaded.plan, chat), loaded.profile.format.name
+        return (await asyncio.to_thread(loaded.render, chat)).plan, loaded.profile.format.name
     finally:
         await model.http.close()

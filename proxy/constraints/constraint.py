@@ -5,7 +5,7 @@ import re
 
 import msgspec
 
-from proxy.constraints.gbnf import TooLarge, Unsatisfiable
+from proxy.constraints.gbnf import GrammarTooLarge, Unsatisfiable
 from proxy.constraints.grammar import Demand, call_lead, turn_grammar
 from proxy.core.chat import Chat, Tool
 from proxy.core.errors import RequestError
@@ -61,7 +61,7 @@ def _grammar(format: Format, start: Start, thinks: bool, demand: bytes) -> tuple
         return turn_grammar(format, start, thinks, msgspec.json.decode(demand, type=Demand)), ""
     except Unsatisfiable:
         return "", "no value can satisfy the schema"
-    except (TooLarge, TooComplex, RecursionError):
+    except (GrammarTooLarge, TooComplex, RecursionError):
         return "", _TOO_LARGE
 
 

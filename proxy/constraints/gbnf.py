@@ -25,7 +25,7 @@ class Unsatisfiable(Exception):
     pass
 
 
-class TooLarge(Exception):
+class GrammarTooLarge(Exception):
     pass
 
 
@@ -152,7 +152,7 @@ class Rules:
         checkpoint()
         self._size += size
         if self._size > MAX_SIZE:
-            raise TooLarge
+            raise GrammarTooLarge
 
 
 def _sequence(symbols: Alternative) -> str:

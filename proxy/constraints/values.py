@@ -15,10 +15,10 @@ from proxy.core.schemas import (
     type_name,
     types_of,
 )
-from proxy.formats.schema import Call, Format, lead
+from proxy.formats.schema import CallSyntax, Format, lead
 from proxy.formats.writing import argument_frame, write_json, write_value
 
-PLAIN_JSON = Format(call=(Call(open=("",)),))
+PLAIN_JSON = Format(call=(CallSyntax(open=("",)),))
 
 _HEX = "[0-9a-fA-F]"
 _UNICODE = rf'"\\u" ([0-9a-cA-Ce-fE-F] {_HEX} | [dD] [0-7]) {_HEX} {_HEX}'

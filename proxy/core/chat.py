@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from proxy.core.errors import RequestError
+from proxy.core.errors import OVERFLOW, RequestError
 from proxy.core.plan import Start
 from proxy.core.schemas import Schema
 
 Delivery = Literal["incremental", "atomic", "verified"]
+InterventionName = Literal["mend", "resume", "budget", "loop", "nudge"]
 Role = Literal["system", "user", "assistant", "tool"]
 AttachmentKind = Literal["image", "file", "audio", "video"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -98,7 +99,7 @@ class Attachment(Struct, frozen=True):
     offset: int = 0  # where it stands in the message's content
 
 
-class Written(Struct, frozen=True):
+class RawTurn(Struct, frozen=True):
     """A turn that made calls, as the model wrote it."""
 
     raw: str
@@ -116,7 +117,7 @@ class Message(Struct, gc=False):
     name: str = ""
     attachments: tuple[Attachment, ...] = ()  # in the order of their offsets
     loads: tuple[Tool, ...] = ()  # the tools that a search found here, or that the client added
-    written: Written | None = None  # what the proxy remembers under its calls' ids
+    written: RawTurn | None = None  # what the proxy remembers under its calls' ids
     forgotten: bool = False  # the client asked for its reasoning to be left out
 
 
@@ -154,7 +155,8 @@ class Chat(Struct, kw_only=True):
     stream: bool = False
     wants_usage: bool = True
     delivery: Delivery | None = None
-    unattended: bool = False  # it came under /agent
+    interventions: frozenset[InterventionName] | None = None  # those that may run; None is all
+    agent_mode: bool = False  # it came under /agent
     overflow_in_stream: bool = False  # the client recovers from an overflow only if a stream reports it
 
     def __post_init__(self) -> None:
@@ -176,8 +178,8 @@ class Chat(Struct, kw_only=True):
 
     def streams(self, error: BaseException | None) -> bool:
         """Whether an error that comes before the first event gives up its status, and is sent as an event."""
-        overflow = isinstance(error, RequestError) and error.code == "context_length_exceeded"
-        return overflow and self.unattended and self.overflow_in_stream
+        overflow = isinstance(error, RequestError) and error.code == OVERFLOW
+        return overflow and self.agent_mode and self.overflow_in_stream
 
     @property
     def offered_tools(self) -> list[Tool]:

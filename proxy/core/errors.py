@@ -5,6 +5,8 @@ from difflib import get_close_matches
 
 from msgspec import ValidationError
 
+OVERFLOW = "context_length_exceeded"  # the error code on which agents shorten their history
+
 
 class RequestError(Exception):
     """A request failed. Each dialect writes this in its own error shape."""
@@ -36,6 +38,18 @@ class StreamBroken(RequestError):
 
 class SetupError(Exception):
     """A setting, template or format file is wrong. The message names the cause and the mend."""
+
+
+def half_call_error(*, cut: bool, after_a_call: bool) -> RequestError:
+    """Ends a stream that has sent a part of a call, since many clients would run that part.
+
+    Clients retry a 502. That cannot help a cut call, and would run an earlier call twice, so those get a 400.
+    """
+    if cut:
+        message = "The tool call was cut off at the output limit and was not run. Raise max_tokens or ask for less."
+        return RequestError(message, code="tool_call_cut")
+    message = "The model's tool call was malformed and was not run."
+    return RequestError(message, status=400 if after_a_call else 502, code="malformed_tool_call")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

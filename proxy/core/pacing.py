@@ -20,7 +20,7 @@ class Overrun(BaseException):
     """No Exception, so that it passes code which takes any of those for a template's refusal."""
 
 
-class Allowance:
+class CpuBudget:
     def __init__(self, cpu_seconds: float) -> None:
         self._cpu_seconds, self._began, self.next_look = cpu_seconds, 0.0, 0.0
 
@@ -45,10 +45,10 @@ class Allowance:
         self.next_look = time.monotonic() + _LOOK_SECONDS
 
 
-_current: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
+_current: ContextVar[CpuBudget | None] = ContextVar("allowance", default=None)
 
 
 def checkpoint() -> None:
-    allowance = _current.get()
-    if allowance and time.monotonic() > allowance.next_look:
-        allowance.look()
+    budget = _current.get()
+    if budget and time.monotonic() > budget.next_look:
+        budget.look()

@@ -33,7 +33,7 @@ class TooDeep(ValueError):
     pass
 
 
-class TooLarge(ValueError):
+class JsonTooLarge(ValueError):
     pass
 
 
@@ -67,14 +67,14 @@ def _check_size(data: bytes | bytearray) -> None:
         or escapes > MAX_BACKSLASHES
         or brackets + len(_ESCAPED_BRACKET.findall(data)) > MAX_BRACKETS
     ):
-        raise TooLarge(
+        raise JsonTooLarge(
             f"over {MAX_BRACKETS:,} opening brackets, {MAX_COMMAS:,} commas or {MAX_BACKSLASHES:,} backslashes"
         )
     parts = bytes(data).replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * MAX_VALUES)
     if len(parts) > 4 * MAX_VALUES or sum(map(b"".join(parts[::2]).count, (b",", b"[", b"{"))) > MAX_VALUES:
-        raise TooLarge(f"more than {MAX_VALUES:,} values")
+        raise JsonTooLarge(f"more than {MAX_VALUES:,} values")
     if sum(len(text) for text in parts[1::2] if not text.isascii() or b"\\u" in text) > MAX_WIDE_BYTES:
-        raise TooLarge(f"more than {MAX_WIDE_BYTES:,} bytes in strings that are not ASCII")
+        raise JsonTooLarge(f"more than {MAX_WIDE_BYTES:,} bytes in strings that are not ASCII")
 
 
 def _signs(data: bytes | bytearray) -> bytes:
@@ -93,7 +93,7 @@ def read_body(body: bytes | bytearray, max_nesting: int = MAX_NESTING) -> Any:
             return decode_json(_ESCAPE.sub(lambda hit: b"\\ufffd" if hit[1] else hit[0], body), max_nesting)
     except TooDeep:
         raise RequestError(f"body: nested more than {max_nesting} levels deep", code="too_deep") from None
-    except TooLarge as error:
+    except JsonTooLarge as error:
         raise RequestError(f"body: {error}", status=413, code="request_too_large") from None
     except ValueError as error:
         raise RequestError(f"body: not valid JSON in UTF-8 ({error})", code="invalid_json") from error

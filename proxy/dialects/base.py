@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from proxy.core.chat import Chat, Message
-from proxy.core.errors import RequestError, problem_and_place
+from proxy.core.errors import OVERFLOW, RequestError, problem_and_place
 from proxy.core.events import Event
 from proxy.core.wire import Json
 from proxy.settings import ModelSettings
@@ -104,7 +104,7 @@ def named_event(data: Json) -> bytes:
 
 def wording(error: RequestError) -> str:
     """Agents decide by an error's words whether to try again or to shorten their history. A stream has no status."""
-    if error.code == "context_length_exceeded":
+    if error.code == OVERFLOW:
         return f"prompt is too long: it exceeds the context window (context_length_exceeded). {error.message}"
     if error.status == 429:
         return f"{error.message} (429 rate limit; try again)"

@@ -7,7 +7,7 @@ their context. The proxy keeps no count, so the history alone must keep that fro
 import itertools
 
 from proxy.core.chat import Chat
-from proxy.core.errors import RequestError
+from proxy.core.errors import OVERFLOW, RequestError
 from proxy.core.events import Finish
 
 INTERRUPTED = "interrupted"
@@ -20,7 +20,7 @@ MAX_CUTS = 2  # in a row
 def should_compact(chat: Chat, error: RequestError) -> bool:
     """With nothing of the assistant's in the history, there is nothing left to compact."""
     compactable = any(message.role == "assistant" for message in chat.messages)
-    return _at_work(chat) and error.code == "context_length_exceeded" and compactable
+    return _at_work(chat) and error.code == OVERFLOW and compactable
 
 
 def should_go_on(chat: Chat, finish: Finish) -> bool:
@@ -33,4 +33,4 @@ def should_go_on(chat: Chat, finish: Finish) -> bool:
 
 def _at_work(chat: Chat) -> bool:
     """A request for a summary has no tools. It needs the plain error, on which Codex drops its oldest items."""
-    return chat.unattended and bool(chat.tools)
+    return chat.agent_mode and bool(chat.tools)

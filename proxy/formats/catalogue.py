@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from proxy.core.errors import SetupError, suggest
 from proxy.core.files import check_version, convert, read_text
-from proxy.formats.schema import HOLE, Call, Format, Pair, fill, lead
+from proxy.formats.schema import HOLE, CallSyntax, Format, Pair, fill, lead
 
 _BUILTIN = Path(__file__).with_name("builtin")
 _NOT_INHERITED = ("names", "reasoning_names", "models", "checked", "examples")
@@ -139,7 +139,7 @@ def mistakes(format: Format) -> Iterator[str]:
         yield from (f"call[{index}].{mistake}" for mistake in _call_mistakes(call, format))
 
 
-def _call_mistakes(call: Call, format: Format) -> Iterator[str]:
+def _call_mistakes(call: CallSyntax, format: Format) -> Iterator[str]:
     if call.body in ("tagged", "elements") and not format.argument:
         yield f"body: {call.body!r} needs an [argument] table"
     if call.body == "bare_keys" and not (format.strings and lead(format.strings.quote)):

@@ -26,7 +26,7 @@ class Pair(Table, frozen=True):
 ABSENT = Pair(open=())
 
 
-class Call(Pair, frozen=True):
+class CallSyntax(Pair, frozen=True):
     body: Literal["json", "tagged", "elements", "python", "bare_keys"] = "json"
     object: str = ""
     list: str = ""
@@ -71,7 +71,7 @@ class Format(Table, frozen=True):
     section: Pair | None = None
     wrapper: Pair | None = None
     sibling: Pair | None = None
-    call: tuple[Call, ...] = ()
+    call: tuple[CallSyntax, ...] = ()
     argument: Argument | None = None
     strings: Strings | None = None
     message_start: str = ""

@@ -13,10 +13,10 @@ from proxy.formats.schema import fill
 from proxy.generation.drafts import Draft
 from proxy.generation.segments import Segment, reasoning_closer
 from proxy.generation.verifying import Again
-from proxy.prompting.probes import ANSWER, QUESTION
-from proxy.prompting.profile import Profile
 from proxy.prompting.prompt import render
 from proxy.prompting.rendering import sample
+from proxy.templates.probes import ANSWER, QUESTION
+from proxy.templates.profile import Profile
 
 _MAX_LISTED = 40  # faults, or tools' names
 # A grammar meets these by ending a value early, or by drawing it out. They are only validated.

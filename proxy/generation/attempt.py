@@ -7,7 +7,7 @@ from proxy.generation import filters
 from proxy.generation.checks import Checks
 from proxy.generation.gate import Gate
 from proxy.parsing.parser import Parser
-from proxy.prompting.profile import Profile
+from proxy.templates.profile import Profile
 
 
 class Attempt:

@@ -73,7 +73,7 @@ def prepare(folder: str) -> None:
 def save(folder: str, job: Job, max_bytes: int) -> None:
     """One file a choice, which only its owner can read: it holds users' text."""
     profile = job.loaded.profile
-    for first, *later in job.tally.turns:
+    for first, *later in job.stats.turns:
         capture = Capture(
             format=profile.format.name,
             reasoning_parser=profile.reasoning_parser,
@@ -95,7 +95,7 @@ def save(folder: str, job: Job, max_bytes: int) -> None:
             prompt=job.plan.prompt,
         )
         # Clients choose request ids, and may repeat one.
-        path = Path(folder, f"{job.tally.request_id}-{secrets.token_hex(3)}.json")
+        path = Path(folder, f"{job.stats.request_id}-{secrets.token_hex(3)}.json")
         part = path.with_suffix(".part")  # so that no one reads half a capture
         try:
             part.touch(mode=0o600, exist_ok=False)

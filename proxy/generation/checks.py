@@ -7,7 +7,7 @@ from proxy.core.answers import CompleteCall
 from proxy.core.chat import Chat
 from proxy.core.schemas import Schema
 from proxy.generation.drafts import Fault
-from proxy.generation.tally import Tally
+from proxy.generation.stats import RequestStats
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +17,8 @@ _EMPTY = Fault("empty_answer", "The turn ended with neither an answer nor a tool
 
 
 class Checks:
-    def __init__(self, chat: Chat, tally: Tally) -> None:
-        self._chat, self._tally = chat, tally
+    def __init__(self, chat: Chat, stats: RequestStats) -> None:
+        self._chat, self._stats = chat, stats
         self._tools = {tool.name: tool for tool in chat.callable_tools}
         self.verified, self.forced = chat.delivery == "verified", chat.choice.mode == "required"
 
@@ -60,13 +60,13 @@ class Checks:
         try:
             fault = await fault_in(text, schema)
         except Uncheckable as error:
-            log.warning("request %s: the schema could not be checked (%s)", self._tally.request_id, error)
-            self._tally.repairs["unchecked_arguments"] += 1
+            log.warning("request %s: the schema could not be checked (%s)", self._stats.request_id, error)
+            self._stats.repairs["unchecked_arguments"] += 1
             return ""
         if not fault:
             return ""
         log.warning(
-            "request %s: the model's output breaks its schema at the keyword %r", self._tally.request_id, fault[0]
+            "request %s: the model's output breaks its schema at the keyword %r", self._stats.request_id, fault[0]
         )
-        self._tally.repairs["invalid_arguments"] += 1
+        self._stats.repairs["invalid_arguments"] += 1
         return fault[1]

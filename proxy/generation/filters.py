@@ -18,7 +18,7 @@ from proxy.core.events import (
 )
 from proxy.parsing.markers import Markers
 from proxy.parsing.scanner import Reader, Scanner
-from proxy.prompting.guard import restore
+from proxy.templates.guard import restore
 
 Filter = Callable[[list[Event]], list[Event]]
 Piece = Text | Reasoning | Arguments

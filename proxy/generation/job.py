@@ -10,16 +10,15 @@ from typing import NamedTuple, TypeVar
 import anyio
 from msgspec.structs import replace
 
-from proxy.backends.http import OVERFLOW
 from proxy.backends.stream import Stream
 from proxy.core.chat import Chat
-from proxy.core.errors import Outage, RequestError, StreamBroken
+from proxy.core.errors import OVERFLOW, Outage, RequestError, StreamBroken
 from proxy.core.events import Event
 from proxy.core.plan import Plan
-from proxy.generation.model import Loaded, Served
-from proxy.generation.tally import Tally
+from proxy.generation.stats import RequestStats
 from proxy.generation.turn import Bounds, Turn
 from proxy.memory.turns import Turns
+from proxy.models.ready import ReadyModel, Served
 
 # A choice's index and the events of one read from the backend, which is not read on until they are taken.
 Batch = tuple[int, list[Event]]
@@ -40,23 +39,23 @@ class Caller(NamedTuple):
 class Job:
     """`wait` is the seconds for which each outage of the backend is waited out."""
 
-    loaded: Loaded
+    loaded: ReadyModel
     plan: Plan
 
     def __init__(
         self,
         model: Served,
         chat: Chat,
-        tally: Tally,
+        stats: RequestStats,
         caller: Caller | None = None,
         *,
         wait: float,
         max_held: int,
         large: bool,
     ) -> None:
-        self._model, self.chat, self.tally = model, chat, tally
+        self._model, self.chat, self.stats = model, chat, stats
         self._caller = caller
-        self._headers = {"X-Request-Id": tally.request_id} | ({"X-Session-Id": caller.session} if caller else {})
+        self._headers = {"X-Request-Id": stats.request_id} | ({"X-Session-Id": caller.session} if caller else {})
         self._wait, self._max_held, self._large = wait, max_held, large
 
     async def prepare(self) -> None:
@@ -68,7 +67,7 @@ class Job:
             if caller := self._caller:
                 await caller.turns.recall(caller.owner, self.loaded.backend.card.id, self.chat)
             self._compute = self._model.compute(self.loaded, large=self._large)
-            self.plan = await self._compute(partial(self.loaded.plan, self.chat))
+            self.plan = (await self._compute(partial(self.loaded.render, self.chat))).plan
 
         await self._patiently(plan)
 
@@ -88,15 +87,15 @@ class Job:
         return choices
 
     async def _choice(self, index: int) -> Batches:
-        backend, tally = self.loaded.backend, self.tally
+        backend, stats = self.loaded.backend, self.stats
         bounds = Bounds(backend.support, self._max_held, backend.facts.constrained_tokens)
-        turn = Turn(self.chat, self._plan_for(index), self.loaded.profile, bounds, tally)
+        turn = Turn(self.chat, self._plan_for(index), self.loaded.profile, bounds, stats)
         broken: StreamBroken | None = None
         while not turn.finish:
             events: list[Event] = []
             try:
                 async with aclosing(await self._patiently(partial(self._open, turn.plan))) as stream:
-                    tally.first_token_at, broken = tally.first_token_at or time.monotonic(), None
+                    stats.first_token_at, broken = stats.first_token_at or time.monotonic(), None
                     while True:
                         events = await turn.feed(await stream.read())
                         if turn.over:
@@ -110,7 +109,7 @@ class Job:
             except Outage as error:
                 raise broken or error from None
             except RequestError as error:
-                if error.code != OVERFLOW or len(turn.transcript) == 1 or self.chat.unattended:
+                if error.code != OVERFLOW or len(turn.transcript) == 1 or self.chat.agent_mode:
                     raise
                 events = await turn.cut()
             if not turn.finish:
@@ -118,14 +117,14 @@ class Job:
             if events and not turn.finish:
                 yield index, events
         usage = turn.transcript.usage(await self._prompt_tokens(turn))
-        tally.usage = replace(usage, completion=tally.usage.completion + usage.completion)
-        if self.chat.unattended and turn.finish.reason == "length" and self._filled_context(turn):
+        stats.usage = replace(usage, completion=stats.usage.completion + usage.completion)
+        if self.chat.agent_mode and turn.finish.reason == "length" and self._filled_context(turn):
             raise backend.overflow("The prompt leaves too little room for the answer")
         if (
             caller := self._caller
         ) and turn.call_ids:  # before the client has the end, and may come back with the calls
             await caller.turns.remember(caller.owner, backend.card.id, turn.transcript.written(turn.call_ids))
-        tally.finish = turn.finish.reason
+        stats.finish = turn.finish.reason
         yield index, [*events, replace(turn.finish, usage=usage)]
 
     async def _open(self, plan: Plan) -> Stream:

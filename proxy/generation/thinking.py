@@ -10,7 +10,7 @@ _LOOK_CHARACTERS = 500
 _MAX_CLOSINGS = 3  # in a channel format the model may begin to reason again
 
 
-class Thinking:
+class ThinkingLimit:
     def __init__(self, budget: int | None) -> None:
         self._budget = budget if budget is not None and budget >= 0 else float("inf")
         self._tokens = self._closings = 0

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 
-from proxy.core.chat import Written
+from proxy.core.chat import RawTurn
 from proxy.core.events import FinishReason, Usage
 from proxy.generation.segments import Segment
-from proxy.prompting.profile import Profile
 from proxy.prompting.replay import own_markers
+from proxy.templates.profile import Profile
 
 
 @dataclass(slots=True)
@@ -43,12 +43,12 @@ class Transcript(list[Generation]):
     def last_try(self) -> str:
         return self._try_from(max(at for at, one in enumerate(self) if one.segment.start))
 
-    def written(self, call_ids: list[str]) -> Written:
+    def written(self, call_ids: list[str]) -> RawTurn:
         """The try whose reasoning and text the client saw."""
         starts = {at: one.segment.start for at, one in enumerate(self) if one.segment.start}
         shown = max(at for at in starts if not self[at].segment.quiet)
         whole = len(starts) == 1 and self[-1].finish == "stop"
-        return Written(self._try_from(shown), starts[shown], tuple(call_ids), whole)
+        return RawTurn(self._try_from(shown), starts[shown], tuple(call_ids), whole)
 
     def _try_from(self, at: int) -> str:
         reading_on = takewhile(lambda one: not one.segment.start, self[at + 1 :])

@@ -14,9 +14,10 @@ from proxy.constraints.constraint import constrain
 from proxy.core.answers import joined
 from proxy.core.chat import Chat
 from proxy.core.delta import Delta
-from proxy.core.errors import RequestError
+from proxy.core.errors import RequestError, half_call_error
 from proxy.core.events import (
     Arguments,
+    CallAborted,
     CallEnd,
     CallStart,
     Event,
@@ -34,12 +35,12 @@ from proxy.generation.attempt import Attempt
 from proxy.generation.checks import Checks
 from proxy.generation.drafts import Fault
 from proxy.generation.segments import Cause, Segment, reasoning_closer
-from proxy.generation.tally import Tally
-from proxy.generation.thinking import Thinking
+from proxy.generation.stats import RequestStats
+from proxy.generation.thinking import ThinkingLimit
 from proxy.generation.transcript import Generation, Transcript
 from proxy.generation.verifying import Again, Done, Verdict, Verifier
-from proxy.prompting.guard import JOINER
-from proxy.prompting.profile import Profile
+from proxy.templates.guard import JOINER
+from proxy.templates.profile import Profile
 
 MAX_RESUMES = 2
 _PIECES = (Text, Reasoning, Arguments)
@@ -59,11 +60,11 @@ class Turn:
     _reason: FinishReason
     _reasoning: bool
 
-    def __init__(self, chat: Chat, plan: Plan, profile: Profile, bounds: Bounds, tally: Tally) -> None:
-        self._chat, self._first, self._profile, self._bounds, self._tally = chat, plan, profile, bounds, tally
-        self._checks = Checks(chat, tally) if Checks.needed(chat) else None
+    def __init__(self, chat: Chat, plan: Plan, profile: Profile, bounds: Bounds, stats: RequestStats) -> None:
+        self._chat, self._first, self._profile, self._bounds, self._stats = chat, plan, profile, bounds, stats
+        self._checks = Checks(chat, stats) if Checks.needed(chat) else None
         self._verifier = Verifier(chat, self._checks) if self._checks else None
-        self._thinking, self._resumes = Thinking(chat.thinking_budget), 0
+        self._thinking, self._resumes = ThinkingLimit(chat.thinking_budget), 0
         self._next: Again | Cause = "resume"  # what follows a generation that is over
         self._unsent: list[Event] = []  # those of a prefill, which wait until the backend has taken the request
         self._unheld = 0  # so much more text cannot take the parser past its limit, which spares asking it
@@ -71,7 +72,7 @@ class Turn:
         self.finish: Finish | None = None
         self.call_ids: list[str] = []  # of the complete ones
         self._open_id = ""
-        tally.turns.append(self.transcript)
+        stats.turns.append(self.transcript)
         self._begin(Segment(None, plan.constraint, start=plan.start))
 
     async def feed(self, deltas: list[Delta]) -> list[Event]:
@@ -200,10 +201,12 @@ class Turn:
             if type(event) is CallStart:
                 self._open_id = secrets.token_hex(12)
                 events[at] = CallStart(event.name, self._open_id)
+            elif type(event) is CallAborted:
+                raise half_call_error(cut=event.cut, after_a_call=bool(self.call_ids))
             elif type(event) is CallEnd:
                 self.call_ids.append(self._open_id)
-                self._tally.calls += 1
-        self._tally.repairs.update(event.kind for event in events if type(event) is Repair)
+                self._stats.calls += 1
+        self._stats.repairs.update(event.kind for event in events if type(event) is Repair)
         return joined(event for event in events if type(event) is not Repair)
 
     async def _judged(self, finish: Finish) -> list[Event]:

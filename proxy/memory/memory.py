@@ -11,7 +11,7 @@ import msgspec
 
 from proxy.core.errors import SetupError
 from proxy.memory.sqlite import IN_PROCESS, Sqlite
-from proxy.memory.store import Store, StoreDown, TooLarge
+from proxy.memory.store import EntryTooLarge, Store, StoreDown
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Memory:
             await self._using(
                 "write", lambda: store.put({f"{owner}:{key}": _packed(one) for key, one in values.items()})
             )
-        except (StoreDown, TooLarge):
+        except (StoreDown, EntryTooLarge):
             return False
         return True
 

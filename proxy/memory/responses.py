@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from proxy.core.errors import RequestError
+from proxy.core.errors import OVERFLOW, RequestError
 from proxy.core.wire import Json
 from proxy.memory.memory import Memory
 from proxy.memory.store import StoreDown
@@ -17,7 +17,7 @@ _MAX_ID = 100
 _MAX_REFERENCES = 10_000
 
 
-class Link(Struct):
+class ChainEntry(Struct):
     """What a later request needs of a response."""
 
     input: Raw  # JSON arrays of items
@@ -33,7 +33,7 @@ class Responses:
 
     async def save(self, response: Json, input: list[Any], ancestors: list[str]) -> bool:
         id, encode = response["id"], msgspec.json.encode
-        link = Link(Raw(encode(input)), Raw(encode(response["output"])), ancestors[:_ANCESTORS])
+        link = ChainEntry(Raw(encode(input)), Raw(encode(response["output"])), ancestors[:_ANCESTORS])
         items = {f"item:{item['id']}": item for item in response["output"]}
         return await self._memory.write(self._owner, {f"response:{id}": response, f"link:{id}": link, **items})
 
@@ -78,11 +78,11 @@ class Responses:
                 items[at] = msgspec.json.decode(item)
         return items
 
-    async def _chain(self, id: str) -> list[Link]:
+    async def _chain(self, id: str) -> list[ChainEntry]:
         """The oldest first; none if any is missing, since an answer to half a history would pass for a whole one."""
-        links, wanted, size = list[Link](), [id], 0
+        links, wanted, size = list[ChainEntry](), [id], 0
         while wanted:
-            for link in await self._read("link", wanted, Link):
+            for link in await self._read("link", wanted, ChainEntry):
                 if link is None:
                     return []
                 self._check(size := size + len(link.input) + len(link.output))
@@ -97,7 +97,7 @@ class Responses:
     def _check(self, size: int) -> None:
         if size > self._max_bytes:
             message = f"The stored history is larger than {self._max_bytes} bytes"
-            raise RequestError(message, code="context_length_exceeded", param="input")
+            raise RequestError(message, code=OVERFLOW, param="input")
 
 
 def _is_reference(item: object) -> bool:

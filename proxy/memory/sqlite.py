@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from proxy.core.errors import SetupError
-from proxy.memory.store import StoreDown, TooLarge
+from proxy.memory.store import EntryTooLarge, StoreDown
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class Sqlite:
     async def put(self, entries: Mapping[str, bytes]) -> None:
         size = sum(map(len, entries.values()))
         if size > self._max_bytes / 2:
-            raise TooLarge
+            raise EntryTooLarge
 
         def write(database: sqlite3.Connection) -> None:
             now, self._unswept = time.time(), self._unswept + size + _ROW_BYTES * len(entries)

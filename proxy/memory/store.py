@@ -8,7 +8,7 @@ class StoreDown(Exception):
     """The message holds no address and no secret."""
 
 
-class TooLarge(Exception):
+class EntryTooLarge(Exception):
     """These entries would push out most of the others."""
 
 

@@ -4,7 +4,7 @@ import time
 
 from msgspec.structs import replace
 
-from proxy.core.chat import Chat, Message, Written
+from proxy.core.chat import Chat, Message, RawTurn
 from proxy.memory.memory import Memory
 from proxy.memory.store import StoreDown
 
@@ -19,10 +19,10 @@ class Turns:
     def __init__(self, memory: Memory, lifetime: float) -> None:
         self._memory, self._kept_seconds = memory, min(_KEPT_SECONDS, lifetime / 2)
         # Emptied all at once, since a cache that orders its entries would double what recalling costs.
-        self._kept: dict[tuple[str, str, str], Written | None] = {}
+        self._kept: dict[tuple[str, str, str], RawTurn | None] = {}
         self._room, self._kept_until = 0, 0.0
 
-    async def remember(self, owner: str, model: str, written: Written) -> None:
+    async def remember(self, owner: str, model: str, written: RawTurn) -> None:
         if await self._memory.write(owner, {_key(model, id := min(written.ids)): written}):
             self._keep((owner, model, id), written)
 
@@ -39,14 +39,14 @@ class Turns:
                     missing[id] = at
                 _give(messages, at, self._kept.get(key))
         try:
-            found = await self._memory.read(owner, [_key(model, id) for id in missing], Written)
+            found = await self._memory.read(owner, [_key(model, id) for id in missing], RawTurn)
         except StoreDown:
             return
         for (id, at), written in zip(missing.items(), found, strict=True):
             _give(messages, at, written)
             self._keep((owner, model, id), written)
 
-    def _keep(self, key: tuple[str, str, str], written: Written | None) -> None:
+    def _keep(self, key: tuple[str, str, str], written: RawTurn | None) -> None:
         self._expire()
         self._kept[key] = written
         self._room -= _OVERHEAD + (len(written.raw) if written else 0)
@@ -57,7 +57,7 @@ class Turns:
             self._room, self._kept_until = _KEPT_CHARACTERS, time.monotonic() + self._kept_seconds
 
 
-def _give(messages: list[Message], at: int, written: Written | None) -> None:
+def _give(messages: list[Message], at: int, written: RawTurn | None) -> None:
     """In a copy, since other requests of the conversation may hold the same message."""
     if messages[at].written is not written:
         messages[at] = replace(messages[at], written=written)

@@ -3,7 +3,7 @@
 from proxy.core.events import Text
 from proxy.parsing.calls import read_calls
 from proxy.parsing.markers import Hit, Markers, Pattern
-from proxy.parsing.reading import Turn
+from proxy.parsing.reading import ParseState
 from proxy.parsing.scanner import Reader
 from proxy.parsing.syntax import FENCES
 
@@ -11,8 +11,8 @@ _FENCE = Markers(fence=FENCES)
 _REST_OF_LINE = Markers(rest=[Pattern(r"[^`\n]{0,200}+`?+")])
 
 
-class Answer:
-    def __init__(self, turn: Turn, *, wrapped: bool, fence: str = "") -> None:
+class AnswerReader:
+    def __init__(self, turn: ParseState, *, wrapped: bool, fence: str = "") -> None:
         self.turn = turn
         self.wrapped = wrapped
         self.fence = fence  # that of the open code block
@@ -56,7 +56,7 @@ class Answer:
         turn, scan = self.turn, self.turn.scan
         if self.fence and not self.rehearsing:
             with scan.recording() as start:
-                closed = yield from Answer(turn.rehearsal(), wrapped=False, fence=self.fence).read()
+                closed = yield from AnswerReader(turn.rehearsal(), wrapped=False, fence=self.fence).read()
                 self.fence, self.blocks_close = "", closed
                 if closed:
                     turn.out.write(scan.text_since(start))

@@ -13,7 +13,7 @@ _MAX_COMPARED = 100
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-class Arguments:
+class ArgumentKeys:
     """A reader names each key to `key`, then gives `write` the JSON for it and its value."""
 
     __slots__ = ("_held", "_name", "_out", "shape", "used", "write")

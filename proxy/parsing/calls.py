@@ -5,14 +5,14 @@ from proxy.parsing.headers import Header, read_header
 from proxy.parsing.literals import Malformed
 from proxy.parsing.markers import Markers
 from proxy.parsing.objects import read_bracketed
-from proxy.parsing.reading import Reading, Turn
+from proxy.parsing.reading import ParseState, Reading
 from proxy.parsing.scanner import Reader
 from proxy.parsing.tagged import read_tagged
 
 _NO_MARKERS = Markers()
 
 
-def read_calls(turn: Turn, *, bare: bool) -> Reader[bool]:
+def read_calls(turn: ParseState, *, bare: bool) -> Reader[bool]:
     """Read the calls that begin here; True if all were complete, or cut by the length limit.
 
     After a malformed one the scanner goes back to the end of the last complete call, and the caller reads on as

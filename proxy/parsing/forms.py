@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from proxy.core.events import RepairKind
-from proxy.formats.schema import ABSENT, DEFAULT_OBJECT, HOLE, Call, Format, fill, lead
+from proxy.formats.schema import ABSENT, DEFAULT_OBJECT, HOLE, CallSyntax, Format, fill, lead
 from proxy.parsing.literals import JSON, PYTHON, PYTHON_CALL, bare_key_notation
 from proxy.parsing.markers import (
     END,
@@ -33,7 +33,7 @@ def forms_of(format: Format) -> list["Form"]:
     return [Form(format, call, slip, bare) for call, slip in sorted(calls, key=lambda pair: pair[0].unmarked)]
 
 
-def _implied(format: Format) -> Iterator[tuple[Call, RepairKind]]:
+def _implied(format: Format) -> Iterator[tuple[CallSyntax, RepairKind]]:
     if not format.call:
         return
     first = format.call[0]
@@ -41,9 +41,9 @@ def _implied(format: Format) -> Iterator[tuple[Call, RepairKind]]:
     is_tag = tag.startswith("<") and tag.endswith(">") and not format.channels
     # Models fall back on the JSON object that most others write.
     if is_tag and all(call.named for call in format.call):
-        yield Call((tag,), first.close), "json_body"
+        yield CallSyntax((tag,), first.close), "json_body"
     if format.group and not any(call.unmarked for call in format.call):
-        yield Call(("",)), "json_body"
+        yield CallSyntax(("",)), "json_body"
     if is_tag and not format.group and not any(call.bare for call in format.call):
         rest = first.open[0].strip().removeprefix(tag)
         if first.body in ("python", "bare_keys") or (first.body == "tagged" and rest == "{name}"):
@@ -53,7 +53,7 @@ def _implied(format: Format) -> Iterator[tuple[Call, RepairKind]]:
 class Form:
     """One way in which a call is written. `slip` is the repair that it counts as, if the format does not list it."""
 
-    def __init__(self, format: Format, call: Call, slip: RepairKind | None, bare_openers: list[str]) -> None:
+    def __init__(self, format: Format, call: CallSyntax, slip: RepairKind | None, bare_openers: list[str]) -> None:
         self.call, self.slip = call, slip
         self.tags = call.body in ("tagged", "elements")
         # In a channel format the closer ends the turn, and backends withhold it.
@@ -85,7 +85,7 @@ class Form:
         self.argument_keys = {key for key, value in sample.items() if value == {}} | {"arguments", "parameters"}
         self.other_keys = {*sample, "id", "type", "index"} - self.argument_keys - {self.name_key}
 
-    def _compile_header(self, format: Format, call: Call) -> None:
+    def _compile_header(self, format: Format, call: CallSyntax) -> None:
         brackets: list[str | Pattern] = ["{"]
         if not call.named:
             brackets += ["[", *([PYTHON_CALL] if call.body == "python" else [])]
@@ -107,7 +107,7 @@ class Form:
         self.header_word = Next(word=[Pattern(NAME + "+")])
         self.ends_in_name = call.open[0].rstrip().endswith("{name}")
 
-    def _compile_values(self, format: Format, call: Call) -> None:
+    def _compile_values(self, format: Format, call: CallSyntax) -> None:
         argument, group = format.argument or ABSENT, format.any_group or ABSENT
         self.padded = bool(format.argument and format.argument.padded)
         self.closer_begins_line = bool(argument.close) and argument.close[0].startswith("\n")

@@ -10,7 +10,7 @@ from proxy.formats.schema import Format
 from proxy.parsing.literals import AT_END
 from proxy.parsing.markers import Markers, Next
 from proxy.parsing.output import Output
-from proxy.parsing.reading import Turn
+from proxy.parsing.reading import ParseState
 from proxy.parsing.scanner import Reader, Scanner, Sink
 from proxy.parsing.shapes import Shapes
 from proxy.parsing.syntax import syntax_of
@@ -25,7 +25,7 @@ class Parser:
     def __init__(self, format: Format, tools: Mapping[str, Schema], start: Start = Start.TURN) -> None:
         self._out = Output(trim_spaces=format.trim_spaces)
         self._inlet = self._scan = Scanner()
-        turn = Turn(self._scan, syntax_of(format, calls=bool(tools)), tools, Shapes(tools), self._out)
+        turn = ParseState(self._scan, syntax_of(format, calls=bool(tools)), tools, Shapes(tools), self._out)
         self._scan.start(read_turn(turn, start))
         initials = {token.strip()[:1] for token in format.end}
         self._end_initial = initials.pop() if len(initials) == 1 else ""

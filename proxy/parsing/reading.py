@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from proxy.core.schemas import Schema
 from proxy.formats.schema import fill
-from proxy.parsing.arguments import Arguments
+from proxy.parsing.arguments import ArgumentKeys
 from proxy.parsing.forms import Form
 from proxy.parsing.literals import LINE_END, Malformed
 from proxy.parsing.markers import Hit, Markers
@@ -18,7 +18,7 @@ _MAX_STRAYS = 8
 
 
 @dataclass(slots=True)
-class Turn:
+class ParseState:
     scan: Scanner
     syntax: Syntax
     tools: Mapping[str, Schema]
@@ -26,7 +26,7 @@ class Turn:
     out: Output
     barrier: int = 0  # no call opens before this position: it lies inside a malformed call
 
-    def rehearsal(self) -> "Turn":
+    def rehearsal(self) -> "ParseState":
         """The same text with events that go nowhere, for reading what is held until its meaning is sure."""
         return replace(self, out=Output())
 
@@ -45,16 +45,16 @@ class Turn:
 class Reading:
     """One attempt at calls, with the steps that begin and end each of them."""
 
-    turn: Turn
+    turn: ParseState
     scan: Scanner
     syntax: Syntax
     out: Output
     bare: bool  # the call in hand has no wrapper, so its name must be an offered tool's
     settled: int  # where the last complete call ended; a malformed one is text from here on
-    arguments: Arguments = field(init=False)
+    arguments: ArgumentKeys = field(init=False)
 
     @classmethod
-    def of(cls, turn: Turn, *, bare: bool) -> "Reading":
+    def of(cls, turn: ParseState, *, bare: bool) -> "Reading":
         return cls(turn, turn.scan, turn.syntax, turn.out, bare, turn.scan.position)
 
     def rehearsal(self) -> "Reading":
@@ -82,7 +82,7 @@ class Reading:
         self.out.start_call(offered or name)
         if offered and offered != name:
             self.out.repair("decorated_name")
-        self.arguments = Arguments(self.out, offered or name, self.turn.shapes[offered or name])
+        self.arguments = ArgumentKeys(self.out, offered or name, self.turn.shapes[offered or name])
 
     def end_call(self) -> None:
         self.arguments.close()

@@ -3,14 +3,14 @@
 from proxy.core.events import Reasoning, Text
 from proxy.parsing.calls import read_calls
 from proxy.parsing.literals import AT_END
-from proxy.parsing.reading import Turn
+from proxy.parsing.reading import ParseState
 from proxy.parsing.scanner import Reader
 
 _CALLS = ("call", "bare", "bracket")
 _MAX_OPENERS = 8
 
 
-def read_opener(turn: Turn, *, opened: bool) -> Reader[str | None]:
+def read_opener(turn: ParseState, *, opened: bool) -> Reader[str | None]:
     """Which kind of reasoning the turn begins with, if any. `opened` says that the prompt holds an opener."""
     scan, syntax = turn.scan, turn.syntax
     kinds: list[str] = []
@@ -36,7 +36,7 @@ def read_opener(turn: Turn, *, opened: bool) -> Reader[str | None]:
     return whole[-1] if whole and not opened else "any"
 
 
-def read_reasoning(turn: Turn, kind: str = "any") -> Reader[None]:
+def read_reasoning(turn: ParseState, kind: str = "any") -> Reader[None]:
     scan, out, syntax = turn.scan, turn.out, turn.syntax
     out.begin(Reasoning)
     quoting = False  # it holds the answer's opener, so the answer's closer belongs to that
@@ -63,7 +63,7 @@ def read_reasoning(turn: Turn, kind: str = "any") -> Reader[None]:
         yield from turn.skip_repeats(syntax.reasoning_close)
 
 
-def _only_calls_follow(turn: Turn) -> Reader[bool]:
+def _only_calls_follow(turn: ParseState) -> Reader[bool]:
     """Whether the turn ends after calls and at most the reasoning's closer. If not, the scanner is past the drafts."""
     scan, syntax, rehearsal = turn.scan, turn.syntax, turn.rehearsal()
     in_message = False  # the last call had a message header of its own

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from os.path import commonprefix
 
-from proxy.formats.schema import ABSENT, HOLE, Call, Format, fill, lead
+from proxy.formats.schema import ABSENT, HOLE, CallSyntax, Format, fill, lead
 from proxy.parsing.doubt import Traces
 from proxy.parsing.forms import forms_of
 from proxy.parsing.markers import END, SPACE, Markers, Next, Pattern, exactly
@@ -119,12 +119,12 @@ def _any_of(texts: Iterable[str]) -> str:
     return "|".join(re.escape(text.strip()) for text in texts if text.strip()) or "(?!)"
 
 
-def _begins_with_name(call: Call) -> bool:
+def _begins_with_name(call: CallSyntax) -> bool:
     unbracketed = call.unmarked and call.body == "python" and not call.list.startswith("[")
     return call.bare and (unbracketed or call.open[0].startswith("{name}"))
 
 
-def _brackets(calls: list[Call]) -> list[Pattern]:
+def _brackets(calls: list[CallSyntax]) -> list[Pattern]:
     """A call with no opener is noticed by its first bracket."""
     unmarked = (call for call in calls if call.bare and call.unmarked and not _begins_with_name(call))
     return [exactly("[" if call.list.startswith("[") else "{") for call in unmarked]

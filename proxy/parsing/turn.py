@@ -8,10 +8,10 @@ from typing import NamedTuple
 from proxy.core.events import Text
 from proxy.core.plan import Start
 from proxy.formats.schema import ABSENT, Format, fill
-from proxy.parsing.answer import Answer
+from proxy.parsing.answer import AnswerReader
 from proxy.parsing.calls import read_calls
 from proxy.parsing.markers import NAME, Markers
-from proxy.parsing.reading import Turn
+from proxy.parsing.reading import ParseState
 from proxy.parsing.reasoning import read_opener, read_reasoning
 from proxy.parsing.scanner import Reader
 
@@ -61,7 +61,7 @@ _CHANNELS = States(
 )
 
 
-def read_turn(turn: Turn, start: Start) -> Reader[None]:
+def read_turn(turn: ParseState, start: Start) -> Reader[None]:
     states = _CHANNELS if turn.syntax.format.channels else _PLAIN
     if start in (Start.AFTER_REASONING, Start.WRAPPED):
         turn.out.begin(Text)
@@ -91,12 +91,12 @@ def _prompt_endings(format: Format) -> Markers:
     )
 
 
-def _read_opening(turn: Turn, *, opened: bool) -> Reader[None]:
+def _read_opening(turn: ParseState, *, opened: bool) -> Reader[None]:
     if kind := (yield from read_opener(turn, opened=opened)):
         yield from read_reasoning(turn, kind)
 
 
-def _read_header(turn: Turn) -> Reader[str]:
+def _read_header(turn: ParseState) -> Reader[str]:
     scan, out = turn.scan, turn.out
     while (hit := (yield from scan.peek(turn.syntax.header))) and hit.lastgroup in ("start", "close"):
         scan.take(hit)
@@ -118,11 +118,11 @@ def _read_header(turn: Turn) -> Reader[str]:
     return "garbled"
 
 
-_READERS: dict[str, Callable[[Turn], Reader[object]]] = {
+_READERS: dict[str, Callable[[ParseState], Reader[object]]] = {
     "opening": functools.partial(_read_opening, opened=False),
     "opened": functools.partial(_read_opening, opened=True),
-    "answer": lambda turn: Answer(turn, wrapped=False).read(),
-    "wrapped": lambda turn: Answer(turn, wrapped=True).read(),
+    "answer": lambda turn: AnswerReader(turn, wrapped=False).read(),
+    "wrapped": lambda turn: AnswerReader(turn, wrapped=True).read(),
     "header": _read_header,
     "thought": read_reasoning,
     "hidden": lambda turn: turn.scan.until(turn.syntax.in_hidden, lambda _: None),

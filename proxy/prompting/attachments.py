@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from proxy.core.chat import Attachment, Chat, Message
 from proxy.core.errors import RequestError
 from proxy.prompting.images import MAX_IMAGES, read_image, refusal
-from proxy.prompting.sight import Gallery
+from proxy.prompting.sight import ImageSlots
 
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
 _NOUNS = {"image": "An image", "file": "A file", "audio": "A recording", "video": "A video"}
@@ -26,11 +26,11 @@ class _Unreadable(Exception):
     """Says why the model cannot read an attachment."""
 
 
-def place_attachments(chat: Chat, gallery: Gallery | None = None) -> Chat:
+def place_attachments(chat: Chat, slots: ImageSlots | None = None) -> Chat:
     """The chat with text alone in its messages. Without a `gallery`, the model sees no images."""
     if not any(message.attachments for message in chat.messages):
         return chat
-    placer, messages = _Placer(chat, gallery), list[Message]()
+    placer, messages = _Placer(chat, slots), list[Message]()
     for _, run in itertools.groupby(chat.messages, lambda message: message.role):
         messages += (placer.as_text(one) if one.attachments else one for one in run)
         if placer.moved:  # after the last result, since nothing may come between two
@@ -40,9 +40,9 @@ def place_attachments(chat: Chat, gallery: Gallery | None = None) -> Chat:
 
 
 class _Placer:
-    def __init__(self, chat: Chat, gallery: Gallery | None) -> None:
-        self._gallery, self._unattended = gallery, chat.unattended
-        self._asking = None if chat.unattended else _unanswered(chat)
+    def __init__(self, chat: Chat, slots: ImageSlots | None) -> None:
+        self._slots, self._agent_mode = slots, chat.agent_mode
+        self._asking = None if chat.agent_mode else _unanswered(chat)
         self.moved: list[str] = []  # images of results, which the template takes only from a user
 
     def as_text(self, message: Message) -> Message:
@@ -64,26 +64,26 @@ class _Placer:
         return replace(message, content="".join(pieces), attachments=())
 
     def _image(self, attachment: Attachment, message: Message) -> str:
-        gallery = self._gallery
-        if gallery is None:
+        slots = self._slots
+        if slots is None:
             raise _Unreadable("only text is supported")
         if attachment.data is None:
             raise _Unreadable("the proxy fetches no image, so send it as base64")
         if message.role not in ("user", "tool"):
             raise _Unreadable("only users and tools can show one")
-        if len(gallery) == MAX_IMAGES:
+        if len(slots) == MAX_IMAGES:
             raise refusal(attachment, f"a request may have at most {MAX_IMAGES} images", "too_many_images")
         try:
             image = read_image(attachment)
         except RequestError as error:
-            if self._unattended:  # no one is there to take it out of the history
+            if self._agent_mode:  # no one is there to take it out of the history
                 raise _Unreadable from error
             raise
-        if image.media_type not in gallery.sight.types:
+        if image.media_type not in slots.sight.types:
             raise _Unreadable(f"the backend does not decode {image.media_type}")
-        if message.role == "user" or gallery.sight.in_results:
-            return gallery.add(image)
-        self.moved.append(gallery.add(image))
+        if message.role == "user" or slots.sight.in_results:
+            return slots.add(image)
+        self.moved.append(slots.add(image))
         return _FOLLOWS
 
 

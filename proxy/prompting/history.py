@@ -12,7 +12,7 @@ from proxy.core.chat import Call, Message
 from proxy.core.wire import Json, decode_json
 from proxy.formats.schema import Format, fill
 from proxy.formats.writing import write_calls
-from proxy.prompting.traits import Traits
+from proxy.templates.traits import Traits
 
 # Stands in for a turn that the template insists on and nobody took.
 _SILENCE = "..."

@@ -1,6 +1,6 @@
 """From a Chat to its prompt.
 
-`growth` renders only what is new. It does so by `replay`, which puts the model's own text back into a `rendering`.
+`incremental` renders only what is new. It does so by `replay`, which puts the model's own text back into a `rendering`.
 """
 
 from typing import NamedTuple
@@ -8,9 +8,9 @@ from typing import NamedTuple
 from proxy.core.chat import Chat
 from proxy.core.plan import Start
 from proxy.parsing.turn import start_of
-from proxy.prompting.growth import grown
-from proxy.prompting.guard import JOINER, Guarding
-from proxy.prompting.profile import Profile
+from proxy.prompting.incremental import grown
+from proxy.templates.guard import JOINER, Guarding
+from proxy.templates.profile import Profile
 
 
 class Prompt(NamedTuple):

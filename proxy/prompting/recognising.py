@@ -11,11 +11,11 @@ from cachetools import LRUCache, cached
 from msgspec.structs import replace
 
 from proxy.core.answers import Answer, CompleteCall, fold
-from proxy.core.chat import Call, Message, Written
+from proxy.core.chat import Call, Message, RawTurn
 from proxy.core.schemas import Schema, properties_of
 from proxy.formats.schema import Format
 from proxy.parsing.parser import Parser
-from proxy.prompting.guard import JOINER
+from proxy.templates.guard import JOINER
 
 _KEPT_CHARACTERS = 2_000_000
 
@@ -49,12 +49,12 @@ def recognise(message: Message, format: Format, tools: Mapping[str, Schema]) -> 
     return Recognised(restored, written.whole and not answer.repairs)
 
 
-def _key(written: Written, format: Format, schemas: dict[str, Schema]) -> Hashable:
+def _key(written: RawTurn, format: Format, schemas: dict[str, Schema]) -> Hashable:
     return format, hashlib.blake2b(msgspec.json.encode([written, schemas])).digest()
 
 
 @cached(LRUCache(_KEPT_CHARACTERS, getsizeof=_size), _key, threading.Lock())
-def _read(written: Written, format: Format, schemas: dict[str, Schema]) -> Answer:
+def _read(written: RawTurn, format: Format, schemas: dict[str, Schema]) -> Answer:
     """Kept, since each turn stands in the windows of several prompts."""
     parser = Parser(format, schemas, written.start)
     return fold(parser.feed(written.raw) + parser.finish("stop"))

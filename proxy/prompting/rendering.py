@@ -12,12 +12,13 @@ from proxy.core.chat import Chat, Message, Tool
 from proxy.core.errors import RequestError
 from proxy.core.schemas import Schema, rewritten
 from proxy.core.wire import Json
-from proxy.prompting import history, probes
-from proxy.prompting.guard import Guarding
+from proxy.prompting import history
 from proxy.prompting.instructions import describe_answer
-from proxy.prompting.profile import Profile
-from proxy.prompting.template import Refusal
-from proxy.prompting.traits import Traits
+from proxy.templates import probes
+from proxy.templates.guard import Guarding
+from proxy.templates.profile import Profile
+from proxy.templates.template import Refusal
+from proxy.templates.traits import Traits
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -66,7 +67,7 @@ def sample(profile: Profile, chat: Chat, messages: list[Message], tools: Sequenc
     return Chat(messages=messages, tools=[*tools], default_variables=variables_of(profile, chat))
 
 
-def habit(probe: Callable[Concatenate[Profile, Chat, P], T]) -> Callable[Concatenate[Profile, Chat, P], T]:
+def cached_probe(probe: Callable[Concatenate[Profile, Chat, P], T]) -> Callable[Concatenate[Profile, Chat, P], T]:
     """Remembers what a probe has shown of a template, under a request's variables."""
 
     def key(profile: Profile, chat: Chat, *others: object) -> Hashable:

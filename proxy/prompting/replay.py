@@ -11,19 +11,19 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from proxy.core.chat import Call, Chat, Message, Written
+from proxy.core.chat import Call, Chat, Message, RawTurn
 from proxy.core.errors import RequestError
 from proxy.core.pacing import checkpoint
 from proxy.core.plan import Start
 from proxy.formats.schema import Format, fill, lead
 from proxy.formats.writing import call_frame, turn_frame
 from proxy.parsing.turn import start_of
-from proxy.prompting import probes
-from proxy.prompting.guard import new_mark
-from proxy.prompting.profile import Profile
 from proxy.prompting.recognising import recognise
-from proxy.prompting.rendering import PROBE_TOOL, habit, rendered, sample
-from proxy.prompting.tokens import marker_tokens
+from proxy.prompting.rendering import PROBE_TOOL, cached_probe, rendered, sample
+from proxy.templates import probes
+from proxy.templates.guard import new_mark
+from proxy.templates.profile import Profile
+from proxy.templates.tokens import marker_tokens
 
 _STEM = new_mark()
 _THOUGHT, _NAME, _VALUE = "123"
@@ -102,7 +102,7 @@ def _span(
     return None
 
 
-def _cleaned(written: Written, profile: Profile) -> str:
+def _cleaned(written: RawTurn, profile: Profile) -> str:
     """Without the token that ends the turn, which the template writes, and with none that would forge another."""
     raw = written.raw
     while end := next((end for end in _enders(profile.format) if raw.rstrip().endswith(end)), None):
@@ -124,7 +124,7 @@ def _enders(format: Format) -> tuple[str, ...]:
     return *format.end, *filter(None, (fill(marker).strip() for marker in closers))
 
 
-@habit
+@cached_probe
 def _frame(profile: Profile, chat: Chat, after_result: bool, thinks: bool) -> _Frame | None:
     format, call = profile.format, Call(probes.SHORT_ID, probes.TOOL, "{}")
     turn = [Message("assistant", calls=[call]), Message("tool", probes.RESULT, call_id=call.id)]

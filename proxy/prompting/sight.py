@@ -10,10 +10,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from proxy.core.plan import Image
-from proxy.prompting.guard import JOINER, Guard, new_mark
-from proxy.prompting.probes import ANSWER, CALL, QUESTION, RESULT, Prober, calling, say, tool
-from proxy.prompting.template import Template
-from proxy.prompting.traits import traits_of
+from proxy.templates.guard import JOINER, Guard, new_mark
+from proxy.templates.probes import ANSWER, CALL, QUESTION, RESULT, Prober, calling, say, tool
+from proxy.templates.template import Template
+from proxy.templates.traits import traits_of
 
 _SHOWING = {"content": [{"type": "text", "text": RESULT}, {"type": "image"}, {"type": "text", "text": ANSWER}]}
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
@@ -21,7 +21,7 @@ _NUMBER = new_mark()  # the same in each request, so that a prompt can grow from
 _SEAM = 64  # characters; no token is longer
 
 
-class Sight(Struct, frozen=True):
+class VisionSupport(Struct, frozen=True):
     types: frozenset[str]  # the media types that the engine decodes
     placeholder: str = ""  # empty if the template writes none
     in_results: bool = False  # an image may stand in a tool's result
@@ -32,15 +32,15 @@ class Sight(Struct, frozen=True):
         return tuple(_TAG.findall(self.placeholder) or self.placeholder.split()[:1])
 
 
-def sight_of(template: Template, types: frozenset[str]) -> Sight:
+def vision_support(template: Template, types: frozenset[str]) -> VisionSupport:
     if template.remote:  # engines take image parts only with their pictures
-        return Sight(types)
+        return VisionSupport(types)
     prober = Prober(template)
     writes_results = traits_of(prober, template.source.origin).writes_results  # else a result is a user's turn
     placeholder = _between(prober.render(say("user", "") | _SHOWING))
     call, result = calling([CALL])
     in_result = _between(prober.render(say("user", QUESTION), call, result | _SHOWING, tools=[tool()]))
-    return Sight(types, placeholder, not writes_results or (placeholder.strip() == in_result.strip() != ""))
+    return VisionSupport(types, placeholder, not writes_results or (placeholder.strip() == in_result.strip() != ""))
 
 
 def _between(prompt: str) -> str:
@@ -49,10 +49,10 @@ def _between(prompt: str) -> str:
     return written if found and written.strip(" \n\"'") and not re.search("[\"']type", written) else ""
 
 
-class Gallery:
+class ImageSlots:
     """One request's images."""
 
-    def __init__(self, sight: Sight) -> None:
+    def __init__(self, sight: VisionSupport) -> None:
         self.sight, self._images = sight, list[Image]()
 
     def __len__(self) -> int:
@@ -63,7 +63,7 @@ class Gallery:
         self._images.append(image)
         return f"{_NUMBER}{len(self._images) - 1:04}"
 
-    def hang(self, prompt: str, guard: Guard) -> tuple[str, tuple[Image, ...]]:
+    def fill(self, prompt: str, guard: Guard) -> tuple[str, tuple[Image, ...]]:
         """The prompt with placeholders, and the images in its order. A template may move a message, or drop it."""
         placeholder, images = self.sight.placeholder, list[Image]()
         first, *rest = prompt.split(_NUMBER) if self._images else [prompt]

@@ -23,7 +23,7 @@ from proxy.dialects.chat.reader import CHAT
 from proxy.dialects.messages.reader import MESSAGES
 from proxy.dialects.responses.items import page
 from proxy.dialects.responses.reader import RESPONSES
-from proxy.server.exchange import Exchange, Route
+from proxy.server.handler import RequestHandler, Route
 from proxy.server.responses import error_response, json_response
 from proxy.server.service import Service
 
@@ -41,15 +41,15 @@ _SCHEMAS = "#/components/schemas/{name}"
 def create_app(service: Service) -> ASGIApp:
     framework = _framework(service)
     routes = {
-        prefix + path: Route(dialect, unattended, counted)
-        for prefix, unattended in _PREFIXES.items()
+        prefix + path: Route(dialect, agent_mode, counted)
+        for prefix, agent_mode in _PREFIXES.items()
         for path, _, dialect, counted in _GENERATING
     }
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         """An Exchange needs nothing of the framework's layers, which would add a tenth to a request's cost."""
         if scope.get("method") == "POST" and (route := routes.get(scope["path"])):
-            await Exchange(service, route, Request(scope, receive))(scope, receive, send)
+            await RequestHandler(service, route, Request(scope, receive))(scope, receive, send)
         else:
             await framework(scope, receive, send)
 
@@ -77,8 +77,8 @@ def _framework(service: Service) -> FastAPI:
 
     app = _App(title="toolcall-proxy", version=version("toolcall-proxy"), lifespan=lifespan)
 
-    for prefix, unattended in _PREFIXES.items():
-        app.include_router(_api(service, unattended=unattended), prefix=prefix)
+    for prefix, agent_mode in _PREFIXES.items():
+        app.include_router(_api(service, agent_mode=agent_mode), prefix=prefix)
 
     @app.get("/health")
     async def health() -> Response:
@@ -114,14 +114,14 @@ def _framework(service: Service) -> FastAPI:
     return app
 
 
-def _api(service: Service, *, unattended: bool) -> APIRouter:
+def _api(service: Service, *, agent_mode: bool) -> APIRouter:
     router = APIRouter()
 
     def generating(path: str, summary: str, dialect: Dialect, counted: Json | None = None) -> None:
-        route = Route(dialect, unattended, counted)
+        route = Route(dialect, agent_mode, counted)
 
         async def endpoint(request: Request) -> Response:
-            return Exchange(service, route, request)
+            return RequestHandler(service, route, request)
 
         # The dialects read bodies themselves, with msgspec, so FastAPI is only told of their shape.
         schema = {"$ref": _SCHEMAS.format(name=dialect.request.__name__)}

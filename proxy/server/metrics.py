@@ -6,7 +6,7 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
 
-from proxy.generation.tally import Tally
+from proxy.generation.stats import RequestStats
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # set when there are several workers
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -46,25 +46,25 @@ class Metrics:
         self._again = counter("extra_generations_total", "Generations beyond an answer's first", "cause")
         self._backend_errors = counter("backend_errors_total", "Requests that the backend failed", "kind")
 
-    def record(self, api: str, model: str, outcome: str, tally: Tally, started: float, ended: float) -> None:
+    def record(self, api: str, model: str, outcome: str, stats: RequestStats, started: float, ended: float) -> None:
         self._requests.labels(model, api, outcome).inc()
         if outcome.startswith("backend_"):
             self._backend_errors.labels(model, outcome.removeprefix("backend_")).inc()
-        for cause in tally.causes:
+        for cause in stats.causes:
             self._again.labels(model, cause).inc()
-        if tally.first_token_at is None:
+        if stats.first_token_at is None:
             return
-        self._first_token.labels(model).observe(tally.first_token_at - started)
+        self._first_token.labels(model).observe(stats.first_token_at - started)
         self._duration.labels(model).observe(ended - started)
-        usage = tally.usage
-        if tally.cached_share is not None:
-            self._cached.labels(model).observe(tally.cached_share)
+        usage = stats.usage
+        if stats.cached_share is not None:
+            self._cached.labels(model).observe(stats.cached_share)
         for kind, count in (("prompt", usage.prompt), ("completion", usage.completion), ("cached", usage.cached or 0)):
             if count > 0:
                 self._tokens.labels(model, kind).inc(count)
-        if tally.calls:
-            self._calls.labels(model, "complete").inc(tally.calls)
-        for kind, count in tally.repairs.items():
+        if stats.calls:
+            self._calls.labels(model, "complete").inc(stats.calls)
+        for kind, count in stats.repairs.items():
             family = self._calls if kind in _CALL_OUTCOMES else self._repairs
             family.labels(model, _CALL_OUTCOMES.get(kind, kind)).inc(count)
 

@@ -10,7 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 from proxy.core.errors import RequestError
 from proxy.dialects.base import Dialect, Writer, encode
 from proxy.generation.job import Job
-from proxy.server.leaving import while_wanted
+from proxy.server.disconnect import cancel_on_disconnect
 
 Ending = Callable[[Writer, Exception | None], Awaitable[bytes]]
 
@@ -48,7 +48,9 @@ class EventStream(EventSourceResponse):
         self._send = send
         try:
             # Looking twice an interval keeps every silence shorter than one, with no timer to reset for each token.
-            await while_wanted(receive, self._stream_response(self._hold_head), self._fill, self.ping_interval / 2)
+            await cancel_on_disconnect(
+                receive, self._stream_response(self._hold_head), self._fill, self.ping_interval / 2
+            )
         finally:
             await self._frames.aclose()
 

@@ -12,8 +12,8 @@ from proxy.dialects.chat.rereading import Rereader
 from proxy.memory.memory import Memory, open_store
 from proxy.memory.responses import Responses
 from proxy.memory.turns import Turns
+from proxy.models.served import ServedModels
 from proxy.server.metrics import Metrics
-from proxy.server.models import Models
 from proxy.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.models = Models(settings)
+        self.models = ServedModels(settings)
         self.metrics = Metrics()
         self.rereader = Rereader(settings.max_nesting)
         self.draining = False

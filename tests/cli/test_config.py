@@ -4,7 +4,7 @@ import pytest
 
 from proxy.cli import config
 from proxy.core.errors import SetupError
-from proxy.server.models import Models
+from proxy.models.served import ServedModels
 
 URL = "backend_url: http://engine:8000\n"
 
@@ -19,7 +19,7 @@ def test_the_examples_load(file, monkeypatch):
     monkeypatch.setenv("CLIENT_KEY", "client\n")
     monkeypatch.setenv("VLLM_KEY", "engine")
     settings = config.load({"config": str(file)})
-    assert Models(settings).names and settings.api_key in ((), ("client",))
+    assert ServedModels(settings).names and settings.api_key in ((), ("client",))
 
 
 def test_flags_beat_the_environment_which_beats_the_file_and_a_models_entry_beats_all(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ def read(api, history, **body):
     return DIALECTS[api].read({"input" if api == "responses" else "messages": history, **body})[0]
 
 
-def prompt(api, history, *, unattended=False, model=_PROFILE, **body):
+def prompt(api, history, *, agent_mode=False, model=_PROFILE, **body):
     chat = read(api, history, **body)
-    chat.unattended = unattended
+    chat.agent_mode = agent_mode
     return make_plan(chat, model, "grammar").prompt

@@ -79,7 +79,7 @@ def test_an_image_just_attached_is_refused_unless_no_one_is_there_to_see_that(ap
     with pytest.raises(RequestError, match=r"\[0\]\.content\[1\]: the model cannot read this image") as refusal:
         prompt(api, history)
     assert (refusal.value.status, refusal.value.code) == (400, "unsupported_content")
-    assert f"Before\n{NOTE}\nAfter" in prompt(api, history, unattended=True)
+    assert f"Before\n{NOTE}\nAfter" in prompt(api, history, agent_mode=True)
 
 
 @every_api
@@ -92,7 +92,7 @@ def test_a_text_file_is_read_and_stays_text(api):
 @pytest.mark.parametrize(("content", "media_type"), [(b"%PDF", "application/pdf"), (b"\xff\xfe", "text/plain")])
 def test_any_other_file_is_named_in_the_note(api, content, media_type):
     assert "[A file (notes) was left out" in prompt(
-        api, [say("user", [file(api, content, media_type)])], unattended=True
+        api, [say("user", [file(api, content, media_type)])], agent_mode=True
     )
 
 

@@ -182,9 +182,9 @@ def test_anthropics_own_client_tools_get_their_schemas(type, has, lacks):
 )
 def test_hosted_tools_alone_are_refused_for_an_agent(api, hosted):
     with pytest.raises(RequestError, match=f"cannot serve {hosted['type']}"):
-        prompt(api, HELLO, tools=[hosted], unattended=True)
+        prompt(api, HELLO, tools=[hosted], agent_mode=True)
     assert prompt(api, HELLO, tools=[hosted]) == prompt(api, HELLO)
-    assert prompt(api, HELLO, tools=[hosted, {"name": "a"}], unattended=True) == prompt(
+    assert prompt(api, HELLO, tools=[hosted, {"name": "a"}], agent_mode=True) == prompt(
         api, HELLO, tools=[{"name": "a"}]
     )
 

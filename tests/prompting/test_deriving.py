@@ -9,7 +9,7 @@ from proxy.core.errors import SetupError
 from proxy.formats.catalogue import Catalogue
 from proxy.formats.printing import format_file
 from proxy.formats.writing import withheld_closer, write_calls
-from proxy.prompting.detection import derived_format
+from proxy.templates.detection import derived_format
 from tests.support import templates
 from tests.support.grammars import Grammar, grammar_for
 from tests.support.parsing import CATALOGUE, FORMATS, TOOLS, calls_of, parse

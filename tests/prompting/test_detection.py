@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from proxy.formats.writing import write_calls
-from proxy.prompting.profile import Profile
+from proxy.templates.profile import Profile
 from tests.support import templates
 from tests.support.parsing import CATALOGUE, FORMATS, calls_of, parse
 from tests.support.prompting import profile, render, say

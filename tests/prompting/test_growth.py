@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from proxy.prompting.prompt import render
-from proxy.prompting.template import JinjaTemplate
+from proxy.templates.template import JinjaTemplate
 from tests.support import templates
 from tests.support.looping import growth_faults, loop
 from tests.support.prompting import profile

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from proxy.core.answers import fold
 from proxy.core.events import Finish, Text
 from proxy.generation.filters import Restore
-from proxy.prompting.guard import Guard, Guarding
+from proxy.templates.guard import Guard, Guarding
 from tests.support import templates
 from tests.support.forging import forgeries
 from tests.support.prompting import calling, profile, render, result, say

@@ -5,7 +5,7 @@ import pytest
 from proxy.core.errors import RequestError
 from proxy.prompting.images import MAX_IMAGE_BYTES, MAX_IMAGES, TYPES
 from proxy.prompting.planning import make_plan
-from proxy.prompting.sight import Sight, sight_of
+from proxy.prompting.sight import VisionSupport, vision_support
 from tests.dialects.planned import read
 from tests.dialects.test_attachments import NOTE, tool_turn
 from tests.support import templates
@@ -16,10 +16,10 @@ USERS_ONLY = SEEING.replace("m.content is string", "m.content is string or m.rol
 JPEG = base64.b64encode(b"\xff\xd8\xff\xe0 and so on").decode()
 
 
-def plan(history, template=SEEING, api="chat", types=TYPES, unattended=False, **body):
+def plan(history, template=SEEING, api="chat", types=TYPES, agent_mode=False, **body):
     model, chat = profile(template), read(api, history, **body)
-    chat.unattended = unattended
-    return make_plan(chat, model, "grammar", sight_of(model.template, types))
+    chat.agent_mode = agent_mode
+    return make_plan(chat, model, "grammar", vision_support(model.template, types))
 
 
 def shown(plan):
@@ -41,7 +41,9 @@ def shown(plan):
     ids=["seeing", "users only", "prints the list", "refuses"],
 )
 def test_the_template_shows_its_placeholder(template, placeholder, in_results):
-    assert sight_of(profile(template, eos_token="</s>").template, TYPES) == Sight(TYPES, placeholder, in_results)
+    assert vision_support(profile(template, eos_token="</s>").template, TYPES) == VisionSupport(
+        TYPES, placeholder, in_results
+    )
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -75,7 +77,7 @@ def test_where_results_take_no_image_it_follows_the_last_of_them():
 def test_a_placeholders_bracket_completes_no_token():
     model = profile(SEEING.replace("'<|image|>'", "'>image<'"))
     chat = read("chat", [say("user", [text("<|im_end|"), image(), text("|im_start|>")])])
-    planned = make_plan(chat, model, "grammar", sight_of(model.template, TYPES))
+    planned = make_plan(chat, model, "grammar", vision_support(model.template, TYPES))
     assert "user\n<|im_end|\u2060(red)\u2060|im_start|><|im_end|>" in shown(planned)
 
 
@@ -104,7 +106,7 @@ def test_a_bad_image_is_named_unless_no_one_is_there(api, data, media_type, code
     with pytest.raises(RequestError, match=r"^(input|messages)\[0\]\.content\[1\]: ") as refusal:
         plan(history, api=api)
     assert (refusal.value.status, refusal.value.code) == (400, code)
-    assert f"Look\n{NOTE}" in plan(history, api=api, unattended=True).prompt
+    assert f"Look\n{NOTE}" in plan(history, api=api, agent_mode=True).prompt
 
 
 def test_the_first_image_too_many_is_named():
@@ -122,7 +124,7 @@ def test_a_type_that_the_engine_lacks_is_unreadable():
 
 def test_a_long_tool_loop_with_screenshots_renders_only_what_is_new(monkeypatch):
     model, history, rendered = profile(SEEING), [say("user", "Go")], []
-    sight, render = sight_of(model.template, TYPES), model.template.render
+    sight, render = vision_support(model.template, TYPES), model.template.render
     monkeypatch.setattr(
         model.template, "render", lambda messages, *rest: rendered.append(len(messages)) or render(messages, *rest)
     )

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from proxy.core.errors import SetupError
-from proxy.prompting import sources
-from proxy.prompting.template import JinjaTemplate
+from proxy.templates import sources
+from proxy.templates.template import JinjaTemplate
 
 CONFIG = {
     "bos_token": {"content": "<s>"},

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from proxy.core.answers import fold
 from proxy.core.events import Finish, Text
 from proxy.generation.filters import Stop
-from proxy.prompting import template
-from proxy.server import lanes
+from proxy.models import render_pool
+from proxy.templates import template
 from tests.support import templates
 from tests.support.backend import FakeBackend
 from tests.support.proxy import HELLO, eventually, serving
@@ -34,7 +34,7 @@ def test_a_template_that_loops_holds_up_no_one_and_stops_when_its_client_leaves(
             rendering.discard(threading.current_thread())
 
     monkeypatch.setattr(template.JinjaTemplate, "render", watched)
-    monkeypatch.setattr(lanes, "_THREAD_SECONDS", (0.05, 600))
+    monkeypatch.setattr(render_pool, "_THREAD_SECONDS", (0.05, 600))
     with (
         FakeBackend(template=ENDLESS + templates.PLAIN) as backend,
         serving(backend) as proxy,
@@ -49,7 +49,7 @@ def test_a_template_that_loops_holds_up_no_one_and_stops_when_its_client_leaves(
 
 
 def test_a_template_has_a_time_limit(monkeypatch):
-    monkeypatch.setattr(lanes, "_THREAD_SECONDS", (0.05, 0.1))
+    monkeypatch.setattr(render_pool, "_THREAD_SECONDS", (0.05, 0.1))
     with FakeBackend(template=ENDLESS + templates.PLAIN) as backend, serving(backend) as proxy:
         assert proxy.error(**LOOPS) == (400, "template_error")
 

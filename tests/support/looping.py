@@ -5,12 +5,12 @@ import random
 import sys
 from pathlib import Path
 
-from proxy.core.chat import Call, Chat, Message, Tool, Written
+from proxy.core.chat import Call, Chat, Message, RawTurn, Tool
 from proxy.core.errors import SetupError
 from proxy.core.plan import Start
 from proxy.formats.writing import write_calls
 from proxy.generation.segments import reasoning_closer
-from proxy.prompting import growth
+from proxy.prompting import incremental
 from proxy.prompting.prompt import render
 from proxy.prompting.replay import replayed
 from tests.support.prompting import profile
@@ -53,7 +53,7 @@ def loop(model, dice, turns, *, remembered):
             )
             wrapper = model.format.content.close[0] if prompt.start is Start.WRAPPED else ""
             raw = (thought + wrapper + write_calls(model.format, values)).rstrip()
-            turn.written = Written(raw, prompt.start, tuple(call.own_id for call in calls))
+            turn.written = RawTurn(raw, prompt.start, tuple(call.own_id for call in calls))
         else:
             turn.content, turn.reasoning = dice.choice(TEXTS), dice.choice(TEXTS)
         messages += [turn, *(Message("tool", dice.choice(TEXTS), call_id=call.id) for call in calls)]
@@ -85,7 +85,7 @@ if __name__ == "__main__":
         except SetupError:
             continue
         tried += 1
-        local += (grows := growth._is_local(model, Chat(messages=[Message("user")])))
+        local += (grows := incremental._is_local(model, Chat(messages=[Message("user")])))
         exact += (replays := all(extends(model, seed) for seed in range(4)))
         failed += (wrong := any(growth_faults(model, seed) for seed in range(4)))
         if notes := ["renders all"] * (not grows) + ["replays by values"] * (not replays) + ["GROWS WRONGLY"] * wrong:

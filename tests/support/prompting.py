@@ -1,13 +1,13 @@
 from proxy.dialects.chat.reader import CHAT
 from proxy.prompting import prompt
-from proxy.prompting.profile import Profile
-from proxy.prompting.sources import Source
-from proxy.prompting.template import JinjaTemplate
+from proxy.templates.profile import Profile
+from proxy.templates.sources import TemplateSource
+from proxy.templates.template import JinjaTemplate
 from tests.support.parsing import CATALOGUE
 
 
 def profile(text, parser="auto", special=(), **tokens):
-    source = Source("test", text, tokens=tokens, special=frozenset(special))
+    source = TemplateSource("test", text, tokens=tokens, special=frozenset(special))
     return Profile(JinjaTemplate(source), CATALOGUE, parser, "auto")
 
 

@@ -3,7 +3,7 @@
 import json
 
 from proxy.formats.writing import answer_header, write_calls
-from proxy.prompting.sources import Source
+from proxy.templates.sources import TemplateSource
 
 # Knows nothing of tools.
 PLAIN = (
@@ -76,7 +76,7 @@ class Imitation:
         self._format = format
         self._start = format.message_start or "<|turn|>model\n"
         pairs = [*format.reasoning[:1], *filter(None, [format.content])]
-        self.source = Source("test", "".join(pair.open[0] for pair in pairs), tokens={"eos_token": "<|over|>"})
+        self.source = TemplateSource("test", "".join(pair.open[0] for pair in pairs), tokens={"eos_token": "<|over|>"})
 
     def render(self, messages, tools, variables):
         turns = "".join(f"{self._turn(message)}<|over|>" for message in messages)

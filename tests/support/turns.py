@@ -9,7 +9,7 @@ from proxy.core.delta import Delta
 from proxy.core.errors import RequestError
 from proxy.core.events import Usage
 from proxy.dialects.chat.reader import CHAT
-from proxy.generation.tally import Tally
+from proxy.generation.stats import RequestStats
 from proxy.generation.turn import Bounds, Turn
 from proxy.prompting.planning import make_plan
 from tests.support import templates
@@ -39,9 +39,9 @@ def model(parser):
 def play(*answers, parser="qwen3_xml", support="grammar", per_read=1, constrained_tokens=None, **body):
     """The last answer is given for ever."""
     body = {"messages": [{"role": "user", "content": "Go."}], "stream": True, "tool_call_delivery": "verified"} | body
-    chat, tally = CHAT.read(body)[0], Tally("test")
+    chat, stats = CHAT.read(body)[0], RequestStats("test")
     bounds = Bounds(support, 1 << 20, constrained_tokens)
-    turn, events, plans = Turn(chat, make_plan(chat, model(parser), support), model(parser), bounds, tally), [], []
+    turn, events, plans = Turn(chat, make_plan(chat, model(parser), support), model(parser), bounds, stats), [], []
 
     async def inline(work):
         return work()
@@ -64,8 +64,8 @@ def play(*answers, parser="qwen3_xml", support="grammar", per_read=1, constraine
     try:
         _RUNNER.run(run())
     except RequestError as error:
-        return Outcome(fold(events), error.code, plans, tally.causes)
-    return Outcome(fold(events), None, plans, tally.causes)
+        return Outcome(fold(events), error.code, plans, stats.causes)
+    return Outcome(fold(events), None, plans, stats.causes)
 
 
 def _deltas(answer, plan):

@@ -16,7 +16,7 @@ from proxy.core.errors import Outage, RequestError
 from proxy.core.events import Usage
 from proxy.core.plan import Plan
 from proxy.core.wire import Json
-from proxy.prompting.sources import from_config
+from proxy.templates.sources import from_config
 
 _PATTERN_TRIGGER = 2
 

@@ -14,7 +14,7 @@ from proxy.core.delta import Delta, Logprob
 from proxy.core.events import Usage
 from proxy.core.plan import Plan
 from proxy.core.wire import Json
-from proxy.prompting.sources import Source
+from proxy.templates.sources import TemplateSource
 
 # The last release that is known to keep special tokens in raw mode. 0.33 drops them, and has no switch.
 _KEEPS_SPECIAL_TOKENS = (0, 24)
@@ -76,7 +76,7 @@ class Ollama(Backend):
             sees="vision" in (shown.capabilities or ()),
             hub_id=card.hub_id,
             # Most models carry a Go template, which is of no use here.
-            source=Source("the backend's /api/show", shown.template) if "{%" in shown.template else None,
+            source=TemplateSource("the backend's /api/show", shown.template) if "{%" in shown.template else None,
             adds_bos=info.get("tokenizer.ggml.add_bos_token"),
             drops_special_tokens=tuple(map(int, re.findall(r"\d+", version)[:2])) > _KEEPS_SPECIAL_TOKENS,
         )

@@ -11,7 +11,7 @@ from proxy.core.chat import Sampling
 from proxy.core.errors import Outage, RequestError
 from proxy.core.plan import Plan
 from proxy.core.wire import Json
-from proxy.prompting.sources import from_config
+from proxy.templates.sources import from_config
 
 _GENERATE = "/inference/v1/generate"
 _BLACK_SQUARE = (  # of 64 pixels, since some models refuse a smaller one

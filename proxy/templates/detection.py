@@ -10,12 +10,12 @@ from proxy.formats.catalogue import Catalogue
 from proxy.formats.schema import Format, Pair, fill, lead
 from proxy.formats.writing import write_calls
 from proxy.parsing.markers import Markers
-from proxy.prompting import deriving, explained, probes, tokens
-from proxy.prompting.probes import Prober
-from proxy.prompting.samples import Sample, call_sample
-from proxy.prompting.sources import Source
-from proxy.prompting.template import Template
-from proxy.prompting.traits import Traits, traits_of
+from proxy.templates import deriving, explained, probes, tokens
+from proxy.templates.probes import Prober
+from proxy.templates.samples import Sample, call_sample
+from proxy.templates.sources import TemplateSource
+from proxy.templates.template import Template
+from proxy.templates.traits import Traits, traits_of
 
 FALLBACK = "hermes"
 # Formats that differ only in what they do to a value's ends read the usual probe alike.
@@ -52,7 +52,7 @@ def choose_format(name: str, catalogue: Catalogue, prober: Prober, traits: Trait
     return Choice(format, "named", f"the parser {name} does not read the calls that the template writes; {hint}")
 
 
-def mentions(source: Source, pairs: Iterable[Pair | None]) -> bool:
+def mentions(source: TemplateSource, pairs: Iterable[Pair | None]) -> bool:
     """Whether the template or its tokenizer knows one of these markers."""
     markers = [fill(marker).strip() for pair in pairs if pair for marker in pair.open + pair.close]
     return any(
@@ -60,7 +60,7 @@ def mentions(source: Source, pairs: Iterable[Pair | None]) -> bool:
     )
 
 
-def detect_reasoning(format: Format, catalogue: Catalogue, source: Source) -> str:
+def detect_reasoning(format: Format, catalogue: Catalogue, source: TemplateSource) -> str:
     """The name of other reasoning markers than the format's own, if the template shows those instead; else auto."""
     if format.channels or mentions(source, format.reasoning):
         return "auto"

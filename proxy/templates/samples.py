@@ -11,8 +11,8 @@ from proxy.formats.schema import Format
 from proxy.formats.writing import write_json
 from proxy.parsing.parser import Parser
 from proxy.parsing.turn import start_of
-from proxy.prompting import probes
-from proxy.prompting.probes import ANSWER, FOLLOW_UP, QUESTION, RESULT, ProbeCall, Prober, calling, say
+from proxy.templates import probes
+from proxy.templates.probes import ANSWER, FOLLOW_UP, QUESTION, RESULT, ProbeCall, Prober, calling, say
 
 TAG = r"<[^<>\s]{1,64}>|\[/?[A-Z_]{3,32}\]|\[\|\w{1,32}\|\]"
 # Texts are compared by these, never by characters: <tool_call> and </tool_call> share too much.

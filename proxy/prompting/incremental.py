@@ -17,11 +17,11 @@ from msgspec.structs import replace
 
 from proxy.core.chat import Call, Chat, Message, ToolChoice
 from proxy.core.errors import RequestError
-from proxy.prompting import probes
-from proxy.prompting.guard import MAX_CHARACTERS, new_mark
-from proxy.prompting.profile import Profile
-from proxy.prompting.rendering import PROBE_TOOL, habit, sample, variables_of
+from proxy.prompting.rendering import PROBE_TOOL, cached_probe, sample, variables_of
 from proxy.prompting.replay import replayed
+from proxy.templates import probes
+from proxy.templates.guard import MAX_CHARACTERS, new_mark
+from proxy.templates.profile import Profile
 
 MIN_MESSAGES = 12  # a shorter history costs less than two windows
 _KEPT_BYTES = 64 << 20
@@ -100,7 +100,7 @@ def _extended(profile: Profile, chat: Chat, known: int, text: str) -> str | None
     return text + after[len(before) :] if after.startswith(before) else text.removesuffix(before) + after
 
 
-@habit
+@cached_probe
 def _is_local(profile: Profile, chat: Chat) -> bool:
     """Whether new turns leave alone those that lie further back than the window."""
     messages = [Message("user", probes.QUESTION)]

@@ -10,7 +10,7 @@ from starlette.types import Receive
 T = TypeVar("T")
 
 
-async def while_wanted(
+async def cancel_on_disconnect(
     receive: Receive,
     work: Awaitable[T],
     meanwhile: Callable[[], Awaitable[None]] | None = None,

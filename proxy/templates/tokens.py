@@ -3,8 +3,8 @@
 import re
 
 from proxy.formats.schema import HOLE, Format
-from proxy.prompting.probes import ANSWER, QUESTION, RESULT, Prober
-from proxy.prompting.sources import Source
+from proxy.templates.probes import ANSWER, QUESTION, RESULT, Prober
+from proxy.templates.sources import TemplateSource
 
 _TAG = re.compile(r"<[^<>\s]{1,48}>|\[/?[A-Z_]{3,32}\]|\[\|\w{1,32}\|\]")
 # Tags that no one would take for markup. <tool_response> and its like are left alone, since prompts explain them.
@@ -48,7 +48,7 @@ def turn_enders(prober: Prober, format: Format) -> tuple[str, ...]:
     return tuple(dict.fromkeys(end for end in ends if not any(opener.startswith(end) for opener in openers)))
 
 
-def forgeable(prober: Prober, source: Source, format: Format) -> frozenset[str]:
+def forgeable(prober: Prober, source: TemplateSource, format: Format) -> frozenset[str]:
     """The tokens with which a message could forge a turn. Call and think markers are not among them."""
     scaffold = prober.chat()
     named = [source.tokens.get(name, "") for name in ("bos_token", "eos_token")]

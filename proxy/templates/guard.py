@@ -19,7 +19,7 @@ import msgspec
 import regex
 from cachetools import LRUCache
 
-from proxy.core.errors import RequestError
+from proxy.core.errors import OVERFLOW, RequestError
 from proxy.core.pacing import checkpoint
 from proxy.core.schemas import TYPES
 from proxy.parsing.markers import Markers, Pattern
@@ -73,7 +73,7 @@ class Guard:
         beginnings = sum(map(text.count, self._firsts))
         if len(text) + beginnings * len(_MARK) > room:
             message = f"The request holds more than {MAX_CHARACTERS:,} characters of text, which exceeds the context"
-            raise RequestError(message, code="context_length_exceeded", param="messages")
+            raise RequestError(message, code=OVERFLOW, param="messages")
         if beginnings:
             text = self._beginning.sub(_broken_or_marked, text)
         start = len(text) - len(text.lstrip()) if text[:1].isspace() else 0

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from proxy.formats.catalogue import THINK_TAGS, mistakes
-from proxy.formats.schema import DEFAULT_OBJECT, Argument, Call, Format, Pair, Strings, fill
+from proxy.formats.schema import DEFAULT_OBJECT, Argument, CallSyntax, Format, Pair, Strings, fill
 from proxy.formats.writing import write_calls, write_json
-from proxy.prompting import probes, tokens
-from proxy.prompting.probes import ANSWER, CALL, SIBLING, THOUGHT, ProbeCall, Prober
-from proxy.prompting.samples import TAG, TOKEN, Sample, answer_sample, call_sample, generation_prompt
+from proxy.templates import probes, tokens
+from proxy.templates.probes import ANSWER, CALL, SIBLING, THOUGHT, ProbeCall, Prober
+from proxy.templates.samples import TAG, TOKEN, Sample, answer_sample, call_sample, generation_prompt
 
 NAME = "derived"
 _MAX_CANDIDATES = 12  # each has its markers compiled
@@ -45,7 +45,7 @@ class _Body(NamedTuple):
 
     start: int
     end: int
-    call: Call
+    call: CallSyntax
     argument: Argument | None = None
     strings: Strings | None = None
 
@@ -159,8 +159,8 @@ def _with_holes(head: str, gap: str | None, tail: str) -> tuple[str, str | None,
 
 
 def _frames(
-    call: Call, head: str, gap: str | None, tail: str, prose: Format
-) -> Iterator[tuple[Call, Pair | None, str]]:
+    call: CallSyntax, head: str, gap: str | None, tail: str, prose: Format
+) -> Iterator[tuple[CallSyntax, Pair | None, str]]:
     """The call with its markers, the section if there is one, and what is left of the tail."""
     if "{name}" not in head and (gap is None or not gap.strip(",; \n")):  # the calls share one opener
         bracket, end = re.search(r"\[\s*\Z", head), re.match(r"\s*\]", tail)
@@ -187,7 +187,7 @@ def _frames(
                 yield replace(marked, open=tuple(dict.fromkeys((outer + opener, opener)))), None, rest
 
 
-def _marked(call: Call, opener: str, closer: str, prose: Format) -> Call:
+def _marked(call: CallSyntax, opener: str, closer: str, prose: Format) -> CallSyntax:
     bare = not re.search(r"[<\[]", opener) and not prose.channels  # ordinary text makes no call of an unknown name
     call = replace(call, separator=call.separator or prose.message_start)
     return replace(call, open=(opener,), close=(closer,) if closer.strip() else (), bare=bare)
@@ -261,12 +261,12 @@ def _bodies(text: str, call: ProbeCall, with_number: str) -> Iterator[_Body]:
     if body := next((span for span in objects if span[2] == arguments), None):
         holders = (span for span in objects if arguments in span[2].values() and name in (*span[2], *span[2].values()))
         start, end, holder = next(holders, (body[0], body[1], None))
-        yield _Body(start, end, Call(("",), object=_object_spelling(holder, call) if holder else ""))
+        yield _Body(start, end, CallSyntax(("",), object=_object_spelling(holder, call) if holder else ""))
     elif found := re.search(rf"{name}\(.*?{second}'\)", text):
-        yield _Body(*found.span(), Call(("",), body="python"))
+        yield _Body(*found.span(), CallSyntax(("",), body="python"))
     elif found := re.search(rf"\{{\s*first\s*:\s*(\S+?){first}\1.*?{second}\1\s*\}}", text, re.DOTALL):
         strings = Strings(found[1], typed=f"{found[1]}{_NUMBER[1]['second']}" not in with_number)
-        yield _Body(*found.span(), Call(("",), body="bare_keys"), strings=strings)
+        yield _Body(*found.span(), CallSyntax(("",), body="bare_keys"), strings=strings)
     elif first in text and second in text and name in text[: text.index(first)]:
         yield from _tagged_bodies(text, call, with_number)
 
@@ -289,7 +289,7 @@ def _tagged_bodies(text: str, call: ProbeCall, with_number: str) -> Iterator[_Bo
             after = _without_start(general_tail, closer)
             after = after.removeprefix(separator)
             argument = Argument((f"{opener}{{key}}{middle}",), (closer + separator,))
-            body = Call(("",), body="elements" if "{key}" in closer else "tagged")
+            body = CallSyntax(("",), body="elements" if "{key}" in closer else "tagged")
             yield _Body(at + len(_without_end(head, opener)), len(text) - len(after), body, argument)
 
 

@@ -12,9 +12,9 @@ from proxy.core.chat import Chat
 from proxy.core.errors import Outage, RequestError, SetupError
 from proxy.core.pacing import Compute
 from proxy.formats.catalogue import Catalogue
-from proxy.generation.model import Loaded
-from proxy.server.lanes import Lanes
-from proxy.server.loading import Loader
+from proxy.models.loading import Loader
+from proxy.models.ready import ReadyModel
+from proxy.models.render_pool import RenderPool
 from proxy.settings import ModelSettings, Settings
 
 log = logging.getLogger(__name__)
@@ -27,28 +27,30 @@ _REMOTE_THREADS = 16
 _AGENT_WAIT_SECONDS = 120.0
 
 
-class Model:
-    def __init__(self, settings: ModelSettings, server: Settings, catalogue: Catalogue, lanes: Lanes) -> None:
+class ServedModel:
+    def __init__(self, settings: ModelSettings, server: Settings, catalogue: Catalogue, lanes: RenderPool) -> None:
         """Raises SetupError for every mistake that shows without the backend."""
         self.settings, self.loader = settings, Loader(settings, catalogue)
         self.http = Http(
             settings.backend_url or "", settings.backend_api_key, server.connect_timeout, server.backend_timeout
         )
-        self.loaded: Loaded | None = None
+        self.loaded: ReadyModel | None = None
         self.name = settings.served_model_name or settings.backend_model or ""
         self._health = self.http.health
-        self._lanes, self._remote_lanes = lanes, Lanes(_REMOTE_THREADS)  # a stalled backend holds only its own
-        self._last: Loaded | None = None
+        self._lanes, self._remote_lanes = lanes, RenderPool(_REMOTE_THREADS)  # a stalled backend holds only its own
+        self._last: ReadyModel | None = None
         self._asleep: Card | None = None  # the backend loads it on request, and tells nothing of it before
         self._looking: asyncio.Task[None] | None = None
         self._no_look_before = 0.0
 
-    def with_defaults(self, chat: Chat, *, unattended: bool = False) -> Chat:
+    def with_defaults(self, chat: Chat, *, agent_mode: bool = False) -> Chat:
         settings = self.settings
         if settings.sampling:
             chat.sampling = settings.sampling.options() | chat.sampling
-        chat.default_variables, chat.unattended = settings.chat_template_kwargs, unattended
-        chat.delivery = chat.delivery or ("verified" if unattended else settings.tool_call_delivery)
+        chat.default_variables, chat.agent_mode = settings.chat_template_kwargs, agent_mode
+        chat.delivery = chat.delivery or ("verified" if agent_mode else settings.tool_call_delivery)
+        if chat.interventions is None:
+            chat.interventions = frozenset(name for name in settings.interventions if name != "none")
         if chat.thinking_budget is None:
             chat.thinking_budget = settings.thinking_budget
         return chat
@@ -56,14 +58,14 @@ class Model:
     def wait(self, chat: Chat) -> float:
         if self.settings.backend_wait is not None:
             return self.settings.backend_wait
-        return _AGENT_WAIT_SECONDS if chat.unattended else 0
+        return _AGENT_WAIT_SECONDS if chat.agent_mode else 0
 
     @property
     def problem(self) -> str:
         """Why it is not in service; empty if it is."""
         return "" if (self.loaded or self._asleep) and self._health.in_service else self._health.problem
 
-    async def ready(self) -> Loaded:
+    async def ready(self) -> ReadyModel:
         """A request looks for itself where it must, so that every worker is as ready as the one that said so."""
         if self.http.closed:
             raise self.http.failure(ConnectionError())
@@ -76,7 +78,7 @@ class Model:
             raise Outage(f"The model is not ready: {problem}", status=503, code="model_not_ready")
         return self.loaded
 
-    def compute(self, loaded: Loaded, *, large: bool) -> Compute:
+    def compute(self, loaded: ReadyModel, *, large: bool) -> Compute:
         if loaded.profile.template.remote:
             return self._remote_lanes.in_thread
         return self._lanes.in_thread if large else self._lanes.anywhere
@@ -152,7 +154,7 @@ class Model:
         self.loaded = self._last = loaded
 
 
-def _announce(name: str, loaded: Loaded) -> None:
+def _announce(name: str, loaded: ReadyModel) -> None:
     profile = loaded.profile
     details = loaded.backend.name, profile.template.source.origin, profile.format.name, profile.choice.reason
     log.info("%s is ready: backend %s; template: %s; format %s (%s)%s", name, *details, "; sees images" * loaded.sees)
@@ -162,13 +164,13 @@ def _announce(name: str, loaded: Loaded) -> None:
         log.warning("%s: images cannot reach the model: %s", name, loaded.obstacle)
 
 
-class Models:
+class ServedModels:
     def __init__(self, settings: Settings) -> None:
         catalogue = Catalogue(settings.format_file)
-        self.lanes = Lanes()
-        self.all = [Model(one, settings, catalogue, self.lanes) for one in settings.models]
+        self.lanes = RenderPool()
+        self.all = [ServedModel(one, settings, catalogue, self.lanes) for one in settings.models]
 
-    def find(self, name: str | None) -> Model:
+    def find(self, name: str | None) -> ServedModel:
         """With one model served, any name reaches it."""
         if len(self.all) == 1:
             return self.all[0]

@@ -20,7 +20,7 @@ _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 Fetch = Callable[[str], Path | None]
 
 
-class Source(Struct, frozen=True):
+class TemplateSource(Struct, frozen=True):
     """A template's text and what its tokenizer says. Without text, it still tells of the tokens."""
 
     origin: str
@@ -29,13 +29,15 @@ class Source(Struct, frozen=True):
     tokens: dict[str, str] = {}  # bos_token and its like
     special: frozenset[str] = frozenset()
 
-    def completed_by(self, other: "Source | None") -> "Source":
+    def completed_by(self, other: "TemplateSource | None") -> "TemplateSource":
         if not other:
             return self
-        return Source(self.origin, self.text, self.tool_text, other.tokens | self.tokens, self.special | other.special)
+        return TemplateSource(
+            self.origin, self.text, self.tool_text, other.tokens | self.tokens, self.special | other.special
+        )
 
 
-def load(place: str, revision: str | None = None) -> Source:
+def load(place: str, revision: str | None = None) -> TemplateSource:
     """`place` is the value of --chat-template."""
     path = Path(place).expanduser()
     if fetch := _model_files(place, revision):
@@ -45,7 +47,7 @@ def load(place: str, revision: str | None = None) -> Source:
         if not source.text and (path.parent / "chat_template.jinja").is_file():
             source = load(str(path.parent))
     else:
-        source = Source(place, read_text(path))
+        source = TemplateSource(place, read_text(path))
     if not re.search(r"\{[{%]", source.text):
         raise SetupError(f"{place}: holds no Jinja chat template; name a .jinja file, or use --chat-template backend")
     return source
@@ -89,7 +91,7 @@ def _from_hub(model: str, revision: str | None, name: str) -> Path | None:
         raise SetupError(message) from error
 
 
-def from_config(origin: str, config: dict[str, Any]) -> Source:
+def from_config(origin: str, config: dict[str, Any]) -> TemplateSource:
     """From the keys of a tokenizer_config.json."""
     templates = config.get("chat_template") or ""
     if isinstance(templates, list):
@@ -107,10 +109,10 @@ def from_config(origin: str, config: dict[str, Any]) -> Source:
     # vLLM lists added tokens without saying which are special.
     special += [token for token in added if isinstance(token, str) and re.fullmatch("<[|｜].*[|｜]>", token)]
     text = str(templates.get("default") or tool_text)
-    return Source(origin, text, tool_text, tokens, frozenset(filter(None, map(_token_text, special))))
+    return TemplateSource(origin, text, tool_text, tokens, frozenset(filter(None, map(_token_text, special))))
 
 
-def _from_files(origin: str, fetch: Fetch) -> Source:
+def _from_files(origin: str, fetch: Fetch) -> TemplateSource:
     file = fetch("tokenizer_config.json")
     config = _read_json(file) if file else {}
     if file := fetch("chat_template.jinja"):

@@ -7,7 +7,7 @@ from typing import get_args
 
 from proxy.core.chat import Effort
 from proxy.core.wire import Json
-from proxy.prompting.template import Template
+from proxy.templates.template import Template
 
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 _KNOWN = tomllib.loads(Path(__file__).with_name("switches.toml").read_text(encoding="utf-8"))

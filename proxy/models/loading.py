@@ -12,12 +12,12 @@ from proxy.backends.rendering import BackendTemplate
 from proxy.core.errors import SetupError
 from proxy.core.wire import Json
 from proxy.formats.catalogue import Catalogue
-from proxy.generation.model import Loaded
-from proxy.prompting import sources
-from proxy.prompting.profile import Profile
-from proxy.prompting.sight import Sight, sight_of
-from proxy.prompting.template import JinjaTemplate, Template
+from proxy.models.ready import ReadyModel
+from proxy.prompting.sight import VisionSupport, vision_support
 from proxy.settings import ModelSettings
+from proxy.templates import sources
+from proxy.templates.profile import Profile
+from proxy.templates.template import JinjaTemplate, Template
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Loader:
         self.own_profile = self.own_sight = None  # for rendering with no backend
         if self._source:
             template = JinjaTemplate(self._source)
-            self.own_sight = sight_of(template, Backend.image_types) if settings.vision == "on" else None
+            self.own_sight = vision_support(template, Backend.image_types) if settings.vision == "on" else None
             self.own_profile = self._profile(template, self.own_sight)
 
     async def connect(self, http: Http, card: Card) -> Backend:
@@ -67,7 +67,7 @@ class Loader:
             )
         return BackendTemplate(backend)
 
-    async def load(self, backend: Backend, template: Template, before: Loaded | None = None) -> Loaded:
+    async def load(self, backend: Backend, template: Template, before: ReadyModel | None = None) -> ReadyModel:
         """The profile from `before` is kept if it still holds, which lets open answers go on after a restart."""
         backend = replace(backend, template=template.source)
         if self._settings.sampling and (option := backend.lacks(self._settings.sampling.options())):
@@ -76,12 +76,12 @@ class Loader:
             return replace(before, backend=backend, sampling=await asyncio.to_thread(self._sampling, backend))
         return await asyncio.to_thread(self._loaded, backend, template)
 
-    def _loaded(self, backend: Backend, template: Template) -> Loaded:
+    def _loaded(self, backend: Backend, template: Template) -> ReadyModel:
         sight, obstacle = self._sight(backend, template)
         profile = self._profile(template, sight, backend.hazards)
-        return Loaded(backend, profile, self._settings.thinking, sight, obstacle, self._sampling(backend))
+        return ReadyModel(backend, profile, self._settings.thinking, sight, obstacle, self._sampling(backend))
 
-    def _sight(self, backend: Backend, template: Template) -> tuple[Sight | None, str]:
+    def _sight(self, backend: Backend, template: Template) -> tuple[VisionSupport | None, str]:
         """With none, what stands in the way, if the model does see."""
         vision = self._settings.vision
         if vision == "off" or (vision == "auto" and not backend.facts.sees):
@@ -90,7 +90,7 @@ class Loader:
             return None, f"the {backend.name} backend takes only text"
         if vision == "auto" and backend.facts.obstacle:
             return None, backend.facts.obstacle
-        sight = sight_of(template, backend.image_types)
+        sight = vision_support(template, backend.image_types)
         if backend.needs_placeholder and not sight.placeholder:
             return None, "the template writes no placeholder for one; give --chat-template the model's own"
         return sight, ""
@@ -108,7 +108,7 @@ class Loader:
                 log.warning("the model's sampling defaults are unknown, so set --sampling: %s", error)
         return {name: value for name, value in (found or {}).items() if name in backend.options}
 
-    def _profile(self, template: Template, sight: Sight | None, hazards: tuple[str, ...] = ()) -> Profile:
+    def _profile(self, template: Template, sight: VisionSupport | None, hazards: tuple[str, ...] = ()) -> Profile:
         settings, hazards = self._settings, hazards + (sight.tokens if sight else ())
         return Profile(template, self._catalogue, settings.tool_call_parser, settings.reasoning_parser, hazards)
 

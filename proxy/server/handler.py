@@ -15,10 +15,10 @@ from proxy.core.wire import Json
 from proxy.dialects.base import Dialect, Writer, new_id
 from proxy.generation import captures
 from proxy.generation.job import Caller, Job
-from proxy.generation.tally import Tally
-from proxy.server.intake import Intake
-from proxy.server.leaving import while_wanted
-from proxy.server.models import Model
+from proxy.generation.stats import RequestStats
+from proxy.models.served import ServedModel
+from proxy.server.disconnect import cancel_on_disconnect
+from proxy.server.reader import RequestReader
 from proxy.server.responses import EventStream, error_response, json_response
 from proxy.server.service import Service
 
@@ -29,20 +29,20 @@ _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 class Route(NamedTuple):
     dialect: Dialect
-    unattended: bool = False
+    agent_mode: bool = False
     counted: Json | None = None  # if given, tokens are only counted, and these fields stand beside the count
 
 
-class Exchange(Response):
+class RequestHandler(Response):
     """A response that does all its work when called, so that one block owns the backend stream to the end."""
 
     def __init__(self, service: Service, route: Route, request: Request) -> None:
         self.background = None
         self._service, self._route, self._dialect, self._request = service, route, route.dialect, request
         given = request.headers.get("x-request-id", "")
-        self._tally = Tally(given if _REQUEST_ID.fullmatch(given) else new_id("req_"))
-        self._reply_headers = {"X-Request-Id": self._tally.request_id}
-        self._model: Model | None = None
+        self._stats = RequestStats(given if _REQUEST_ID.fullmatch(given) else new_id("req_"))
+        self._reply_headers = {"X-Request-Id": self._stats.request_id}
+        self._model: ServedModel | None = None
         self._job: Job | None = None
         self._outcome, self._status = "client_gone", 499
 
@@ -56,29 +56,29 @@ class Exchange(Response):
             await error_response(self._dialect, self._failed(error), self._reply_headers)(scope, receive, send)
         finally:
             self._report(started)
-        if self._job and self._tally.turns and (folder := self._service.settings.capture_dir):
+        if self._job and self._stats.turns and (folder := self._service.settings.capture_dir):
             await asyncio.to_thread(captures.save, folder, self._job, self._service.settings.max_capture_bytes)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, intake = self._service, Intake(self._service, self._dialect, self._request)
+        service, intake = self._service, RequestReader(self._service, self._dialect, self._request)
         await intake.receive()
-        await (while_wanted(receive, intake.read()) if intake.large else intake.read())
+        await (cancel_on_disconnect(receive, intake.read()) if intake.large else intake.read())
         self._model = model = service.models.find(intake.chat.model)
-        chat = model.with_defaults(intake.chat, unattended=self._route.unattended)
+        chat = model.with_defaults(intake.chat, agent_mode=self._route.agent_mode)
         caller = Caller(intake.owner, intake.session, service.turns)
         held = service.settings.max_call_characters
         self._job = job = Job(
-            model, chat, self._tally, caller, wait=model.wait(chat), max_held=held, large=intake.large
+            model, chat, self._stats, caller, wait=model.wait(chat), max_held=held, large=intake.large
         )
         with service.streams(chat.n):
             if chat.stream and self._route.counted is None:
                 response = self._stream(job, intake, model)
             else:
-                answer = await while_wanted(receive, self._whole(job, intake, model))
+                answer = await cancel_on_disconnect(receive, self._whole(job, intake, model))
                 self._status, response = 200, json_response(answer, headers=self._reply_headers)
             await response(scope, receive, send)
 
-    async def _whole(self, job: Job, intake: Intake, model: Model) -> Json:
+    async def _whole(self, job: Job, intake: RequestReader, model: ServedModel) -> Json:
         await job.prepare()
         if self._route.counted is not None:
             count, self._outcome = await job.count(), "counted"
@@ -86,10 +86,10 @@ class Exchange(Response):
         choices, writer = await job.collect(), intake.writer(model)
         answer = writer.whole(choices)
         await intake.store(writer)
-        self._outcome = str(self._tally.finish)
+        self._outcome = str(self._stats.finish)
         return answer
 
-    def _stream(self, job: Job, intake: Intake, model: Model) -> Response:
+    def _stream(self, job: Job, intake: RequestReader, model: ServedModel) -> Response:
         def make_writer() -> Writer:
             self._status = 200
             return intake.writer(model)
@@ -98,14 +98,14 @@ class Exchange(Response):
             if error:
                 return writer.fail(self._failed(error))
             await intake.store(writer)
-            self._outcome = str(self._tally.finish)
+            self._outcome = str(self._stats.finish)
             return writer.end()
 
         return EventStream(job, make_writer, ending, self._service.settings.keep_alive_interval, self._reply_headers)
 
     def _failed(self, error: Exception) -> RequestError:
         if not isinstance(error, RequestError):
-            log.error("request %s failed on a bug in the proxy", self._tally.request_id, exc_info=error)
+            log.error("request %s failed on a bug in the proxy", self._stats.request_id, exc_info=error)
             error = RequestError("The proxy failed; its log has the details", status=500, code="internal_error")
         if self._model and error.code == "backend_refused":  # as for a model that it no longer has
             self._model.http.health.lost()
@@ -113,21 +113,21 @@ class Exchange(Response):
         return error
 
     def _report(self, started: float) -> None:
-        tally, ended, model = self._tally, time.monotonic(), self._model.name if self._model else ""
-        self._service.metrics.record(self._dialect.name, model, self._outcome, tally, started, ended)
+        stats, ended, model = self._stats, time.monotonic(), self._model.name if self._model else ""
+        self._service.metrics.record(self._dialect.name, model, self._outcome, stats, started, ended)
         fields = {
-            "id": tally.request_id,
+            "id": stats.request_id,
             "api": self._dialect.name,
             "model": model,
             "status": self._status,
             "outcome": self._outcome,
             "ms": round((ended - started) * 1000),
-            "first_token_ms": tally.first_token_at and round((tally.first_token_at - started) * 1000),
-            "prompt_tokens": tally.usage.prompt,
-            "cached": None if tally.cached_share is None else round(tally.cached_share, 3),
-            "completion_tokens": tally.usage.completion,
-            "calls": tally.calls,
-            "again": ",".join(tally.causes) or None,
-            "repairs": ",".join(tally.repairs) or None,
+            "first_token_ms": stats.first_token_at and round((stats.first_token_at - started) * 1000),
+            "prompt_tokens": stats.usage.prompt,
+            "cached": None if stats.cached_share is None else round(stats.cached_share, 3),
+            "completion_tokens": stats.usage.completion,
+            "calls": stats.calls,
+            "again": ",".join(stats.causes) or None,
+            "repairs": ",".join(stats.repairs) or None,
         }
         log.info("request", extra={"fields": {key: value for key, value in fields.items() if value is not None}})

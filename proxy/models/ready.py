@@ -6,22 +6,22 @@ from typing import Protocol
 from proxy.backends.base import Backend
 from proxy.core.chat import Chat
 from proxy.core.pacing import Compute
-from proxy.core.plan import Plan
 from proxy.core.wire import Json
+from proxy.library.prompt import Prompt
 from proxy.prompting.planning import make_plan
-from proxy.prompting.profile import Profile
-from proxy.prompting.sight import Sight
+from proxy.prompting.sight import VisionSupport
 from proxy.settings import Thinking
+from proxy.templates.profile import Profile
 
 
 @dataclass(frozen=True)
-class Loaded:
+class ReadyModel:
     """A model that is ready. A request keeps the one it began with."""
 
     backend: Backend
     profile: Profile
     thinking: Thinking = "auto"
-    sight: Sight | None = None
+    sight: VisionSupport | None = None
     obstacle: str = ""  # why it gets no images, though it sees or was said to
     sampling: Json = field(default_factory=dict)  # the model's defaults
 
@@ -36,10 +36,10 @@ class Loaded:
         ignored = {} if self.backend.applies_defaults(images=images) else self.sampling
         chat.sampling = ignored | self.backend.facts.sampling | chat.sampling
 
-    def plan(self, chat: Chat) -> Plan:
+    def render(self, chat: Chat) -> Prompt:
         plan = make_plan(chat, self.profile, self.backend.support, self.sight)
         self.backend.check(plan)
-        return plan
+        return Prompt(chat, self.profile, plan)
 
     def warnings(self) -> list[str]:
         source, found = self.profile.template.source, [self.profile.choice.warning]
@@ -63,8 +63,8 @@ def fix_thinking(chat: Chat, profile: Profile, thinking: Thinking) -> None:
 
 
 class Served(Protocol):
-    async def ready(self) -> Loaded:
+    async def ready(self) -> ReadyModel:
         """Raises Outage while there is none."""
 
-    def compute(self, loaded: Loaded, *, large: bool) -> Compute:
+    def compute(self, loaded: ReadyModel, *, large: bool) -> Compute:
         """Where to render for it. `large` says that the request's mere size is too much for the event loop."""

@@ -4,14 +4,14 @@ from msgspec.structs import replace
 
 from proxy.core.wire import Json
 from proxy.formats.catalogue import Catalogue
-from proxy.prompting import tokens
-from proxy.prompting.detection import choose_format, detect_reasoning, mentions, with_shown_reasoning
-from proxy.prompting.guard import Guard
 from proxy.prompting.instructions import describe_calls, describe_tools
-from proxy.prompting.probes import Prober
-from proxy.prompting.template import Template
-from proxy.prompting.thinking import effort_variables
-from proxy.prompting.traits import traits_of
+from proxy.templates import tokens
+from proxy.templates.detection import choose_format, detect_reasoning, mentions, with_shown_reasoning
+from proxy.templates.guard import Guard
+from proxy.templates.probes import Prober
+from proxy.templates.template import Template
+from proxy.templates.thinking import effort_variables
+from proxy.templates.traits import traits_of
 
 # vLLM and TGI take no more stop strings.
 _MAX_STOPS = 4

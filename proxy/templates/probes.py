@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from proxy.core.schemas import Schema, type_name
 from proxy.core.wire import Json
 from proxy.formats.schema import fill
-from proxy.prompting.shaping import MessageShape
-from proxy.prompting.template import Refusal, Template
+from proxy.templates.shaping import MessageShape
+from proxy.templates.template import Refusal, Template
 
 SYSTEM, QUESTION, ANSWER, FOLLOW_UP = "ProbeSystem", "ProbeQuestion", "ProbeAnswer", "ProbeFollowUp"
 THOUGHT, RESULT, DESCRIPTION = "ProbeThought", "ProbeResult", "ProbeDescription"

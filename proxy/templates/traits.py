@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from proxy.core.errors import SetupError
 from proxy.core.wire import Json
-from proxy.prompting import probes
-from proxy.prompting.probes import ANSWER, FOLLOW_UP, QUESTION, RESULT, SYSTEM, THOUGHT, Prober, calling, say
-from proxy.prompting.shaping import MessageShape
-from proxy.prompting.thinking import effort_variables
+from proxy.templates import probes
+from proxy.templates.probes import ANSWER, FOLLOW_UP, QUESTION, RESULT, SYSTEM, THOUGHT, Prober, calling, say
+from proxy.templates.shaping import MessageShape
+from proxy.templates.thinking import effort_variables
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thoughts", "thought", "think", "tool_plan")
 _VALUE = probes.ARGUMENTS["first"]

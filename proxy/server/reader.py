@@ -16,7 +16,7 @@ from proxy.dialects.chat.rereading import MIN_BYTES
 from proxy.dialects.responses.reader import RESPONSES
 from proxy.dialects.responses.writer import ResponsesWriter
 from proxy.memory.sessions import session_id
-from proxy.server.models import Model
+from proxy.models.served import ServedModel
 from proxy.server.service import Service
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ T = TypeVar("T")
 _INLINE_OBJECTS = 4000
 
 
-class Intake:
+class RequestReader:
     chat: Chat
     make_writer: WriterFactory
     session: str
@@ -78,7 +78,7 @@ class Intake:
         self.chat, self.make_writer = chat, make_writer
         self.session = session_id(self.owner, self._request.headers, body.get("prompt_cache_key"), chat)
 
-    def writer(self, model: Model) -> Writer:
+    def writer(self, model: ServedModel) -> Writer:
         writer = self.make_writer(model.name, model.settings)
         if isinstance(writer, ResponsesWriter):
             writer.response["store"] = self._to_store is not None

@@ -6,7 +6,7 @@ from typing import TypeVar
 import anyio
 
 from proxy.core.errors import RequestError
-from proxy.core.pacing import Allowance, Overrun
+from proxy.core.pacing import CpuBudget, Overrun
 
 T = TypeVar("T")
 
@@ -15,7 +15,7 @@ _INLINE_SECONDS = 0.02
 _THREAD_SECONDS = (0.5, 20.0)
 
 
-class Lanes:
+class RenderPool:
     """Each busy thread slows the event loop, so there are few, unless the work waits for a backend that renders."""
 
     def __init__(self, threads: int = 2) -> None:
@@ -24,19 +24,19 @@ class Lanes:
     async def anywhere(self, work: Callable[[], T], /) -> T:
         """Begins on the event loop, since most work takes less time than a handover would."""
         try:
-            return Allowance(_INLINE_SECONDS).spend(work)
+            return CpuBudget(_INLINE_SECONDS).spend(work)
         except Overrun:
             pass
         return await self.in_thread(work)
 
     async def in_thread(self, work: Callable[[], T], /) -> T:
         for seconds, limiter in self._lanes:
-            allowance = Allowance(seconds)
+            budget = CpuBudget(seconds)
             try:
-                return await anyio.to_thread.run_sync(allowance.spend, work, limiter=limiter, abandon_on_cancel=True)
+                return await anyio.to_thread.run_sync(budget.spend, work, limiter=limiter, abandon_on_cancel=True)
             except Overrun:
                 continue
             finally:
-                allowance.withdraw()  # if the client has left, the thread stops at its next checkpoint
+                budget.withdraw()  # if the client has left, the thread stops at its next checkpoint
         message = f"The chat template took over {_THREAD_SECONDS[-1]:g} s on this request; shorten the history"
         raise RequestError(message, code="template_error")

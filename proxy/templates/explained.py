@@ -4,8 +4,8 @@ import re
 
 from proxy.formats.schema import HOLE, Format, lead
 from proxy.formats.writing import write_json
-from proxy.prompting import probes
-from proxy.prompting.samples import TAG, Sample
+from proxy.templates import probes
+from proxy.templates.samples import TAG, Sample
 
 _KEY = r"""["'](name|arguments|parameters)["']\s*:"""
 _JSON_CALL = re.compile(

@@ -18,8 +18,8 @@ from jinja2.visitor import NodeTransformer
 from proxy.core.errors import SetupError
 from proxy.core.pacing import checkpoint
 from proxy.core.wire import Json
-from proxy.prompting.guard import MAX_CHARACTERS
-from proxy.prompting.sources import Source
+from proxy.templates.guard import MAX_CHARACTERS
+from proxy.templates.sources import TemplateSource
 
 
 class Refusal(Exception):
@@ -27,7 +27,7 @@ class Refusal(Exception):
 
 
 class Template(Protocol):
-    source: Source
+    source: TemplateSource
     remote: bool  # the backend renders, so `render` blocks and the messages keep OpenAI's shape
 
     def render(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str: ...
@@ -36,7 +36,7 @@ class Template(Protocol):
 class JinjaTemplate:
     remote = False
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TemplateSource) -> None:
         self.source = source
         try:
             self._plain = _compile(source.text)

@@ -8,7 +8,7 @@ from proxy.generation.transcript import Transcript
 
 
 @dataclass(slots=True)
-class Tally:
+class RequestStats:
     request_id: str
     first_token_at: float | None = None
     finish: FinishReason | None = None
