@@ -42,7 +42,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     ] = None
     interventions: Annotated[
         tuple[Literal["mend", "resume", "budget", "loop", "nudge", "none"], ...],
-        _about("an intervention that may run, or none (default: all)"),
+        _about("those that may run, with commas: mend, resume, budget, loop, nudge; or none (default: all)"),
     ] = get_args(InterventionName)
     thinking_budget: Annotated[Budget | None, _about("tokens of reasoning, where the request names no budget")] = None
     thinking: Annotated[Thinking, _about("fix thinking on or off, whatever a client sends")] = "auto"

@@ -54,6 +54,9 @@ OPTIONS = {option.name: option for option in _options()}
 def add_flags(parser: argparse.ArgumentParser, names: tuple[str, ...]) -> None:
     parser.add_argument("--config", metavar="FILE", help="a YAML file with the same settings, and several models")
     for option in (OPTIONS[name] for name in names):
+        if isinstance(option.type, inspect.BoolType):
+            parser.add_argument(option.flag, action=argparse.BooleanOptionalAction, help=option.help)
+            continue
         words = "|".join(map(str, option.type.values)) if isinstance(option.type, inspect.LiteralType) else None
         note = (
             "; may be repeated"
@@ -99,6 +102,8 @@ def _from_text(option: Option, value: Any, source: str) -> Any:
             value = json.loads(value)
         except ValueError as error:
             raise SetupError(f"{source}: not a JSON object: {error}") from error
+    elif option.name == "interventions":
+        value = _split_names(value)
     _check_values({option.name: value}, source)
     return value
 
@@ -136,6 +141,8 @@ def _normalised(table: Any, file: Path) -> Any:
         items = value if option and option.repeats and isinstance(value, list) else [value]
         if name in _KEYS or (name == "store" and str(value).startswith("${")):  # a URL may hold a password
             items = [_expanded(item, name, file) for item in items]
+        elif name == "interventions":
+            items = _split_names(items)
         elif name in ("chat_template", "format_file", "capture_dir"):
             items = [_beside(file, item, always=name != "chat_template") for item in items]
         elif name in ("thinking", "vision", "store") and isinstance(value, bool):  # YAML reads a bare on or off so
@@ -144,6 +151,10 @@ def _normalised(table: Any, file: Path) -> Any:
             items = [_beside(file, value, always=True)]
         values[name] = items if option and option.repeats else items[0]
     return values
+
+
+def _split_names(items: list[Any]) -> list[str]:
+    return [name.strip() for item in items for name in str(item).split(",")]
 
 
 def _expanded(key: Any, name: str, file: Path) -> Any:
@@ -164,6 +175,8 @@ def _beside(file: Path, place: Any, *, always: bool) -> Any:
 def _check_values(values: Values, source: object) -> None:
     convert(values, Settings, source)
     for table in (values, *values.get("models", ())):
+        if "none" in (names := set(table.get("interventions", ()))) and len(names) > 1:
+            raise SetupError(f"{source}: interventions: give either none or names, not both")
         for key in table.get("sampling") or {}:
             if key not in Sampling.__struct_fields__:
                 raise SetupError(

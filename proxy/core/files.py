@@ -48,7 +48,8 @@ def _type_at(kind: type, place: str) -> inspect.Type:
     info = inspect.type_info(kind)
     for key in re.findall(r"[A-Za-z_]\w*", place):
         info = _fields(info).get(key, info)
-    return info.type if isinstance(info, inspect.Metadata) else info
+    info = info.type if isinstance(info, inspect.Metadata) else info
+    return info.item_type if isinstance(info, inspect.CollectionType) else info
 
 
 def _fields(info: inspect.Type) -> dict[str, inspect.Type]:

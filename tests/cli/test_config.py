@@ -1,3 +1,4 @@
+import argparse
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,27 @@ def test_a_file_loads_the_same_however_it_was_saved(tmp_path, content):
     assert load(tmp_path, content) == load(tmp_path, f"{URL}port: 9\n")
 
 
+def from_flags(*arguments):
+    parser = argparse.ArgumentParser()
+    config.add_flags(parser, tuple(config.OPTIONS))
+    return config.load(vars(parser.parse_args(["--backend-url", "http://engine:8000", *arguments])))
+
+
+def test_allow_anonymous_is_a_switch(monkeypatch):
+    assert not from_flags().allow_anonymous and from_flags("--allow-anonymous").allow_anonymous
+    monkeypatch.setenv("TOOLCALL_PROXY_ALLOW_ANONYMOUS", "true")
+    assert from_flags().allow_anonymous and not from_flags("--no-allow-anonymous").allow_anonymous
+
+
+@pytest.mark.parametrize(("text", "names"), [("mend, loop", ("mend", "loop")), ("none", ("none",))])
+def test_interventions_take_commas_everywhere(tmp_path, monkeypatch, text, names):
+    assert from_flags("--interventions", text).models[0].interventions == names
+    assert load(tmp_path, f"{URL}interventions: {text}").models[0].interventions == names
+    assert load(tmp_path, f"{URL}models: [{{interventions: [{text}]}}]").models[0].interventions == names
+    monkeypatch.setenv("TOOLCALL_PROXY_INTERVENTIONS", text)
+    assert from_flags().models[0].interventions == names
+
+
 def test_paths_start_at_the_file(tmp_path):
     (tmp_path / "t.jinja").touch()
     assert load(tmp_path, f"{URL}chat_template: t.jinja").models[0].chat_template == str(tmp_path / "t.jinja")
@@ -67,6 +89,8 @@ def test_paths_start_at_the_file(tmp_path):
         (f"{URL}models:\n\t- a", "line 3: .*indent with spaces"),
         (f'{URL}api_key: "hunter2', "line 2"),
         (f"{URL}api_key: ${{UNSET_KEY}}", "UNSET_KEY is not set"),
+        (f"{URL}interventions: none,mend", "either none or names"),
+        (f"{URL}interventions: mend,lop", "did you mean 'loop'"),
         (f"{URL}version: 2", "version 2 is unknown"),
         (f"{URL}models: [{{served_model_name: a}}, {{}}]", r"models\[1\]: .*served_model_name"),
         (f"{URL}models: [{{served_model_name: a}}, {{served_model_name: a}}]", "two models are named 'a'"),
