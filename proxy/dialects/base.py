@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 from msgspec import Struct
 
-from proxy.core.chat import Chat, Message
+from proxy.core.chat import Chat, InterventionName, Message
 from proxy.core.errors import OVERFLOW, RequestError, problem_and_place
 from proxy.core.events import Event
 from proxy.core.wire import Json
@@ -85,6 +85,18 @@ def forget_reasoning(messages: list[Message], turns_kept: int) -> None:
                 message.reasoning, message.forgotten = "", True
             elif not counted and message.reasoning:
                 turns_kept, counted = turns_kept - 1, True
+
+
+def allowed_interventions(
+    names: list[InterventionName] | None, thinking_budget: int | None
+) -> frozenset[InterventionName] | None:
+    """Read the field `interventions`. None leaves the choice to the model's settings."""
+    if names is None:
+        return None
+    if "budget" not in names and thinking_budget not in (None, -1):
+        message = "interventions: the request names a thinking budget, which needs 'budget' in this list"
+        raise RequestError(message, param="interventions")
+    return frozenset(names)
 
 
 def answer_schema(type: str, schema: Json | None, place: str) -> Json | None:

@@ -13,6 +13,7 @@ from proxy.core.chat import (
     Chat,
     Delivery,
     Effort,
+    InterventionName,
     Message,
     Role,
     Sampling,
@@ -27,6 +28,7 @@ from proxy.core.wire import Json
 from proxy.dialects.base import (
     Dialect,
     WriterFactory,
+    allowed_interventions,
     answer_schema,
     convert,
     encode,
@@ -170,6 +172,7 @@ class ChatRequest(Sampling, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
     tool_call_delivery: Delivery | None = None
+    interventions: list[InterventionName] | None = None
     interruptions: Interruptions | None = None
     response_format: ResponseFormat | None = None
     max_completion_tokens: TokenLimit | None = None
@@ -229,6 +232,7 @@ def read(body: Any, earlier: Sequence[Message] = ()) -> tuple[Chat, WriterFactor
         stream=bool(request.stream),
         wants_usage=not request.stream or bool(request.stream_options and request.stream_options.include_usage),
         delivery=request.tool_call_delivery,
+        interventions=allowed_interventions(request.interventions, budget),
     )
     if not request.interruptions:
         return chat, partial(ChatWriter, chat)

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from proxy.core.chat import Budget, Chat, Delivery, Effort, Message, Sampling, ToolChoice
+from proxy.core.chat import Budget, Chat, Delivery, Effort, InterventionName, Message, Sampling, ToolChoice
 from proxy.core.schemas import Schema
 from proxy.core.wire import Json
-from proxy.dialects.base import Dialect, WriterFactory, convert, forget_reasoning, unsupported
+from proxy.dialects.base import Dialect, WriterFactory, allowed_interventions, convert, forget_reasoning, unsupported
 from proxy.dialects.messages.blocks import Block, read_blocks
 from proxy.dialects.messages.tools import AnthropicTool, MessagesToolbox
 from proxy.dialects.messages.writer import MessagesWriter, anthropic_error
@@ -77,6 +77,7 @@ class MessagesRequest(Sampling, kw_only=True):
     tools: list[AnthropicTool] | None = None
     tool_choice: AnthropicToolChoice | None = None
     tool_call_delivery: Delivery | None = None
+    interventions: list[InterventionName] | None = None
     stop_sequences: list[str] | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
@@ -102,6 +103,7 @@ def read(body: Any) -> tuple[Chat, WriterFactory]:
         if wanted.type == "tool"
         else ToolChoice("required" if wanted.type == "any" else wanted.type)
     )
+    budget = request.thinking.budget_tokens if request.thinking else None
     chat = Chat(
         model=request.model,
         messages=[system, *messages] if messages and system != Message("system") else messages,
@@ -113,11 +115,12 @@ def read(body: Any) -> tuple[Chat, WriterFactory]:
         sampling=request.options(),
         stop=[*filter(None, request.stop_sequences or ())],
         effort=_effort(request.thinking, next(filter(None, efforts), output.effort)),
-        thinking_budget=request.thinking.budget_tokens if request.thinking else None,
+        thinking_budget=budget,
         template_variables=request.chat_template_kwargs or {},
         continue_final_message=bool(messages) and messages[-1].role == "assistant" and not messages[-1].calls,
         stream=bool(request.stream),
         delivery=request.tool_call_delivery,
+        interventions=allowed_interventions(request.interventions, budget),
     )
     return chat, MessagesWriter
 

@@ -5,13 +5,25 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from proxy.core.chat import Budget, Call, Chat, Delivery, Effort, Message, Sampling, TokenLimit, ToolChoice
+from proxy.core.chat import (
+    Budget,
+    Call,
+    Chat,
+    Delivery,
+    Effort,
+    InterventionName,
+    Message,
+    Sampling,
+    TokenLimit,
+    ToolChoice,
+)
 from proxy.core.errors import RequestError
 from proxy.core.schemas import Schema
 from proxy.core.wire import Json
 from proxy.dialects.base import (
     Dialect,
     WriterFactory,
+    allowed_interventions,
     answer_schema,
     convert,
     encode,
@@ -110,6 +122,7 @@ class ResponsesRequest(Sampling, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice | None = None
     parallel_tool_calls: bool | None = None
     tool_call_delivery: Delivery | None = None
+    interventions: list[InterventionName] | None = None
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     thinking_token_budget: Budget | None = None
@@ -153,6 +166,7 @@ def read(body: Any) -> tuple[Chat, WriterFactory]:
         template_variables=request.chat_template_kwargs or {},
         stream=bool(request.stream),
         delivery=request.tool_call_delivery,
+        interventions=allowed_interventions(request.interventions, request.thinking_token_budget),
     )
     echoed = {
         key: body.get(key)
