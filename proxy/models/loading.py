@@ -50,17 +50,22 @@ class Loader:
         return await self.connect(http, card)
 
     async def template(self, backend: Backend) -> Template:
-        """The one that was named; else the backend's; else that of its model id; else have the backend render."""
-        source, facts, why = self._source, backend.facts, ""
-        if not self._settings.chat_template:
-            source = facts.source if facts.source and facts.source.text else None
-            if not source and _has_files(facts.hub_id):
-                try:
-                    source = await asyncio.to_thread(sources.load, facts.hub_id, facts.revision)
-                except SetupError as error:
-                    why = f" ({error})"
+        """The named template, else the backend's, else that of its model id. With none, the backend renders."""
+        facts, why = backend.facts, ""
+        source = self._source or (None if self._settings.chat_template else facts.source)
+        source = source.completed_by(facts.source) if source and source.text else None
+        wants_files = source.lacks_eos if source else not self._settings.chat_template
+        if wants_files and _has_files(facts.hub_id):
+            try:
+                found = await asyncio.to_thread(sources.load, facts.hub_id, facts.revision)
+                source = source.completed_by(found) if source else found.completed_by(facts.source)
+            except sources.HubOutage:  # going on without the files would leave their special tokens unguarded
+                raise
+            except SetupError as error:
+                log.info("the model's own files are not used: %s", error)
+                why = f" ({error})"
         if source:
-            return JinjaTemplate(source.completed_by(facts.source))
+            return JinjaTemplate(source)
         if not backend.renders:
             raise SetupError(
                 f"the {backend.name} backend neither offers nor applies a chat template{why}; set --chat-template"
@@ -114,7 +119,7 @@ class Loader:
 
 
 def _has_files(hub_id: str) -> bool:
-    return sources.is_hub_id(hub_id) or Path(hub_id).is_absolute()
+    return sources.is_hub_id(hub_id) or (Path(hub_id).is_absolute() and Path(hub_id).is_dir())
 
 
 def _identity(backend: Backend) -> object:

@@ -48,7 +48,7 @@ class ReadyModel:
                 f"this {self.backend.name} backend cannot be asked to keep special tokens, "
                 f"so calls and reasoning are lost if the markers of {self.profile.format.name} are such tokens"
             )
-        if "eos_token" in source.text and "eos_token" not in source.tokens:
+        if source.lacks_eos:
             found.append(
                 "the template writes eos_token, whose text is unknown; give --chat-template the model's folder"
             )

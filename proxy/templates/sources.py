@@ -14,10 +14,16 @@ from proxy.core.errors import SetupError
 from proxy.core.files import convert, read_text
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_SETS_EOS = re.compile(r"\bset\s+eos_token\b")
 # What vLLM, and SGLang's chat route, take from a generation_config.json.
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_CONFIG = "tokenizer_config.json"  # the first file that is fetched
 
 Fetch = Callable[[str], Path | None]
+
+
+class HubOutage(SetupError):
+    """The Hub is failing, or failed after it had served a part of the model, so a later try may succeed."""
 
 
 class TemplateSource(Struct, frozen=True):
@@ -28,6 +34,11 @@ class TemplateSource(Struct, frozen=True):
     tool_text: str = ""  # a second template, for requests with tools
     tokens: dict[str, str] = {}  # bos_token and its like
     special: frozenset[str] = frozenset()
+
+    @property
+    def lacks_eos(self) -> bool:
+        """Whether the template writes `eos_token` without knowing its text, so that past turns would not end."""
+        return "eos_token" not in self.tokens and "eos_token" in self.text and not _SETS_EOS.search(self.text)
 
     def completed_by(self, other: "TemplateSource | None") -> "TemplateSource":
         if not other:
@@ -42,6 +53,8 @@ def load(place: str, revision: str | None = None) -> TemplateSource:
     path = Path(place).expanduser()
     if fetch := _model_files(place, revision):
         source = _from_files(place, fetch)
+        if source == TemplateSource(place) and not path.is_dir():
+            raise SetupError(f"{place}: no such file, and no such model on the Hugging Face Hub or in its local cache")
     elif path.suffix.lower() == ".json":
         source = from_config(place, _read_json(path))
         if not source.text and (path.parent / "chat_template.jinja").is_file():
@@ -78,17 +91,37 @@ def _model_files(place: str, revision: str | None) -> Fetch | None:
 
 
 def _from_hub(model: str, revision: str | None, name: str) -> Path | None:
+    """Returns None only if the model has no such file. A file that could not be fetched is an error."""
     # Imported here: it costs start-up time and memory that a local template does not need.
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
 
     try:
         return Path(hf_hub_download(model, name, revision=revision))
-    except errors.EntryNotFoundError:  # also when offline and not cached
+    except errors.RemoteEntryNotFoundError:
         return None
+    except errors.LocalEntryNotFoundError as error:
+        # This wraps every failure that the cache could not make up for. A mirror's plain 404 is among them.
+        cause = error.__cause__ or error
+        known_absent = try_to_load_from_cache(model, name, revision=revision) is not None
+        if known_absent or _status_of(cause) == 404 or is_offline_mode():
+            return None
+        raise _hub_error(model, name, cause) from error
     except Exception as error:  # the Hub's client lets its HTTP library's errors through
-        cause = str(error).strip().partition("\n")[0]
-        message = f"{model}: no such file, and the Hub answered: {cause}; a gated model needs HF_TOKEN"
-        raise SetupError(message) from error
+        raise _hub_error(model, name, error) from error
+
+
+def _hub_error(model: str, name: str, cause: BaseException) -> SetupError:
+    status, words = _status_of(cause), str(cause).strip().partition("\n")[0]
+    problem = f"{model}: {name} could not be fetched from the Hugging Face Hub: {words}"
+    if status in (401, 403, 404):
+        message = f"{problem}; check the path or id, and set HF_TOKEN for a gated or private model"
+    else:
+        message = f"{problem}; try again, name a local folder, or set HF_HUB_OFFLINE=1 to use only cached files"
+    return HubOutage(message) if status == 429 or status >= 500 or name != _CONFIG else SetupError(message)
+
+
+def _status_of(error: BaseException) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)
 
 
 def from_config(origin: str, config: dict[str, Any]) -> TemplateSource:
@@ -113,7 +146,7 @@ def from_config(origin: str, config: dict[str, Any]) -> TemplateSource:
 
 
 def _from_files(origin: str, fetch: Fetch) -> TemplateSource:
-    file = fetch("tokenizer_config.json")
+    file = fetch(_CONFIG)
     config = _read_json(file) if file else {}
     if file := fetch("chat_template.jinja"):
         tool_file = fetch("additional_chat_templates/tool_use.jinja")
