@@ -1,37 +1,49 @@
-"""JSON Schema validation. Nothing is fetched."""
+"""Runs jsonschema-rs with our own patterns, and turns its errors into misfits. Nothing is fetched."""
 
 import contextlib
+import itertools
+import re
 import signal
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
+import jsonschema_rs
 import msgspec
-import referencing
-from jsonschema import Draft202012Validator, ValidationError, validators
-from pydantic_core import SchemaValidator, core_schema
+from jsonschema_rs import ValidationError
 
-from proxy.core.schemas import LOOSE_TYPES, Schema, rewritten
+from proxy.constraints import patterns
+from proxy.constraints.misfits import Method, Misfit, Path, Uncheckable
+from proxy.constraints.schema_drafts import modernised
+from proxy.core.schemas import Schema, resolve
 
+_MAX_MISFITS = 32
 _CPU_SECONDS = 2.0
 _MEMORY_BYTES = 256 << 20
-Keyword = Callable[[Any, Any, Any, Schema], Iterator[ValidationError] | None]
+_INDEX = re.compile(r"\+?0*[0-9]{1,19}")
+_LEFT_OUT = "x-left-out"
+_KEYWORDS = {"oneOfNotValid": "oneOf", "falseSchema": "false"}
+# A keyword on the left means something else once one on the right is gone.
+_DEPENDS_ON = {"additionalProperties": {"properties", "patternProperties"}, "items": {"prefixItems"}}
 
 
-def fault_in(text: str, schema: Schema) -> tuple[str, str] | None:
-    """The keyword that the JSON text breaks, and a message; None if it is valid."""
+def misfits_in(text: str, schema: Schema, method: Method) -> list[Misfit]:
     try:
         value = msgspec.json.decode(text)
     except msgspec.DecodeError as cause:
-        return "json", f"it is not valid JSON ({cause})"
-    error = next(_Validator(rewritten(schema, _plain), registry=referencing.Registry()).iter_errors(value), None)
-    return error and (str(error.validator), f"{error.json_path[:300]}: {_shortened(error.message)}")
+        return [Misfit((), "json", f"it is not valid JSON ({cause})")]
+    try:
+        validator = _compile(schema, value, method)
+    except (ValueError, RecursionError) as cause:
+        raise Uncheckable(_shortened(getattr(cause, "message", str(cause))), lasting=True) from None
+    misfits = (misfit for error in validator.iter_errors(value) for misfit in _misfits(error, value))
+    return list(dict.fromkeys(itertools.islice(misfits, _MAX_MISFITS)))
 
 
 @contextlib.contextmanager
 def limits() -> Iterator[None]:
-    """For a process of its own, which dies past them. The kernel keeps them, also in native code. Windows has none."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches this process too, which open answers still need
+    """Kills this process if it takes too much CPU time or memory, even in native code. Windows has no such limits."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches this process too, but open answers still need it.
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError, ValueError):
             import resource
@@ -40,63 +52,143 @@ def limits() -> Iterator[None]:
             stack.callback(signal.setitimer, signal.ITIMER_PROF, 0)
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-        stack.callback(_matcher.cache_clear)  # so that one request's patterns take no memory from the next
         yield
+
+
+def _compile(root: Schema, value: object, method: Method) -> jsonschema_rs.Validator:
+    """A validator for this one value."""
+    matcher = cache(patterns.linear_matcher if method.linear_patterns else patterns.exact_matcher)
+    keys = cache(lambda: set(_keys_in(value)))
+
+    class Pattern:
+        def __init__(self, parent_schema: Schema, value: Any, schema_path: list[str | int]) -> None:
+            self._pattern, self._matches = value, matcher(value)
+
+        def validate(self, instance: object) -> None:
+            if isinstance(instance, str) and not self._matches(instance):
+                raise ValueError(f"{instance!r} does not match {self._pattern!r}")
+
+    def adapt(schema: Schema) -> Schema:
+        if method.left_out is not None:
+            schema = _checkable_part(schema, root, method.left_out)
+        if schema.get("additionalProperties") is False:
+            schema.setdefault("properties", {})  # Without it the library does not name the forbidden keys.
+        if schema.get("propertyNames") is False:
+            schema["propertyNames"] = {"not": {}}  # The same holds here.
+        if isinstance(by_pattern := schema.get("patternProperties"), dict):
+            schema["patternProperties"] = {
+                _exactly(list(filter(matcher(pattern), keys())), number): subschema
+                for number, (pattern, subschema) in enumerate(by_pattern.items())
+            }
+        return schema
+
+    return jsonschema_rs.Draft202012Validator(modernised(root, adapt), keywords={"pattern": Pattern}, offline=True)
+
+
+def _keys_in(value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from value
+    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _keys_in(child)
+
+
+def _exactly(keys: list[str], number: int) -> str:
+    """A pattern for these keys alone. The last branch matches nothing, and keeps equal patterns apart.
+
+    The library matches keys with its own engine, in three keywords, so it is given the result of ours.
+    """
+    return f"^(?:{'|'.join([*map(patterns.escaped, keys), f'${number}'])})$"
+
+
+def _checkable_part(schema: Schema, root: Schema, left_out: frozenset[str]) -> Schema:
+    """The schema without the keywords that cannot be checked. It allows every value that the whole one does."""
+    gone = {key for key, value in schema.items() if key in left_out or not _is_checkable(key, value, root)}
+    gone |= {key for key, others in _DEPENDS_ON.items() if gone & others}
+    part: Schema = {key: value for key, value in schema.items() if key not in gone} | (
+        {_LEFT_OUT: True} if gone else {}
+    )
+
+    def may_be_looser(subschema: object) -> bool:
+        return any(key in (_LEFT_OUT, "$ref") for key in _keys_in(subschema))
+
+    # Under these keywords, a looser subschema would make the whole schema stricter.
+    for key, basis in (("not", "not"), ("if", "if"), ("maxContains", "contains")):
+        if key in part and may_be_looser(part.get(basis)):
+            del part[key]
+    if may_be_looser(part.get("oneOf")):
+        part["allOf"] = [*part.get("allOf", []), {"anyOf": part.pop("oneOf")}]
+    for key in ("unevaluatedProperties", "unevaluatedItems"):
+        if key in part and may_be_looser(part):
+            del part[key]
+    return part
+
+
+def _is_checkable(keyword: str, value: Any, root: Schema) -> bool:
+    if keyword in ("$ref", "$dynamicRef"):
+        return isinstance(resolve(value, root), dict | bool)
+    if keyword == "$id" or not jsonschema_rs.meta.is_valid({keyword: value}):
+        return False
+    try:
+        for pattern in [value] if keyword == "pattern" else value if keyword == "patternProperties" else ():
+            patterns.exact_matcher(pattern)
+    except patterns.BadPattern:
+        return False
+    return True
+
+
+def _misfits(error: ValidationError, value: object) -> Iterator[Misfit]:
+    details: dict[str, Any] = error.kind.as_dict()
+    path = next(_paths(error.instance_path, value, error.instance), tuple(error.instance_path))
+    keyword = details.get("keyword") or _KEYWORDS.get(error.kind.name, error.kind.name)
+    if keyword == "required":
+        yield _misfit((*path, details["property"]), keyword, "this key is required")
+    elif keyword in ("additionalProperties", "unevaluatedProperties", "propertyNames"):
+        for key in details.get("unexpected") or [details["error"].instance]:
+            yield _misfit((*path, key), "additionalProperties", "this key is not allowed")
+    elif keyword == "false" and path and isinstance(path[-1], str):
+        yield _misfit(path, "additionalProperties", "this key is not allowed")
+    elif keyword in ("anyOf", "oneOf") and len(branches := _plausible(details["context"], error)) == 1 and branches[0]:
+        for inner in branches[0]:
+            yield from _misfits(inner, value)
+    else:
+        yield _misfit(path, keyword, error.message)
+
+
+def _plausible(branches: list[list[ValidationError]], union: ValidationError) -> list[list[ValidationError]]:
+    """The branches that the value may have been meant for: first by its type, then by a discriminating key."""
+    depth = len(union.instance_path)
+    signs: list[tuple[int, Callable[[Any], bool]]] = [
+        (depth, lambda kind: kind.name in ("type", "falseSchema")),
+        (depth + 1, lambda kind: kind.name == "const" or (kind.name == "enum" and len(kind.options) == 1)),
+        (depth + 1, lambda kind: kind.name == "enum"),
+    ]
+    for deepest, rules_out in signs:
+        if len(branches) > 1:
+            branches = [
+                errors
+                for errors in branches
+                if not any(len(error.instance_path) <= deepest and rules_out(error.kind) for error in errors)
+            ]
+    return branches
+
+
+def _paths(steps: list[str | int], value: object, target: object) -> Iterator[Path]:
+    """The paths to the target that the library's steps can mean. It gives the key "007" as 7, and omits the key ""."""
+    if not steps and value == target:
+        yield ()
+    elif isinstance(value, list) and steps and isinstance(index := steps[0], int) and index < len(value):
+        yield from ((index, *rest) for rest in _paths(steps[1:], value[index], target))
+    elif isinstance(value, dict):
+        for key, child in value.items():
+            if not key or steps[:1] == [int(key) if _INDEX.fullmatch(key) else key]:
+                yield from ((key, *rest) for rest in _paths(steps[1:] if key else steps, child, target))
+
+
+def _misfit(path: Path, keyword: str, message: str) -> Misfit:
+    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    return Misfit(path, keyword, f"${_shortened(place)}: {_shortened(message)}")
 
 
 def _shortened(message: str) -> str:
     """A message begins with the value, however long, and ends with what is wrong with it."""
     return message if len(message) <= 300 else f"{message[:100]} ... {message[-200:]}"
-
-
-def _plain(schema: Schema) -> Schema:
-    """With OpenAPI's `nullable` spelled out, and no `$schema`, at which jsonschema would switch to its own keywords."""
-    plain = {key: value for key, value in schema.items() if key != "$schema"}
-    if plain.get("nullable") is True and isinstance(plain.get("type"), str):
-        plain["type"] = [plain["type"], "null"]
-    return plain
-
-
-@lru_cache(maxsize=256)
-def _matcher(pattern: str) -> Callable[[str], bool]:
-    """Rust's regex engine runs in linear time. It refuses look-around, which makes a schema uncheckable."""
-    return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
-
-
-def _pattern(validator: Any, pattern: str, instance: Any, schema: Schema) -> Iterator[ValidationError]:
-    if isinstance(instance, str) and not _matcher(pattern)(instance):
-        yield ValidationError(f"{instance!r} does not match {pattern!r}")
-
-
-def _pattern_properties(validator: Any, patterns: Schema, instance: Any, schema: Schema) -> Iterator[ValidationError]:
-    for key, value in instance.items() if isinstance(instance, dict) else ():
-        for pattern, subschema in patterns.items():
-            if _matcher(pattern)(key):
-                yield from validator.descend(value, subschema, path=key)
-
-
-def _additional_properties(validator: Any, allowed: Any, instance: Any, schema: Schema) -> Iterator[ValidationError]:
-    declared, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
-    for key, value in instance.items() if isinstance(instance, dict) else ():
-        if key not in declared and not any(_matcher(pattern)(key) for pattern in patterns):
-            yield from (
-                [ValidationError(f"{key!r} is not allowed")]
-                if allowed is False
-                else validator.descend(value, allowed, path=key)
-            )
-
-
-_KEYWORDS: dict[str, Keyword] = {
-    "pattern": _pattern,
-    "patternProperties": _pattern_properties,
-    "additionalProperties": _additional_properties,
-    "unevaluatedProperties": lambda *_: None,  # jsonschema's own would run the client's patterns through `re`
-}
-
-
-def _like(type: str) -> Callable[[Any, Any], bool]:
-    return lambda checker, instance: bool(checker.is_type(instance, type))
-
-
-_TYPES = Draft202012Validator.TYPE_CHECKER.redefine_many({loose: _like(type) for loose, type in LOOSE_TYPES.items()})
-_Validator = validators.extend(Draft202012Validator, _KEYWORDS, type_checker=_TYPES)  # type: ignore[no-untyped-call]

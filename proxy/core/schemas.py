@@ -1,4 +1,4 @@
-"""JSON Schema, flattened: the parser types values by it and the grammars are printed from it."""
+"""Flattens JSON Schema into plain alternatives. The parser types values by them, and grammars are made from them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ LOOSE_TYPES = {
     "tuple": "array",
     "dict": "object",
 }
-# The work of one flattening. Unions of unions multiply, and clients write the schemas.
+# The limit on one flattening. Clients write the schemas, and unions of unions multiply.
 MAX_WORK = 120_000
 _STEP = 60
 MAX_DEPTH = 32
@@ -40,13 +40,13 @@ class Budget:
         self._left = units
 
     def spend(self, units: int) -> None:
-        """What is refused is not spent, so one huge list does not starve the rest."""
+        """Refused work costs nothing, so one huge list leaves the budget to the other schemas."""
         if units > self._left:
             raise TooComplex
         self._left -= units
 
     def spend_on(self, *values: object, each: int = 1) -> None:
-        """A step, and the entries of those values that have any."""
+        """Charges for one step, and for each entry of the values that are containers."""
         self.spend(_STEP + each * sum(len(value) for value in values if isinstance(value, list | dict | str)))
 
 
@@ -64,15 +64,16 @@ def types_of(plain: Schema) -> set[str] | None:
     """The types that a plain schema allows, or None if it does not say."""
     if (values := constants_of(plain)) is not None:
         return set(map(type_name, values))
-    if stated := _stated_types(plain):
-        return stated
-    return {"object"} if "properties" in plain else {"array"} if "items" in plain else None
+    implied = {"object"} if "properties" in plain else {"array"} if "items" in plain else None
+    return _stated_types(plain) or (implied and _with_null(implied, plain))
 
 
 def constants_of(plain: Schema) -> list[Any] | None:
     values = [plain["const"]] if "const" in plain else plain.get("enum")
     if not isinstance(values, list):
         return None
+    if _is_nullable(plain) and None not in values:
+        values = [*values, None]
     allowed = _with_integers(_stated_types(plain))
     return [value for value in values if type_name(value) in allowed] if allowed else values
 
@@ -106,11 +107,33 @@ def rewritten(schema: Any, rule: Callable[[Schema], Schema]) -> Any:
     return rule(copy)
 
 
+def resolve(reference: object, root: Schema) -> object:
+    """What a local reference such as `#/$defs/name` points to, or None if it is not local or points to nothing."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        try:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return target
+
+
 def _stated_types(plain: Schema) -> set[str]:
     stated = plain.get("type")
     names = (name.lower() for name in (stated if isinstance(stated, list) else [stated]) if isinstance(name, str))
     types = {LOOSE_TYPES.get(name, name) for name in names}.intersection(TYPES)
-    return types | {"null"} if types and plain.get("nullable") is True else types
+    return types and _with_null(types, plain)
+
+
+def _is_nullable(schema: Schema) -> bool:
+    """OpenAPI's `nullable` allows null, whatever else the schema says."""
+    return schema.get("nullable") is True
+
+
+def _with_null(types: set[str], plain: Schema) -> set[str]:
+    return types | {"null"} if _is_nullable(plain) else types
 
 
 def _with_integers(types: set[str]) -> set[str]:
@@ -120,7 +143,7 @@ def _with_integers(types: set[str]) -> set[str]:
 def _flatten(schema: object, root: Schema, path: tuple[int, ...], budget: Budget) -> list[Schema]:
     if not isinstance(schema, dict):
         return [] if schema is False else [{}]
-    if id(schema) in path:  # a schema that is only itself adds no value
+    if id(schema) in path:  # A reference back to the same schema allows no further value.
         return []
     if len(path) > MAX_DEPTH:
         raise TooComplex
@@ -129,29 +152,17 @@ def _flatten(schema: object, root: Schema, path: tuple[int, ...], budget: Budget
     unions = [[part] for part in _members(schema, "allOf")]
     unions += filter(None, (_members(schema, "anyOf"), _members(schema, "oneOf")))
     if "$ref" in schema:
-        unions.append([_resolve(schema["$ref"], root)])
-    found = [{key: value for key, value in schema.items() if key not in _COMBINERS}]
+        unions.append([resolve(schema["$ref"], root)])
+    found = [{key: value for key, value in schema.items() if key not in (*_COMBINERS, "nullable")}]
     for union in unions:
         options = [plain for member in union for plain in _flatten(member, root, path, budget)]
         found = [both for a in found for b in options if (both := _intersect(a, b, budget)) is not None]
-    return found
+    return [*found, {"type": "null"}] if _is_nullable(schema) else found
 
 
 def _members(schema: Schema, combiner: str) -> list[Any]:
     members = schema.get(combiner)
     return members if isinstance(members, list) else []
-
-
-def _resolve(reference: object, root: Schema) -> object:
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        return True
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        try:
-            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            return True
-    return target
 
 
 def _intersect(a: Schema, b: Schema, budget: Budget) -> Schema | None:
