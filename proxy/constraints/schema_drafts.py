@@ -31,15 +31,16 @@ def modernised(root: Schema, adapt: Callable[[Schema], Schema]) -> Schema:
 
     # Rewriting moves some keywords. A reference that pointed into one gets a copy of its target.
     result: Schema = rewritten(root, rewrite)
-    copies: dict[str, str] = {}
+    numbers: dict[str, int] = {}
+    copies: list[object] = []
     for referrer in referrers:  # The list grows as targets are copied.
         pointer = referrer["$ref"]
         if resolve(pointer, result) is None and (target := resolve(pointer, root)) is not None:
-            if pointer not in copies:
-                copies[pointer] = f"moved-{len(copies)}"
-                result.setdefault("$defs", {})[copies[pointer]] = rewritten(target, rewrite)
-            referrer["$ref"] = f"#/$defs/{copies[pointer]}"
-    return result
+            if pointer not in numbers:
+                numbers[pointer] = len(copies)
+                copies.append(rewritten(target, rewrite))
+            referrer["$ref"] = f"#/x-copies/{numbers[pointer]}"
+    return result | {"x-copies": copies}
 
 
 def _modern(old: Schema, anchor: str) -> Schema:
