@@ -12,6 +12,7 @@ RUN /opt/venv/bin/pip install --no-cache-dir --constraint requirements.lock . \
 FROM ${BASE}
 COPY --from=build /opt/venv /opt/venv
 # Only /tmp is written to, so the root file system may be read-only.
+# The server listens on every address, so it starts only with a key or --allow-anonymous.
 ENV PATH=/opt/venv/bin:$PATH \
     HF_HOME=/tmp/huggingface \
     PYTHONDONTWRITEBYTECODE=1 \

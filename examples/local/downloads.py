@@ -7,13 +7,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import rattler
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from examples.local.convert import convert, convert_projector
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "toolcall-proxy"
 GRANITE, SMOLVLM = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FILES = ["config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors"]
+_FURTHER_FILES = {GRANITE: ["chat_template.jinja"], SMOLVLM: ["preprocessor_config.json"], SMOLLM2: []}
 
 
 def conda_programs(name: str, *specs: str, size: str) -> Path:
@@ -54,10 +56,10 @@ def _converted(model: str, size: str, converters: dict[str, Callable[[Path, Path
     targets = {CACHE / f"{model.partition('/')[2]}{part}.gguf": converter for part, converter in converters.items()}
     if missing := [target for target in targets if not target.exists()]:
         print(f"Downloading {model} from Hugging Face ({size}) ...", flush=True)
-        files = ["model.safetensors", "*config.json", "tokenizer.json", "chat_template.jinja"]
         CACHE.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=CACHE) as folder:  # the weights are of no use once converted
-            snapshot_download(model, allow_patterns=files, local_dir=folder)
+            for name in _FILES + _FURTHER_FILES[model]:  # by name, since a hub's listing can fail where its files come
+                hf_hub_download(model, name, local_dir=folder)
             for target in missing:
                 print(f"Converting it to {target} ...", flush=True)
                 targets[target](Path(folder), target.with_suffix(".part"))

@@ -12,15 +12,18 @@ from urllib.parse import urlsplit
 import yaml
 from msgspec import inspect
 
+from proxy.cli import access, variables
 from proxy.core.chat import Sampling
 from proxy.core.errors import SetupError, suggest
 from proxy.core.files import check_version, convert
 from proxy.settings import ModelSettings, Settings
 
-PREFIX = "TOOLCALL_PROXY_"
+PREFIX = variables.PREFIX
 MODEL_OPTIONS = ModelSettings.__struct_fields__
-_KEYS = ("api_key", "backend_api_key")
-_MERGED = ("sampling", "chat_template_kwargs")  # a model's entry adds to these, and replaces any other setting
+_MERGED = ("sampling", "chat_template_kwargs")  # A model's entry adds to these, and replaces any other setting.
+_MAY_BE_SECRET = ("api_key", "backend_api_key", "backend_url", "store")  # In a file, these may be ${NAME}.
+_REFERENCE = re.compile(r"\$\{(\w+)\}")
+_OFF = ("off", "none", "false", "no", "null", "disabled", "0")
 
 Values = dict[str, Any]
 
@@ -58,32 +61,47 @@ def add_flags(parser: argparse.ArgumentParser, names: tuple[str, ...]) -> None:
             parser.add_argument(option.flag, action=argparse.BooleanOptionalAction, help=option.help)
             continue
         words = "|".join(map(str, option.type.values)) if isinstance(option.type, inspect.LiteralType) else None
-        note = (
-            "; may be repeated"
-            if option.repeats
-            else f" (default: {option.default})"
-            if isinstance(option.default, str | int | float)
-            else ""
-        )
+        default = f" (default: {option.default})" if isinstance(option.default, str | int | float) else ""
         parser.add_argument(
             option.flag,
             action="append" if option.repeats else "store",
             metavar=words or option.name.rpartition("_")[2].upper(),
-            help=option.help + note,
+            help=option.help + ("; may be repeated" if option.repeats else default),
         )
 
 
 def load(flags: Mapping[str, Any], *, needs_backend: bool = True) -> Settings:
     """The settings, with at least one entry in `models`."""
-    file = flags.get("config") or os.environ.get(PREFIX + "CONFIG")
-    values = _from_file(Path(file)) if file else {}
-    for option in OPTIONS.values():
-        variable = PREFIX + option.name.upper()
-        text = os.environ.get(variable, "").strip()
-        if flags.get(option.name) is not None:
-            values[option.name] = _from_text(option, flags[option.name], option.flag)
-        elif text and not (option.name == "port" and "://" in text):  # Kubernetes sets that for a Service of our name
-            values[option.name] = _from_text(option, re.split(r"\s*,\s*", text) if option.repeats else text, variable)
+    file = _config_file(flags)
+    return _combine(flags, _from_file(_read_yaml(file), file) if file else {}, needs_backend)
+
+
+def load_to_serve(flags: Mapping[str, Any]) -> tuple[Settings, list[str]]:
+    """Like `load`, but refuses what may leave a server open. Also gives the unknown variables, to warn of."""
+    file = _config_file(flags)
+    document = _read_yaml(file) if file else {}
+    settings = _combine(flags, _from_file(document, file) if file else {}, needs_backend=False)
+    unknown = variables.unknown([*OPTIONS, "config"], _REFERENCE.findall(str(document)), has_key=bool(settings.api_key))
+    _check_models(settings, needs_backend=True)  # A misspelt variable is the better explanation of a missing backend.
+    access.check_host(settings)
+    return settings, unknown
+
+
+def _config_file(flags: Mapping[str, Any]) -> Path | None:
+    if flags.get("config") == "":
+        raise SetupError("--config: the file's name is empty")
+    name = flags.get("config") or variables.read("config")
+    return Path(name) if name else None
+
+
+def _combine(flags: Mapping[str, Any], values: Values, needs_backend: bool) -> Settings:
+    """The file's `values`, overridden by the environment and the flags."""
+    for name, option in OPTIONS.items():
+        text = variables.read(name)
+        if flags.get(name) is not None:
+            values[name] = _from_text(option, flags[name], option.flag)
+        elif text or (text == "" and name == "api_key"):  # Any other empty variable counts as unset.
+            values[name] = _from_text(option, _split(text) if option.repeats else text, PREFIX + name.upper())
     shared = {name: value for name, value in values.items() if name in MODEL_OPTIONS}
     entries = values.pop("models", None) or [{}]
     if len(entries) > 1:
@@ -92,8 +110,12 @@ def load(flags: Mapping[str, Any], *, needs_backend: bool = True) -> Settings:
         shared | entry | {name: shared.get(name, {}) | entry.get(name, {}) for name in _MERGED} for entry in entries
     ]
     settings = convert(values | {"models": merged}, Settings, "settings")
-    _check(settings, needs_backend)
+    _check_models(settings, needs_backend)
     return settings
+
+
+def _split(text: str) -> list[str]:
+    return re.split(r"\s*[,\n]\s*", text)
 
 
 def _from_text(option: Option, value: Any, source: str) -> Any:
@@ -102,74 +124,103 @@ def _from_text(option: Option, value: Any, source: str) -> Any:
             value = json.loads(value)
         except ValueError as error:
             raise SetupError(f"{source}: not a JSON object: {error}") from error
-    elif option.name == "interventions":
-        value = _split_names(value)
+    value = _cleaned(option, value, source, Path())
     _check_values({option.name: value}, source)
     return value
 
 
-def _from_file(file: Path) -> Values:
+def _cleaned(option: Option, value: Any, place: str, folder: Path) -> Any:
+    """A value from any source, in its one spelling. A relative path starts at `folder`."""
+    match option.name, value:
+        case _, list() | tuple() if option.repeats:
+            items = [part for item in value for part in _split(str(item))] if option.name == "interventions" else value
+            return [_cleaned(option, item, place, folder) for item in items]
+        case "api_key", str() if "," in value:
+            raise SetupError(f"{place}: a key cannot hold a comma; for several keys, repeat the flag or write a list")
+        case "api_key" | "backend_api_key", str():
+            return access.clean_key(value, place)
+        case "store", str() | bool():
+            return _store(str(value).strip(), place, folder)
+        case "capture_dir", _ if str(value).strip().lower() in ("", *_OFF):
+            return None
+        case "capture_dir" | "format_file", str():
+            return str(folder / os.path.expanduser(value))
+        case "chat_template", str() if value not in ("", "backend"):  # It may be a Hugging Face id.
+            return str(path) if os.path.exists(path := folder / os.path.expanduser(value)) else value
+        case "thinking" | "vision", bool():  # YAML reads a bare on or off as a boolean.
+            return "on" if value else "off"
+    return value
+
+
+def _store(text: str, place: str, folder: Path) -> str:
+    """A word that is not clearly a path never makes a file, since users' text would be kept in it."""
+    scheme, is_url, rest = text.partition("://")
+    path = folder / os.path.expanduser(text)
+    if text.lower() in _OFF:
+        return "off"
+    if text.lower() in ("memory", ":memory:", "on", "true"):
+        return "memory"
+    if is_url and scheme.lower() in ("redis", "rediss"):
+        return f"{scheme.lower()}://{rest}"
+    looks_like_a_path = re.search(r"[./\\]\w", text) and not re.match(r"[^/\\]{2,}:|[$'\"]", text)
+    if not is_url and (looks_like_a_path or os.path.isfile(path)):
+        return str(path.absolute())
+    raise SetupError(f"{place}: expected memory, off, a file's path such as ./store.db, or a redis:// or rediss:// URL")
+
+
+def _read_yaml(file: Path) -> Values:
     try:
-        values = yaml.load(file.read_bytes(), _Loader)
+        document = yaml.load(file.read_bytes(), _Loader)
     except OSError as error:
         raise SetupError(f"{file}: {error.strerror}; check --config") from error
-    except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a key
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
         mark = error.problem_mark
         hint = "; indent with spaces" if "\\t" in str(error.problem) else ""
         raise SetupError(f"{file}: line {mark.line + 1 if mark else '?'}: {error.problem}{hint}") from error
     except yaml.YAMLError as error:
         raise SetupError(f"{file}: not readable as text; save it as UTF-8") from error
-    values = _normalised({} if values is None else values, file)
-    if not isinstance(values, dict):
+    if not isinstance(document, dict | None):
         raise SetupError(f"{file}: expected lines of `setting: value`")
+    return document or {}
+
+
+def _from_file(document: Values, file: Path) -> Values:
+    values = _from_table(document, file)
     check_version(values, file)
     if isinstance(values.get("models"), list):
-        values["models"] = [_normalised(entry, file) for entry in values["models"]]
+        values["models"] = [_from_table(one, file) if isinstance(one, dict) else one for one in values["models"]]
     _check_values(values, file)
     return values
 
 
-def _normalised(table: Any, file: Path) -> Any:
-    """Keys may be spelled as flags are; an empty value is unset; one item needs no list; paths start at the file."""
-    if not isinstance(table, dict):
-        return table
-    values = {str(key).replace("-", "_"): value for key, value in table.items() if value is not None}
-    if len(values) < sum(value is not None for value in table.values()):
+def _from_table(table: Values, file: Path) -> Values:
+    """A name may have dashes as its flag does, an empty value is unset, and a single item needs no list."""
+    named = {str(key).replace("-", "_"): value for key, value in table.items()}
+    if len(named) < len(table):
         raise SetupError(f"{file}: a setting is given twice, once with dashes and once with underscores")
-    for name, value in values.items():
-        option = OPTIONS.get(name)
-        items = value if option and option.repeats and isinstance(value, list) else [value]
-        if name in _KEYS or (name == "store" and str(value).startswith("${")):  # a URL may hold a password
-            items = [_expanded(item, name, file) for item in items]
-        elif name == "interventions":
-            items = _split_names(items)
-        elif name in ("chat_template", "format_file", "capture_dir"):
-            items = [_beside(file, item, always=name != "chat_template") for item in items]
-        elif name in ("thinking", "vision", "store") and isinstance(value, bool):  # YAML reads a bare on or off so
-            items = ["off" if not value else "memory" if name == "store" else "on"]
-        elif name == "store" and value not in ("memory", "off") and "://" not in str(value):
-            items = [_beside(file, value, always=True)]
-        values[name] = items if option and option.repeats else items[0]
+    values = {}
+    for name, value in named.items():
+        place = f"{file}: {name}"
+        if name == "api_key":  # An empty key is an error, where any other empty value is unset.
+            value = value or ""
+        if value is None and name in Settings.__struct_fields__:
+            continue
+        if option := OPTIONS.get(name):
+            items = value if option.repeats and isinstance(value, list) else [value]
+            expanded = [part for item in items for part in _expanded(option, item, place)]
+            folder = file.parent if expanded == items else Path()  # A path in a variable does not start at the file.
+            value = _cleaned(option, expanded if option.repeats else expanded[0], place, folder)
+        values[name] = value
     return values
 
 
-def _split_names(items: list[Any]) -> list[str]:
-    return [name.strip() for item in items for name in str(item).split(",")]
-
-
-def _expanded(key: Any, name: str, file: Path) -> Any:
-    if not isinstance(key, str) or not (reference := re.fullmatch(r"\$\{(\w+)\}", key)):
-        return key
-    if not os.environ.get(reference[1], "").strip():
-        raise SetupError(f"{file}: {name}: the environment variable {reference[1]} is not set")
-    return os.environ[reference[1]].strip()
-
-
-def _beside(file: Path, place: Any, *, always: bool) -> Any:
-    if not isinstance(place, str):
-        return place
-    path = file.parent / Path(place).expanduser()
-    return str(path) if always or (place != "backend" and path.exists()) else place
+def _expanded(option: Option, item: Any, place: str) -> list[Any]:
+    """The item, or what the variable that it names holds."""
+    if option.name not in _MAY_BE_SECRET or not (reference := _REFERENCE.fullmatch(str(item))):
+        return [item]
+    if not (text := os.environ.get(reference[1], "").strip()):
+        raise SetupError(f"{place}: the environment variable {reference[1]} is not set")
+    return _split(text) if option.repeats else [text]
 
 
 def _check_values(values: Values, source: object) -> None:
@@ -184,7 +235,7 @@ def _check_values(values: Values, source: object) -> None:
                 )
 
 
-def _check(settings: Settings, needs_backend: bool) -> None:
+def _check_models(settings: Settings, needs_backend: bool) -> None:
     names: list[str] = []
     for index, model in enumerate(settings.models):
         place = f"models[{index}]: " if len(settings.models) > 1 else ""
@@ -192,7 +243,7 @@ def _check(settings: Settings, needs_backend: bool) -> None:
             raise SetupError(f"{place}no backend is set; give --backend-url, such as http://127.0.0.1:8000")
         if model.backend_url and not _is_url(model.backend_url):
             raise SetupError(f"{place}backend_url: expected an address such as http://127.0.0.1:8000")
-        if model.backend_api_key and not re.fullmatch("[ -~]+", model.backend_api_key):
+        if model.backend_api_key and not model.backend_api_key.isascii():
             raise SetupError(f"{place}backend_api_key: holds a character that an HTTP header cannot")
         if model.backend_api_key and urlsplit(model.backend_url or "").username is not None:
             raise SetupError(f"{place}backend_url holds a login, so backend_api_key cannot be sent too; drop one")

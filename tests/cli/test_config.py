@@ -43,7 +43,7 @@ def test_what_kubernetes_injects_is_ignored(tmp_path, monkeypatch):
     [
         b"\xef\xbb\xbfbackend_url: http://engine:8000\r\nport: 9\r\n",
         f"{URL}port: 9\n".encode("utf-16"),
-        "---\nbackend-url: 'http://engine:8000'  # here\nport: '9'\napi_key:\n",
+        "---\nbackend-url: 'http://engine:8000'  # here\nport: '9'\nworkers:\n",
     ],
     ids=["windows", "utf-16", "loose"],
 )
@@ -70,6 +70,31 @@ def test_interventions_take_commas_everywhere(tmp_path, monkeypatch, text, names
     assert load(tmp_path, f"{URL}models: [{{interventions: [{text}]}}]").models[0].interventions == names
     monkeypatch.setenv("TOOLCALL_PROXY_INTERVENTIONS", text)
     assert from_flags().models[0].interventions == names
+
+
+@pytest.mark.parametrize(
+    ("word", "store"),
+    [*((word, "off") for word in ("none", "OFF", "Off", "false", "no", "off ")), ("Memory", "memory")],
+)
+def test_a_word_for_off_is_never_a_files_name(tmp_path, monkeypatch, word, store):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / word).touch()
+    assert from_flags("--store", word).store == load(tmp_path, f"{URL}store: {word}").store == store
+    assert from_flags("--capture-dir", word).capture_dir == (None if store == "off" else word)
+
+
+@pytest.mark.parametrize(
+    "word", ["memroy", "of", '"off"', "$STORE.db", "valkey:6379", "cache.local:6379/0", "redis:/a.b", "mysql://a.b", ""]
+)
+def test_a_store_that_is_not_clearly_a_path_is_refused(word):
+    with pytest.raises(SetupError, match="--store: expected memory, off, a file's path"):
+        from_flags("--store", word)
+
+
+def test_a_store_file_may_have_a_bare_name_if_it_exists(tmp_path):
+    (tmp_path / "turns").touch()
+    for name in ("turns", "./new", "new.db"):
+        assert load(tmp_path, f"{URL}store: {name}").store == str(tmp_path / name)
 
 
 def test_paths_start_at_the_file(tmp_path):

@@ -18,20 +18,22 @@ def compose(run):
     return compose
 
 
+@pytest.mark.parametrize("keys", [(), ("one", "two")])
 @pytest.mark.parametrize("name", ENGINES)
-def test_the_proxy_is_set_up_for_its_engine(compose, name, monkeypatch):
-    result = compose(name, MODEL="some/model", TOOLCALL_PROXY_API_KEY="one,two")
+def test_the_proxy_is_set_up_for_its_engine(compose, name, keys, monkeypatch):
+    result = compose(name, MODEL="some/model", **({"TOOLCALL_PROXY_API_KEY": ",".join(keys)} if keys else {}))
     assert (result.returncode, result.stderr) == (0, "")
     services = json.loads(result.stdout)["services"]
     proxy, engine = services["proxy"], services["engine"]
     for variable, value in proxy["environment"].items():
-        monkeypatch.setenv(variable, value or "")
-    settings = config.load({})
+        if value is not None:  # Compose leaves out a variable that the shell does not have.
+            monkeypatch.setenv(variable, value)
+    settings, _ = config.load_to_serve({"host": "0.0.0.0"})  # the image's host
     port = engine["command"][engine["command"].index("--port") + 1]
     assert settings.backend_url == f"http://engine:{port}"
-    assert settings.api_key == ("one", "two")
+    assert settings.api_key == keys
     assert int(proxy["stop_grace_period"].removesuffix("s")) > settings.drain_timeout
-    assert [published["target"] for published in proxy["ports"]] == [settings.port]
+    assert [(one["host_ip"], one["target"]) for one in proxy["ports"]] == [("127.0.0.1", settings.port)]
     assert Path(proxy["build"]["context"]).samefile(ROOT)
     assert "some/model" in engine["command"]
     assert "ports" not in engine

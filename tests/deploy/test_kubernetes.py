@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ SIDECAR = ROOT / "deploy/kubernetes/sidecar.yaml"
 VALUES = Path(__file__).with_name("everything.yaml")
 LEAST = ["--set=config.backend_url=http://vllm:8000"]
 EVERYTHING = [f"--values={VALUES}", rf"--set-file=files.mine\.toml={ROOT}/config/my-format.toml"]
-ALWAYS = {"ConfigMap", "Deployment", "Service"}
+ALWAYS = {"ConfigMap", "Deployment", "Secret", "Service"}
 OPTIONAL = {"HorizontalPodAutoscaler", "HTTPRoute", "Ingress", "NetworkPolicy", "PodDisruptionBudget", "ServiceMonitor"}
 
 
@@ -19,7 +20,7 @@ OPTIONAL = {"HorizontalPodAutoscaler", "HTTPRoute", "Ingress", "NetworkPolicy", 
 def helm(run):
     chart = ROOT / "deploy/helm/toolcall-proxy"
     common = "--namespace=restricted", "--set=image.repository=registry.example.com/toolcall-proxy"
-    return lambda *flags: run("helm", "template", "test", chart, *common, *flags)
+    return lambda *flags, command="template", name="test": run("helm", command, name, chart, *common, *flags)
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def settings_of(tmp_path, monkeypatch):
             (tmp_path / name).write_text(content)
         for one in pod(text)["containers"][0]["env"] or ():
             monkeypatch.setenv(one["name"], one.get("value") or one["valueFrom"]["secretKeyRef"]["key"])
-        return config.load({"config": tmp_path / "config.yaml"})
+        return config.load_to_serve({"config": tmp_path / "config.yaml", "host": "0.0.0.0"})[0]
 
     return settings_of
 
@@ -129,13 +130,57 @@ def test_the_proxy_and_only_the_proxy_reaches_its_valkey(chart):
     proxy, valkey = by_kind(text), by_kind(text, valkey=True)
     ours, its = (one["Deployment"]["spec"]["template"]["metadata"]["labels"] for one in (proxy, valkey))
     service = valkey["Service"]
-    url = f"redis://{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
+    url = f"redis://:$(VALKEY_PASSWORD)@{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
     assert {"name": "TOOLCALL_PROXY_STORE", "value": url} in pod(text)["containers"][0]["env"]
     assert service["spec"]["selector"] == its != proxy["Service"]["spec"]["selector"]
     assert {"to": [{"podSelector": {"matchLabels": its}}]} in proxy["NetworkPolicy"]["spec"]["egress"]
     assert [rule["from"] for rule in valkey["NetworkPolicy"]["spec"]["ingress"]] == [
         [{"podSelector": {"matchLabels": ours}}]
     ]
+
+
+def test_by_default_the_replicas_need_a_key_and_share_a_lasting_store(chart, settings_of):
+    text = chart(*LEAST)
+    settings, valkey = settings_of(text), by_kind(text, valkey=True)
+    assert settings.api_key == ("api-key",) and settings.store.startswith("redis://")
+    (volume,) = valkey["Deployment"]["spec"]["template"]["spec"]["volumes"]
+    assert volume["persistentVolumeClaim"]["claimName"] == valkey["PersistentVolumeClaim"]["metadata"]["name"]
+    secrets = [*by_kind(text)["Secret"]["data"].values(), *by_kind(chart(*LEAST))["Secret"]["data"].values()]
+    assert len(set(secrets)) == 4
+
+
+def test_an_upgrade_keeps_the_random_key_and_password(helm, kubectl, home):
+    def secret_after(command, *flags):
+        result = helm(*LEAST, f"--kubeconfig={home}/kubeconfig", *flags, command=command, name="kept")
+        assert result.returncode == 0 and "kubectl get secret kept-toolcall-proxy" in result.stdout, result.stderr
+        return json.loads(kubectl("get", "secret", "kept-toolcall-proxy", "--output=jsonpath={.data}").stdout)
+
+    installed = secret_after("install")
+    assert installed.keys() == {"api-key", "valkey-password"}
+    assert secret_after("upgrade", "--set=replicas=3") == installed
+
+
+@pytest.mark.parametrize(
+    ("flag", "keys"),
+    [
+        ("--set=config.allow_anonymous=true", ()),
+        ("--set=env.TOOLCALL_PROXY_ALLOW_ANONYMOUS=true", ()),
+        ("--set-string=config.allow-anonymous=false", ("api-key",)),
+        ('--set-json=secretEnv.TOOLCALL_PROXY_API_KEY={"name":"keys","key":"mine"}', ("mine",)),
+    ],
+)
+def test_the_chart_makes_a_key_unless_told_otherwise(chart, settings_of, flag, keys):
+    assert settings_of(chart(*LEAST, flag)).api_key == keys
+
+
+@pytest.mark.parametrize("store", ["false", "redis://mine"])
+def test_another_store_turns_the_charts_valkey_off(chart, store):
+    assert not by_kind(chart(*LEAST, f"--set=config.store={store}"), valkey=True)
+
+
+def test_an_existing_secret_makes_rendering_repeatable(chart):
+    text = chart(*LEAST, "--set=existingSecret=mine")
+    assert text == chart(*LEAST, "--set=existingSecret=mine") and text.count("secretKeyRef: {name: mine,") == 3
 
 
 def test_both_base_urls_are_exposed_and_nothing_else(chart):
@@ -165,6 +210,13 @@ def test_a_network_policy_with_no_peers_admits_nobody(chart):
         ([*LEAST, "--set=httpRoute.enabled=true"], "set httpRoute.parentRefs"),
         ([*LEAST, "--set=valkey.enabled=true", "--set=config.store=off"], "exclude each other"),
         ([*LEAST, "--set=config.store=redis://:plain@valkey"], "store would be readable"),
+        (["--set=config.backend_url=http://me:plain@vllm"], "backend_url would be readable"),
+        (["--set=config.models[0].backend_url=http://vllm?api-key=plain"], "backend_url would be readable"),
+        (["--set=env.TOOLCALL_PROXY_BACKEND_URL=http://me:plain@vllm"], "backend_url would be readable"),
+        ([*LEAST, "--set=env.TOOLCALL_PROXY_API_KEY=plain"], "api_key would be readable"),
+        ([*LEAST, "--set=config.api_key="], "api_key is empty"),
+        ([*LEAST, "--set=valkey.enabled=false"], "a store of its own"),
+        ([*LEAST, "--set=config.store=memory"], "a store of its own"),
         ([*LEAST, "--set=config.api_key=plain"], "api_key would be readable"),
         ([*LEAST, "--set=config.models[0].backend-api-key=plain"], "backend-api-key would be readable"),
     ],

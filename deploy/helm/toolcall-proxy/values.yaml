@@ -5,6 +5,7 @@ image:
   pullSecrets: [] # such as [{name: registry}]
 
 # The proxy's config file. It needs backend_url or models. The chart sets host and port.
+# Unless you set a key or allow_anonymous, the chart makes a random key.
 config:
   log_format: json
 
@@ -12,7 +13,7 @@ config:
 # and config.chat_template may name a .jinja file.
 files: {}
 
-# Variables from existing Secrets. A key in `config` may be ${NAME} for any of them.
+# Variables from existing Secrets. In `config`, a key, backend_url or store may be ${NAME} for any of them.
 secretEnv: {}
 #  TOOLCALL_PROXY_API_KEY: {name: proxy-keys, key: clients}
 #  TOOLCALL_PROXY_BACKEND_API_KEY: {name: proxy-keys, key: backend}
@@ -20,6 +21,10 @@ secretEnv: {}
 
 # Other variables.
 env: {}
+
+# A Secret of your own with `api-key` and `valkey-password`, in place of the one with random values.
+# Tools that only render the chart, such as Argo CD, need this: they would make new values each time.
+existingSecret: ""
 
 replicas: 2 # ignored with autoscaling
 
@@ -76,15 +81,17 @@ ingress:
     nginx.ingress.kubernetes.io/proxy-read-timeout: "600"
     nginx.ingress.kubernetes.io/proxy-body-size: 32m
 
-# One Valkey pod as the store of all replicas. For a Valkey of your own, leave this off and set config.store.
+# One Valkey pod as the store of all replicas, so that a conversation outlives a pod.
 valkey:
-  enabled: false
+  enabled: null # null is on, unless config.store or TOOLCALL_PROXY_STORE names another store
   image: valkey/valkey:8.1
-  maxMemory: 512mb # past it, the entries that were used longest ago go
+  maxMemory: 512mb # the proxy evicts conversations before this is reached
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}
-  existingClaim: "" # a PersistentVolumeClaim; without one, a new pod begins empty
+  storage: 2Gi # the size of its PersistentVolumeClaim; with "" there is none, and a new pod begins empty
+  storageClass: "" # the cluster's default if empty
+  existingClaim: "" # a claim of your own instead
 
 serviceMonitor:
   enabled: false

@@ -34,33 +34,16 @@ labels:
   app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{- define "proxy.secretName" -}}
+{{ .Values.existingSecret | default (include "proxy.name" .) }}
+{{- end }}
+
 {{/* The config file. Keys get one spelling, since the proxy takes two and the chart reads some of them. */}}
 {{- define "proxy.config" -}}
 {{- $config := dict "version" 1 }}
 {{- range $key, $value := .Values.config }}
   {{- if not (kindIs "invalid" $value) }}
     {{- $_ := set $config (replace "-" "_" $key) $value }}
-  {{- end }}
-{{- end }}
-{{- $variables := merge (dict) .Values.env .Values.secretEnv }}
-{{- if not (or $config.backend_url $config.models (hasKey $variables "TOOLCALL_PROXY_BACKEND_URL")) }}
-  {{- fail "set config.backend_url or config.models" }}
-{{- end }}
-{{- if and .Values.valkey.enabled (or $config.store (hasKey $variables "TOOLCALL_PROXY_STORE")) }}
-  {{- fail "valkey.enabled and a store of your own exclude each other" }}
-{{- end }}
-{{- if regexMatch `^rediss?://[^/]*@` (toString $config.store) }}
-  {{- fail "config: the password in store would be readable in a ConfigMap; put TOOLCALL_PROXY_STORE in secretEnv" }}
-{{- end }}
-{{- range $table := append ($config.models | default list) $config }}
-  {{- range $key, $value := $table }}
-    {{- if and $value (has (replace "-" "_" $key) (list "api_key" "backend_api_key")) }}
-      {{- range ternary $value (list $value) (kindIs "slice" $value) }}
-        {{- if not (regexMatch `^\$\{\w+\}$` (toString .)) }}
-          {{- fail (printf "config: %s would be readable in a ConfigMap; write ${NAME} and add NAME to secretEnv" $key) }}
-        {{- end }}
-      {{- end }}
-    {{- end }}
   {{- end }}
 {{- end }}
 {{- $formats := $config.format_file | default list }}
@@ -71,4 +54,27 @@ labels:
   {{- end }}
 {{- end }}
 {{- toYaml (set $config "format_file" (uniq $formats)) }}
+{{- end }}
+
+{{/* The config with the variables that override it. A value from a Secret reads as ${NAME}. */}}
+{{- define "proxy.settings" -}}
+{{- $settings := include "proxy.config" . | fromYaml }}
+{{- range $name, $value := merge (dict) .Values.env .Values.secretEnv }}
+  {{- if hasPrefix "TOOLCALL_PROXY_" $name }}
+    {{- $value = ternary (printf "${%s}" $name) $value (hasKey $.Values.secretEnv $name) }}
+    {{- $_ := set $settings (trimPrefix "TOOLCALL_PROXY_" $name | lower) $value }}
+  {{- end }}
+{{- end }}
+{{- toYaml $settings }}
+{{- end }}
+
+{{/* These two give "true" or nothing. */}}
+{{- define "proxy.makesKey" -}}
+{{- $settings := include "proxy.settings" . | fromYaml }}
+{{- if not (or (hasKey $settings "api_key") (has (toString $settings.allow_anonymous | lower) (list "true" "1"))) }}true{{ end }}
+{{- end }}
+
+{{- define "valkey.enabled" -}}
+{{- $ownStore := hasKey (include "proxy.settings" . | fromYaml) "store" }}
+{{- if ternary (not $ownStore) .Values.valkey.enabled (kindIs "invalid" .Values.valkey.enabled) }}true{{ end }}
 {{- end }}

@@ -45,9 +45,17 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [--config=/etc/toolcall-proxy/config.yaml, --host=0.0.0.0, --port=8090]
           env:
-            {{- if .Values.valkey.enabled }}
+            {{- if include "proxy.makesKey" . }}
+            - name: TOOLCALL_PROXY_API_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ include "proxy.secretName" . }}, key: api-key}
+            {{- end }}
+            {{- if include "valkey.enabled" . }}
+            - name: VALKEY_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: {{ include "proxy.secretName" . }}, key: valkey-password}
             - name: TOOLCALL_PROXY_STORE
-              value: redis://{{ include "valkey.name" . }}:6379
+              value: redis://:$(VALKEY_PASSWORD)@{{ include "valkey.name" . }}:6379
             {{- end }}
             {{- range $name, $value := .Values.env }}
             - name: {{ $name }}
@@ -88,5 +96,5 @@ spec:
         - name: config
           configMap:
             name: {{ include "proxy.name" . }}
-        - name: tmp # for the default store, the workers' metrics and downloaded templates
+        - name: tmp # for the workers' metrics and downloaded templates
           emptyDir: {}

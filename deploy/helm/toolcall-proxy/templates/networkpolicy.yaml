@@ -20,7 +20,7 @@ spec:
     - ports:
         - {port: 53, protocol: UDP}
         - {port: 53, protocol: TCP}
-    {{- if $.Values.valkey.enabled }}
+    {{- if include "valkey.enabled" $ }}
     - to:
         - podSelector:
             matchLabels:

@@ -1,4 +1,5 @@
-{{- if .Values.valkey.enabled }}
+{{- if include "valkey.enabled" . }}
+{{- $makesClaim := and .Values.valkey.storage (not .Values.valkey.existingClaim) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -28,8 +29,8 @@ spec:
           image: {{ quote .Values.valkey.image }}
           command: [valkey-server]
           args:
-            - --protected-mode
-            - "no" # the network policy below keeps others out
+            - --requirepass
+            - $(VALKEY_PASSWORD)
             - --dir
             - /data
             - --appendonly
@@ -38,6 +39,10 @@ spec:
             - {{ quote .Values.valkey.maxMemory }}
             - --maxmemory-policy
             - allkeys-lru
+          env:
+            - name: VALKEY_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: {{ include "proxy.secretName" . }}, key: valkey-password}
           ports:
             - {name: valkey, containerPort: 6379}
           readinessProbe:
@@ -51,11 +56,26 @@ spec:
             - {name: data, mountPath: /data}
       volumes:
         - name: data
-          {{- with .Values.valkey.existingClaim }}
-          persistentVolumeClaim: {claimName: {{ quote . }}}
+          {{- if or $makesClaim .Values.valkey.existingClaim }}
+          persistentVolumeClaim:
+            claimName: {{ .Values.valkey.existingClaim | default (include "valkey.name" .) | quote }}
           {{- else }}
           emptyDir: {}
           {{- end }}
+{{- if $makesClaim }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  {{- include "valkey.metadata" . | nindent 2 }}
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with .Values.valkey.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests: {storage: {{ quote .Values.valkey.storage }}}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -67,7 +87,7 @@ spec:
   ports:
     - {name: valkey, port: 6379, targetPort: valkey}
 ---
-# It holds users' text and has no password, so only the proxy may reach it.
+# It holds users' text, so only the proxy may reach it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
