@@ -12,12 +12,13 @@ from proxy.backends.rendering import BackendTemplate
 from proxy.core.errors import SetupError
 from proxy.core.wire import Json
 from proxy.formats.catalogue import Catalogue
+from proxy.library.model import Model
 from proxy.models.ready import ReadyModel
-from proxy.prompting.sight import VisionSupport, vision_support
 from proxy.settings import ModelSettings
 from proxy.templates import sources
 from proxy.templates.profile import Profile
 from proxy.templates.template import JinjaTemplate, Template
+from proxy.templates.vision import VisionSupport, vision_support
 
 log = logging.getLogger(__name__)
 
@@ -30,18 +31,22 @@ class Loader:
             catalogue.find(settings.tool_call_parser)
         catalogue.with_reasoning(catalogue.formats[0], settings.reasoning_parser)
         self._source = sources.load(settings.chat_template) if settings.chat_template not in (None, "backend") else None
-        self.own_profile = self.own_sight = None  # for rendering with no backend
+        self.own_model: Model | None = None  # for rendering with no backend
         if self._source:
             template = JinjaTemplate(self._source)
-            self.own_sight = vision_support(template, Backend.image_types) if settings.vision == "on" else None
-            self.own_profile = self._profile(template, self.own_sight)
+            vision = vision_support(template, Backend.image_types) if settings.vision == "on" else None
+            self.own_model = self._model(template, vision)
+
+    @property
+    def own_profile(self) -> Profile | None:
+        return self.own_model.profile if self.own_model else None
 
     async def connect(self, http: Http, card: Card) -> Backend:
-        """Raises Asleep rather than load the model."""
+        """Raises Asleep if the backend has not loaded the model."""
         return await discovery.connect(http, self._settings.backend, card)
 
     async def wake(self, http: Http) -> Backend:
-        """The backend, even if it has to load the model for that."""
+        """Connect, and have the backend load the model if it has not yet."""
         card = await discovery.find_card(http, self._settings.backend_model)
         try:
             return await self.connect(http, card)
@@ -79,15 +84,14 @@ class Loader:
             raise SetupError(f"sampling: the {backend.name} backend has no option {option}; take it out")
         if before and _identity(before.backend) == _identity(backend):
             return replace(before, backend=backend, sampling=await asyncio.to_thread(self._sampling, backend))
-        return await asyncio.to_thread(self._loaded, backend, template)
+        return await asyncio.to_thread(self._ready, backend, template)
 
-    def _loaded(self, backend: Backend, template: Template) -> ReadyModel:
-        sight, obstacle = self._sight(backend, template)
-        profile = self._profile(template, sight, backend.hazards)
-        return ReadyModel(backend, profile, self._settings.thinking, sight, obstacle, self._sampling(backend))
+    def _ready(self, backend: Backend, template: Template) -> ReadyModel:
+        vision, obstacle = self._vision(backend, template)
+        return ReadyModel(backend, self._model(template, vision, backend.hazards), obstacle, self._sampling(backend))
 
-    def _sight(self, backend: Backend, template: Template) -> tuple[VisionSupport | None, str]:
-        """With none, what stands in the way, if the model does see."""
+    def _vision(self, backend: Backend, template: Template) -> tuple[VisionSupport | None, str]:
+        """How images reach the model. If they cannot, although the model reads them, the text says why."""
         vision = self._settings.vision
         if vision == "off" or (vision == "auto" and not backend.facts.sees):
             return None, ""
@@ -95,10 +99,10 @@ class Loader:
             return None, f"the {backend.name} backend takes only text"
         if vision == "auto" and backend.facts.obstacle:
             return None, backend.facts.obstacle
-        sight = vision_support(template, backend.image_types)
-        if backend.needs_placeholder and not sight.placeholder:
+        support = vision_support(template, backend.image_types)
+        if backend.needs_placeholder and not support.placeholder:
             return None, "the template writes no placeholder for one; give --chat-template the model's own"
-        return sight, ""
+        return support, ""
 
     def _sampling(self, backend: Backend) -> Json:
         """The model's defaults, for a backend that would ignore them."""
@@ -113,9 +117,10 @@ class Loader:
                 log.warning("the model's sampling defaults are unknown, so set --sampling: %s", error)
         return {name: value for name, value in (found or {}).items() if name in backend.options}
 
-    def _profile(self, template: Template, sight: VisionSupport | None, hazards: tuple[str, ...] = ()) -> Profile:
-        settings, hazards = self._settings, hazards + (sight.tokens if sight else ())
-        return Profile(template, self._catalogue, settings.tool_call_parser, settings.reasoning_parser, hazards)
+    def _model(self, template: Template, vision: VisionSupport | None, hazards: tuple[str, ...] = ()) -> Model:
+        settings, hazards = self._settings, hazards + (vision.tokens if vision else ())
+        profile = Profile(template, self._catalogue, settings.tool_call_parser, settings.reasoning_parser, hazards)
+        return Model(profile, vision, settings.thinking)
 
 
 def _has_files(hub_id: str) -> bool:

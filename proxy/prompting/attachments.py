@@ -13,8 +13,7 @@ from msgspec.structs import replace
 
 from proxy.core.chat import Attachment, Chat, Message
 from proxy.core.errors import RequestError
-from proxy.prompting.images import MAX_IMAGES, read_image, refusal
-from proxy.prompting.sight import ImageSlots
+from proxy.prompting.images import MAX_IMAGES, ImageSlots, read_image, refusal
 
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
 _NOUNS = {"image": "An image", "file": "A file", "audio": "A recording", "video": "A video"}
@@ -27,7 +26,7 @@ class _Unreadable(Exception):
 
 
 def place_attachments(chat: Chat, slots: ImageSlots | None = None) -> Chat:
-    """The chat with text alone in its messages. Without a `gallery`, the model sees no images."""
+    """The chat with text alone in its messages. Without `slots`, the model sees no images."""
     if not any(message.attachments for message in chat.messages):
         return chat
     placer, messages = _Placer(chat, slots), list[Message]()
@@ -42,7 +41,7 @@ def place_attachments(chat: Chat, slots: ImageSlots | None = None) -> Chat:
 class _Placer:
     def __init__(self, chat: Chat, slots: ImageSlots | None) -> None:
         self._slots, self._agent_mode = slots, chat.agent_mode
-        self._asking = None if chat.agent_mode else _unanswered(chat)
+        self._question = None if chat.agent_mode else _unanswered(chat)
         self.moved: list[str] = []  # images of results, which the template takes only from a user
 
     def as_text(self, message: Message) -> Message:
@@ -53,7 +52,7 @@ class _Placer:
             try:
                 text = self._image(attachment, message) if attachment.kind == "image" else _text_in(attachment)
             except _Unreadable as why:
-                if message is self._asking:
+                if message is self._question:
                     problem = f"the model cannot read this {attachment.kind}; {why}"
                     raise refusal(attachment, problem, "unsupported_content") from None
                 text = _note(attachment)
@@ -79,9 +78,9 @@ class _Placer:
             if self._agent_mode:  # no one is there to take it out of the history
                 raise _Unreadable from error
             raise
-        if image.media_type not in slots.sight.types:
+        if image.media_type not in slots.vision.types:
             raise _Unreadable(f"the backend does not decode {image.media_type}")
-        if message.role == "user" or slots.sight.in_results:
+        if message.role == "user" or slots.vision.in_results:
             return slots.add(image)
         self.moved.append(slots.add(image))
         return _FOLLOWS

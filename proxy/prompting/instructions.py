@@ -4,11 +4,15 @@ from proxy.core.schemas import Schema
 from proxy.core.wire import Json
 from proxy.formats.schema import Format
 from proxy.formats.writing import write_calls, write_json
+from proxy.templates.profile import Profile
 
 
-def describe_tools(tools: list[Json], format: Format) -> str:
-    listing = "\n".join(write_json(tool["function"]) for tool in tools)
-    return f"You can call these tools:\n{listing}\n\n{describe_calls(format)}"
+def tool_instructions(profile: Profile, tools: list[Json]) -> list[str]:
+    """What the proxy must tell the model about these tools, because the template does not."""
+    if tools and profile.describes_tools:
+        listing = "\n".join(write_json(tool["function"]) for tool in tools)
+        return [f"You can call these tools:\n{listing}\n\n{describe_calls(profile.format)}"]
+    return [describe_calls(profile.format)] if tools and not profile.choice.explained else []
 
 
 def describe_calls(format: Format) -> str:

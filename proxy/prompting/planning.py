@@ -6,18 +6,19 @@ from proxy.core.errors import RequestError
 from proxy.core.plan import Plan, Support
 from proxy.prompting.attachments import place_attachments
 from proxy.prompting.deferred_tools import place_tools
+from proxy.prompting.images import ImageSlots
 from proxy.prompting.prompt import render
-from proxy.prompting.sight import ImageSlots, VisionSupport
 from proxy.templates.profile import Profile
+from proxy.templates.vision import VisionSupport
 
 
-def make_plan(chat: Chat, profile: Profile, support: Support, sight: VisionSupport | None = None) -> Plan:
+def make_plan(chat: Chat, profile: Profile, support: Support, vision: VisionSupport | None = None) -> Plan:
     if chat.agent_mode and chat.hosted_tools and not chat.tools:
         # Such a request is a search made for an agent, which would take the model's prose for its results.
         names = ", ".join(dict.fromkeys(chat.hosted_tools))[:500]
         message = f"tools: the proxy runs no tools of its own, and so cannot serve {names}"
         raise RequestError(message, code="unsupported_parameter", param="tools")
-    slots = ImageSlots(sight) if sight and any(message.attachments for message in chat.messages) else None
+    slots = ImageSlots(vision) if vision and any(message.attachments for message in chat.messages) else None
     prompt = render(profile, place_tools(place_attachments(chat, slots)))
     text, images = slots.fill(prompt.text, profile.guard) if slots else (prompt.text, ())
     constraint = constrain(chat, profile.format, prompt.start, profile.thinks, support)

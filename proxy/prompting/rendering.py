@@ -13,7 +13,7 @@ from proxy.core.errors import RequestError
 from proxy.core.schemas import Schema, rewritten
 from proxy.core.wire import Json
 from proxy.prompting import history
-from proxy.prompting.instructions import describe_answer
+from proxy.prompting.instructions import describe_answer, tool_instructions
 from proxy.templates import probes
 from proxy.templates.guard import Guarding
 from proxy.templates.profile import Profile
@@ -35,7 +35,7 @@ def rendered(profile: Profile, chat: Chat) -> str:
     tools = [_tool(tool, traits, guarding) for tool in chat.offered_tools]
     documents, answer_schema = guarding([chat.documents, chat.answer_schema])
 
-    instructions = profile.tool_instructions(tools)
+    instructions = tool_instructions(profile, tools)
     if answer_schema is not None:
         instructions.append(describe_answer(answer_schema))
     if chat.continue_final_message:
@@ -94,7 +94,7 @@ def _mark_cut(message: Json, traits: Traits) -> None:
 
 def _tool(tool: Tool, traits: Traits, guarding: Guarding) -> Json:
     parameters = tool.parameters if traits.takes_type_lists else rewritten(tool.parameters, _single_type)
-    name, description, parameters = guarding.recurring([tool.name, tool.description, parameters])
+    name, description, parameters = guarding([tool.name, tool.description, parameters])
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 

@@ -11,13 +11,10 @@ import bisect
 import itertools
 import re
 import secrets
-import threading
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-import msgspec
 import regex
-from cachetools import LRUCache
 
 from proxy.core.errors import OVERFLOW, RequestError
 from proxy.core.pacing import checkpoint
@@ -27,7 +24,6 @@ from proxy.parsing.markers import Markers, Pattern
 JOINER = "\u2060"
 MAX_CHARACTERS = 10_000_000  # some two million tokens
 
-_RECURRING_BYTES = 1 << 20  # as JSON
 # Templates compare these in a schema, so they must stay as they are.
 _KEYWORDS = frozenset({"type", "name", "description", "properties", "required", "items", "enum", "default", *TYPES})
 # A template may look for a whole tag, such as </think>, and one that is whole begins no other token.
@@ -108,16 +104,6 @@ class Guard:
         )
 
 
-class _Marked(NamedTuple):
-    value: Any
-    characters: int
-    size: int
-
-
-_recurring: LRUCache[tuple[Guard, bytes], _Marked] = LRUCache(_RECURRING_BYTES, lambda kept: kept.size + 100)
-_lock = threading.Lock()
-
-
 class Guarding:
     """One request's values on their way into a template."""
 
@@ -135,20 +121,6 @@ class Guarding:
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         return [*map(self, value)] if isinstance(value, list) else value
-
-    def recurring(self, value: Any) -> Any:
-        """The same for a value that comes with every request, such as a tool's schema. The copy is shared."""
-        key, room = (self._guard, msgspec.json.encode(value)), self._room
-        with _lock:
-            kept = _recurring.get(key)
-        if kept and kept.characters <= room:
-            self._room -= kept.characters
-            return kept.value
-        kept = _Marked(self(value), room - self._room, len(key[1]))
-        if kept.size < _RECURRING_BYTES / 8:
-            with _lock:
-                _recurring[key] = kept
-        return kept.value
 
 
 def restore(guarded: str) -> str:

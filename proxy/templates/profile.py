@@ -2,9 +2,7 @@
 
 from msgspec.structs import replace
 
-from proxy.core.wire import Json
 from proxy.formats.catalogue import Catalogue
-from proxy.prompting.instructions import describe_calls, describe_tools
 from proxy.templates import tokens
 from proxy.templates.detection import choose_format, detect_reasoning, mentions, with_shown_reasoning
 from proxy.templates.guard import Guard
@@ -54,9 +52,3 @@ class Profile:
         )
         self.stops = tuple(stops)[:_MAX_STOPS]
         self.preserved = tuple(sorted(kept.union(self.stops)))
-
-    def tool_instructions(self, tools: list[Json]) -> list[str]:
-        """What the proxy must tell the model of these tools, because the template does not."""
-        if tools and self.describes_tools:
-            return [describe_tools(tools, self.format)]
-        return [describe_calls(self.format)] if tools and not self.choice.explained else []

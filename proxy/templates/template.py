@@ -3,7 +3,6 @@
 import functools
 import json
 from datetime import datetime
-from types import BuiltinMethodType
 from typing import Any, ClassVar, NoReturn, Protocol
 
 import jinja2
@@ -78,37 +77,24 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_SAFE_ATTRIBUTES: dict[type, frozenset[str]] = {
-    str: frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip", "split", "replace"}),
-    dict: frozenset({"get", "items", "keys", "values"}),
-    LoopContext: frozenset({"index", "index0", "first", "last", "previtem", "nextitem"}),
-}
+_HARMLESS_TYPES = (str, LoopContext, Namespace)
+_DICT_READERS = ("get", "items", "keys", "values")
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Skips the sandbox's checks where their outcome is known. They are half of a long history's rendering time."""
+    """Overrides only the two hooks that Jinja documents for a sandbox's policy."""
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if attribute in _SAFE_ATTRIBUTES.get(kind, ()):
-            return getattr(obj, attribute)
-        if kind is Namespace and attribute[0] != "_" and hasattr(obj, attribute):
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # The inherited test allows these too, but is a large part of a long history's rendering time.
+        if type(obj) in _HARMLESS_TYPES or (type(obj) is dict and attr in _DICT_READERS):
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        kind = type(function)
-        if kind is BuiltinMethodType and function.__name__ in _SAFE_ATTRIBUTES.get(type(function.__self__), ()):
-            kwargs.pop("_loop_vars", None)
-            kwargs.pop("_block_vars", None)
-            return function(*args, **kwargs)
-        if kind is Macro:
+    def is_safe_callable(self, obj: Any) -> bool:
+        if type(obj) is Macro:  # one that calls itself can run for long without a loop
             checkpoint()
-            return context.call(function, *args, **kwargs)
-        return super().call(context, function, *args, **kwargs)
+            return True
+        return super().is_safe_callable(obj)
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -2,6 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from proxy.formats.writing import write_calls
+from proxy.prompting.instructions import tool_instructions
 from proxy.templates.profile import Profile
 from tests.support import templates
 from tests.support.parsing import CATALOGUE, FORMATS, calls_of, parse
@@ -42,7 +43,7 @@ def test_a_template_that_only_explains_calls_is_known_by_its_markers():
 )
 def test_the_example_in_a_templates_instructions_gives_the_format(example, raw):
     found = profile(f"{{{{ tools | tojson }}}}{{% raw %}}{example}{{% endraw %}}" + templates.PLAIN)
-    assert found.tool_instructions(TOOLS) == []
+    assert tool_instructions(found, TOOLS) == []
     if found.format.name != raw:
         answer = parse(found.format, raw)
         assert (calls_of(answer), answer.content) == ([("forecast", {"days": 2})], "")
@@ -50,7 +51,7 @@ def test_the_example_in_a_templates_instructions_gives_the_format(example, raw):
 
 def test_a_templates_own_list_of_tools_is_kept_and_only_the_syntax_is_added():
     found = profile("Tools: {{ tools | tojson }}" + templates.PLAIN)
-    [instruction] = found.tool_instructions(TOOLS)
+    [instruction] = tool_instructions(found, TOOLS)
     assert "<tool_call>" in instruction and "weather" not in instruction
     assert "Tools: [{" in render(found, say("user", "Q"), tools=TOOLS)
 

@@ -5,7 +5,7 @@ import pytest
 from proxy.core.errors import RequestError
 from proxy.prompting.images import MAX_IMAGE_BYTES, MAX_IMAGES, TYPES
 from proxy.prompting.planning import make_plan
-from proxy.prompting.sight import VisionSupport, vision_support
+from proxy.templates.vision import VisionSupport, vision_support
 from tests.dialects.planned import read
 from tests.dialects.test_attachments import NOTE, tool_turn
 from tests.support import templates
@@ -124,13 +124,13 @@ def test_a_type_that_the_engine_lacks_is_unreadable():
 
 def test_a_long_tool_loop_with_screenshots_renders_only_what_is_new(monkeypatch):
     model, history, rendered = profile(SEEING), [say("user", "Go")], []
-    sight, render = vision_support(model.template, TYPES), model.template.render
+    vision, render = vision_support(model.template, TYPES), model.template.render
     monkeypatch.setattr(
         model.template, "render", lambda messages, *rest: rendered.append(len(messages)) or render(messages, *rest)
     )
     for turn in range(30):
         history += calling(**{f"c{turn}": "{}"}), result(f"c{turn}", [image([RED, BLUE][turn % 2])])
         rendered.clear()
-        planned = make_plan(read("chat", history), model, "grammar", sight)
+        planned = make_plan(read("chat", history), model, "grammar", vision)
     assert max(rendered) < 10
     assert shown(planned) == shown(plan(history)) and [one.data for one in planned.images] == [RED, BLUE] * 15
