@@ -9,7 +9,7 @@ Read it from the outside in:
     tagged, elements, objects    a call's body; `literals` reads what stands in brackets
     arguments, values, shapes    its keys and values, typed by the tool's schema; `doubt` looks for slips in them
 
-All readers are generators over one `scanner`, and write to one `output`. They wait for sets of `markers`, which
-`syntax` and `forms` compile from the format. A reader tries the sound spelling first, so slips cost nothing until
-one occurs.
+All readers are generators over one `scanner`, and write to one `output` and its `spans`.
+They wait for sets of `markers`, which `syntax` and `forms` compile from the format. A reader tries the sound spelling
+first, so slips cost nothing until one occurs.
 """

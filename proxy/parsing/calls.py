@@ -1,9 +1,12 @@
 """What frames calls: sections and wrappers. And what becomes of text that only looked like a call."""
 
+from msgspec.structs import replace
+
 from proxy.parsing.elements import read_elements
 from proxy.parsing.headers import Header, read_header
 from proxy.parsing.literals import Malformed
 from proxy.parsing.markers import Markers
+from proxy.parsing.mentions import name_after_marker
 from proxy.parsing.objects import read_bracketed
 from proxy.parsing.reading import ParseState, Reading
 from proxy.parsing.scanner import Reader
@@ -23,6 +26,7 @@ def read_calls(turn: ParseState, *, bare: bool) -> Reader[bool]:
     broken: list[str] = []  # malformed calls in a section that holds good ones too
     with scan.recording():
         scan.ran_out = False
+        reading.begin_header()
         try:
             if syntax.format.group and (opener := (yield from scan.accept(syntax.group_open))):
                 reading.bare = False
@@ -33,8 +37,10 @@ def read_calls(turn: ParseState, *, bare: bool) -> Reader[bool]:
                 yield from _read_ungrouped(reading)
         except Malformed:
             meant = out.in_call or not reading.bare  # unmarked text was not surely meant as a call
-            if meant:
-                out.abort_call(cut=scan.cut)
+            if meant and scan.cut:
+                out.abort_call(cut=True)
+            elif meant and not broken:
+                yield from _report_malformed(reading)
             if not (meant and scan.cut):
                 turn.barrier = scan.position - (0 if scan.ran_out else syntax.look_back)
                 scan.rewind(reading.settled)
@@ -46,9 +52,21 @@ def read_calls(turn: ParseState, *, bare: bool) -> Reader[bool]:
     return not broken
 
 
+def _report_malformed(reading: Reading) -> Reader[None]:
+    """Abort the call in hand, unless it is only a marker that the prose mentions."""
+    out = reading.out
+    name = "" if out.in_call else (yield from name_after_marker(reading))
+    if name:
+        out.spans.set_name(name)
+    if name is not None or reading.settled > reading.opening:
+        out.abort_call(cut=False)
+
+
 def _read_call(reading: Reading, header: Header) -> Reader[None]:
     form, name, body, regular = header
     slip, kind = form.slip, body and body.lastgroup
+    holds_json = form.tags and kind in ("bracket", "fence")
+    reading.out.spans.set_syntax(replace(form.call, body="json") if holds_json else form.call)
     if name and body and kind in ("argument", "keyless"):
         yield from (read_tagged if form.call.body == "tagged" else read_elements)(reading, form, name, body)
     elif name and kind not in ("bracket", "fence") and (form.tags or (yield from reading.scan.peek(form.after_value))):
@@ -63,6 +81,7 @@ def _read_call(reading: Reading, header: Header) -> Reader[None]:
 
 
 def _read_grouped(reading: Reading) -> Reader[None]:
+    reading.begin_header()
     yield from _read_call(reading, (yield from read_header(reading, reading.syntax.call_open)))
 
 
@@ -110,7 +129,7 @@ def _read_section(reading: Reading, broken: list[str]) -> Reader[None]:
             if scan.cut:
                 raise
         if meant := out.in_call or (yield from _has_lead(reading, start)):
-            out.abort_call(cut=False)
+            yield from _report_malformed(reading)
         start = max(start, reading.settled)
         goes_on = yield from _skip_noise(reading, start)
         skipped = scan.text_since(start)

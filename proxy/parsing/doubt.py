@@ -20,7 +20,8 @@ class Traces:
         quotes = [format.strings.quote] if format.strings else []
         self._of_values = _pieces([*(format.argument.open + format.argument.close if format.argument else ()), *quotes])
         frames = (marker for pair in (format.group, *format.call) if pair for marker in pair.open + pair.close)
-        self._search = re.compile("|".join(map(re.escape, self._of_values | _pieces(frames))) or "(?!)").search
+        self.pieces = sorted(self._of_values | _pieces(frames))
+        self._search = re.compile("|".join(map(re.escape, self.pieces)) or "(?!)").search
 
     def of_a_call_in(self, text: str) -> bool:
         """Whether text between calls holds both a marker and what could be an argument."""

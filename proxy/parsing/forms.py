@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from proxy.core.events import RepairKind
 from proxy.formats.schema import ABSENT, DEFAULT_OBJECT, HOLE, CallSyntax, Format, fill, lead
+from proxy.parsing.doubt import Traces
 from proxy.parsing.literals import JSON, PYTHON, PYTHON_CALL, bare_key_notation
 from proxy.parsing.markers import (
     END,
@@ -15,6 +16,7 @@ from proxy.parsing.markers import (
     Markers,
     Next,
     Pattern,
+    exactly,
     first_token,
     in_sequence,
     loosely,
@@ -78,7 +80,7 @@ class Form:
         self._compile_values(format, call)
         self.notation = PYTHON if call.body == "python" else JSON
         if call.body == "bare_keys" and format.strings:
-            self.notation = bare_key_notation(format.strings.quote, call.close)
+            self.notation = bare_key_notation(format.strings.quote, call.close, tuple(Traces(format).pieces))
         # The keys of a call written as one object. No name key means that the name is itself the key.
         sample = json.loads(fill(call.object or DEFAULT_OBJECT, name="\\u0000", arguments="{}", index=0, ordinal=1))
         self.name_key = next((key for key, value in sample.items() if value == "\0"), None)
@@ -113,14 +115,17 @@ class Form:
         self.closer_begins_line = bool(argument.close) and argument.close[0].startswith("\n")
         self.cdata = bool(format.argument and format.argument.cdata)
         self.one_line = not any("\n" in marker for marker in argument.open[:1] + argument.close[:1])
-        self.in_value = Markers(value=argument.close, argument=argument.open, close=call.close, group=group.close)
+        traces = [*map(exactly, Traces(format).pieces)]
+        self.in_value = Markers(
+            value=argument.close, argument=argument.open, close=call.close, group=group.close, trace=traces
+        )
         self.after_early_close = Markers(
             value=argument.close, other=[*argument.open, *filter(lead, (*group.open, *call.open, format.message_start))]
         )
         self.value_close = Next(value=argument.close)
         self.in_cdata = Markers(value=["]]>" + marker for marker in argument.close])
         self.child = Next(argument=argument.open)
-        self.in_leaf = Markers(value=argument.close)
+        self.in_leaf = Markers(value=argument.close, trace=traces)
         # Spellings that stop short of another, and so leave the value without an opener of its own.
         short = [one for one in argument.open[1:] if any(_goes_on(other, one) for other in argument.open)]
         self.short_opener = tuple(HOLE.split(one.strip())[-1] for one in short)

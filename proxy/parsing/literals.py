@@ -13,8 +13,10 @@ from dataclasses import dataclass
 from json.encoder import encode_basestring
 
 from proxy.core.events import RepairKind
-from proxy.parsing.markers import END, NAME, SPACE, Hit, Markers, Next, Pattern, exactly, signs
+from proxy.parsing.escapes import judge_escapes
+from proxy.parsing.markers import END, NAME, SPACE, Hit, Markers, Next, Pattern, exactly, key_span, signs
 from proxy.parsing.scanner import Reader, Scanner, Sink
+from proxy.parsing.spans import NO_SPANS, Spans
 
 MAX_DEPTH = 100
 
@@ -53,13 +55,12 @@ _IN_JSON_STRING = Markers(
     escape=[Pattern(_UNICODE_ESCAPE)],
     control=[Pattern(r"[\x00-\x1f]")],
     invalid=[Pattern(rf"\\u{_HEX}{{4}}")],
+    rare=[Pattern(r"\\[bf]")],
     unknown=[Pattern(r"\\(?=[\s\S])")],
 )
-# Beside an unknown escape, these may be a backslash and a letter too, as in a Windows path; and \' may mean a quote.
-_AMBIGUOUS_ESCAPE = re.compile(r"\\[\\bfnrtu']")
 # Simple escapes pass on the fast path too: in source code a third of the deltas hold one.
 _IN_JSON_STRING.trigger = re.compile(
-    r'[^"\\\x00-\x1f]*+(?:\\["\\/bfnrt][^"\\\x00-\x1f]*+)*(["\x00-\x1f]|\\(?!["\\/bfnrt]))'
+    r'[^"\\\x00-\x1f]*+(?:\\["\\/nrt][^"\\\x00-\x1f]*+)*(["\x00-\x1f]|\\(?!["\\/nrt]))'
 ).match
 
 
@@ -92,10 +93,11 @@ class Notation:
 class BareKeys(Notation):
     """Keys without quotes, and strings between two of one token. Models often get its punctuation wrong."""
 
-    def __init__(self, quote: str, closers: tuple[str, ...]) -> None:
+    def __init__(self, quote: str, closers: tuple[str, ...], traces: tuple[str, ...]) -> None:
         assigned = rf"(?P<key>[\w$@.-]{{1,256}}+){SPACE}=(?!\w{{1,64}}+:)"
         key = rf"{assigned}|(?P<key>[^\s:,{{}}\[\]<\"'][^\n:,{{}}<]{{0,255}}+){SPACE}:"
-        super().__init__({quote: Markers(quote=[exactly(quote)])} | _PYTHON_STRINGS, lenient=True, bare_key=key)
+        in_string = Markers(quote=[exactly(quote)], trace=map(exactly, traces))
+        super().__init__({quote: in_string} | _PYTHON_STRINGS, lenient=True, bare_key=key)
         self.value = Next(**self._values, other=[Pattern("[^,]")])
         self.colon = Next(colon=[":", "="])
         next_key = Pattern(rf"[\w$@.-]{{1,256}}+{SPACE}[:=]")
@@ -117,6 +119,7 @@ class Literals:
     write: Sink
     repair: Callable[[RepairKind], object]
     doubt: Sink = len  # is shown each string that has no escapes
+    spans: Spans = NO_SPANS
 
     def expect(self, markers: Markers) -> Reader[Hit]:
         hit = yield from self.scan.accept(markers)
@@ -132,6 +135,8 @@ class Literals:
         elif kind == "quote":
             self.write(space + '"')
             yield from self.string(token["quote"], self.write)
+            if depth and not (yield from self.scan.peek(self.notation.after_item)):
+                raise Malformed  # the quote was a stray one, so the string stays open for whoever mends it
             self.write('"')
         elif kind == "close" or depth >= MAX_DEPTH:
             raise Malformed
@@ -151,22 +156,28 @@ class Literals:
 
         `meant` is told each key, and whether it stood in quotes, before anything of it is written.
         """
-        comma = ""
+        scan, spans, comma = self.scan, self.spans, ""
         token: Hit | None
+        spans.begin_members()
         while (token := (yield from self.expect(keys))).lastgroup != "close":
+            after_token = scan.position
+            start = after_token - len(token[0])
             if token.lastgroup == "bare":
                 key, colon = meant(token["key"].rstrip(), False), token[0][-1]
+                spans.begin_member(key, start, key_span(token, start))
                 self.write(f"{comma}{token[1]}{encode_basestring(key)}:")
             else:
                 written = yield from self.quoted(token)
-                colon = (yield from self.expect(self.notation.colon))[0]
                 if (key := meant(unescape(written), True)) != unescape(written):
                     written = escape(key)
+                spans.begin_member(key, start, (after_token, scan.position - len(token["quote"])))
+                colon = (yield from self.expect(self.notation.colon))[0]
                 self.write(f'{comma}{token[1]}"{written}"{colon[:-1]}:')
             if colon[-1] == "=" and keys is not KEYWORDS:
                 self.repair("loose_punctuation")
+            spans.begin_value(scan.position)
             yield from read_value(key)
-            token = yield from self.scan.peek(self.notation.after_item)
+            token = yield from scan.peek(self.notation.after_item)
             if not (comma := self._comma(token, "member")):
                 break
         self._close(token, closer, comma)
@@ -179,27 +190,44 @@ class Literals:
 
     def string(self, quote: str, write: Sink) -> Reader[None]:
         scan, markers, start = self.scan, self.notation.strings[quote], self.scan.position
+        held: list[str] = []  # from the first escape that may be a slip on, until the whole string can be judged
+        unknown, passed_on = False, write
         sink = write if markers is _IN_JSON_STRING else lambda text: write(escape(text))
-        unknown = False
         while hit := (yield from scan.until(markers, sink)):
-            if hit.lastgroup == "invalid":
+            kind = hit.lastgroup
+            if kind == "invalid":
                 yield from scan.peek(markers)  # notes whether the text merely ended inside the escape
                 break
-            if hit.lastgroup == "quote":
-                if unknown:
-                    self.repair("unknown_escape")
-                    if _AMBIGUOUS_ESCAPE.search(scan.text_since(start)):
-                        self.repair("doubtful_value")
-                elif quote not in _PYTHON_STRINGS:
-                    self.doubt(scan.text_since(start))
+            if kind == "quote":
+                self._judge(scan.text_since(start), quote, unknown=unknown)
+                if held:
+                    passed_on("".join(held))
                 scan.take(hit)
                 return
             text = scan.take(hit)
-            unknown |= hit.lastgroup == "unknown"
-            if hit.lastgroup == "control":
+            character = text if kind in ("escape", "trace") else _character(text)
+            unknown |= kind in ("unknown", "letter") and character == text
+            if not held and (unknown or character in ("\a", "\b", "\f", "\v")):
+                write = held.append
+                sink = write if markers is _IN_JSON_STRING else sink
+            if kind == "control":
                 self.repair("raw_control_character")
-            write(text if hit.lastgroup == "escape" else escape(_character(text)))
+            elif kind == "trace":
+                self.repair("doubtful_value")
+            write(text if kind in ("escape", "rare") else escape(character))
         raise Malformed
+
+    def _judge(self, written: str, quote: str, *, unknown: bool) -> None:
+        if quote not in _PYTHON_STRINGS:
+            self.doubt(written)
+        elif "\\" in written:
+            verdict = judge_escapes(written, unknown=unknown, python=self.notation.lenient)
+            if verdict == "malformed":
+                raise Malformed
+            if unknown and not self.notation.lenient:
+                self.repair("unknown_escape")
+            if verdict == "doubtful":
+                self.repair("doubtful_value")
 
     def _unquoted(self, token: Hit) -> Reader[None]:
         """A word such as a number. In bare-key notation anything else is a string that lost its opening quote."""
@@ -227,7 +255,10 @@ class Literals:
     def _items(self, closer: str, depth: int) -> Reader[None]:
         comma = ""
         token: Hit | None
+        self.spans.begin_members()
         while (token := (yield from self.expect(self.notation.value))).lastgroup != "close":
+            self.spans.begin_member(None, start := self.scan.position - len(token[0]))
+            self.spans.begin_value(start)
             if comma:
                 self.write(comma)
             yield from self.value(depth, token)
@@ -242,9 +273,11 @@ class Literals:
             self.repair("loose_punctuation")
             if unseparated == "item":  # or a quote was doubled
                 self.repair("doubtful_value")
+            self.spans.end_value(self.scan.position)
             return ","
         if not hit or hit.lastgroup not in ("comma", "close"):
             raise Malformed
+        self.spans.end_value(self.scan.position)
         text = self.scan.take(hit)
         return text if hit.lastgroup == "comma" else ""
 

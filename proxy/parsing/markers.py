@@ -41,6 +41,12 @@ class Pattern(NamedTuple):
 END = Pattern(r"\Z")
 
 
+def key_span(hit: Hit, start: int) -> tuple[int, int]:
+    """Where the key of a hit stands in the whole text, given where the hit itself starts there."""
+    first, last = hit.span("key")
+    return start + first - hit.start(), start + last - hit.start()
+
+
 def exactly(text: str) -> Pattern:
     return Pattern(regex.escape(text), text)
 

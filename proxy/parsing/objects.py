@@ -95,7 +95,9 @@ def _read_python_call(reading: Reading, form: Form) -> Reader[None]:
     call = yield from reading.scan.accept(_PYTHON_CALL)
     if not call or not (yield from reading.scan.peek(KEYWORDS)):
         raise Malformed
+    reading.out.spans.begin_arguments(reading.scan.position - 1)
     yield from _read_members(reading, form, call["name"], ")", KEYWORDS)
+    reading.out.spans.end_value(reading.scan.position)
 
 
 def _read_call_object(reading: Reading, form: Form, known_name: str | None = None) -> Reader[None]:
@@ -116,6 +118,7 @@ def _read_call_object(reading: Reading, form: Form, known_name: str | None = Non
                 scan.rewind(start)
                 yield from _read_call_object(reading, form, name)
                 return
+            reading.out.spans.set_name(name)
             if key != form.name_key:
                 reading.out.repair("standard_keys")
         elif role == "both":
@@ -133,6 +136,8 @@ def _read_call_object(reading: Reading, form: Form, known_name: str | None = Non
         raise Malformed
     if not reading.out.in_call:
         reading.start_call(name)
+        reading.out.spans.begin_arguments(scan.position - 1)
+        reading.out.spans.end_value(scan.position - 1)
 
 
 def _role(reading: Reading, form: Form, key: str) -> str:
@@ -155,6 +160,8 @@ def _read_name(literals: Literals) -> Reader[str]:
 def _read_arguments(reading: Reading, form: Form, name: str) -> Reader[None]:
     """Start the call with its arguments: an object, null, or an object encoded once more as a string."""
     literals = Literals(reading.scan, form.notation, lambda _: None, reading.out.repair)
+    reading.out.spans.set_name(name)
+    reading.out.spans.begin_arguments(reading.scan.position)
     token = yield from literals.expect(form.notation.value)
     if token["open"] == "{":
         yield from _read_members(reading, form, name, "}", form.notation.key)
@@ -180,12 +187,15 @@ def _read_arguments(reading: Reading, form: Form, name: str) -> Reader[None]:
             reading.arguments.write(decoded[1:-1])
     else:
         raise Malformed
+    reading.out.spans.end_value(reading.scan.position)
 
 
 def _read_members(reading: Reading, form: Form, name: str, closer: str, keys: Markers) -> Reader[None]:
     reading.start_call(name)
     arguments, strings = reading.arguments, reading.syntax.format.strings
-    literals = Literals(reading.scan, form.notation, arguments.write, reading.out.repair, reading.doubt)
+    literals = Literals(
+        reading.scan, form.notation, arguments.write, reading.out.repair, reading.doubt, reading.out.spans
+    )
 
     def meant(written: str, quoted: bool) -> str:
         key = arguments.key(written, quoted=quoted)

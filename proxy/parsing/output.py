@@ -1,13 +1,16 @@
 """Collects the events, and decides which whitespace is the template's and not the model's."""
 
 from proxy.core.events import Arguments, CallAborted, CallEnd, CallStart, Event, Reasoning, Repair, RepairKind, Text
+from proxy.parsing.spans import NO_SPANS, Spans
 
 
 class Output:
     """Prose comes in segments, which reasoning markers, content wrappers and calls separate."""
 
-    def __init__(self, *, trim_spaces: bool = False) -> None:
+    def __init__(self, *, trim_spaces: bool = False, spans: Spans = NO_SPANS) -> None:
         self.events: list[Event] = []
+        self.spans = spans
+        self._doubted = False  # the open call has a doubtful value
         self.calls = 0
         self.in_call = False
         self.blank = True  # the segment holds nothing but whitespace so far
@@ -49,23 +52,31 @@ class Output:
         self._flush(keep_spaces=not self._trim_spaces)
         self.events += CallStart(name), Arguments("{")
         self.in_call = True
+        self.spans.set_name(name)
 
     def arguments(self, text: str) -> None:
         self.events.append(Arguments(text))
 
     def end_call(self) -> None:
         self.events += Arguments("}"), CallEnd()
-        self.in_call = False
+        self.in_call = self._doubted = False
+        self.spans.end_call(complete=True)
         self.calls += 1
         self.skip_calls()
 
     def abort_call(self, *, cut: bool) -> None:
         if self.in_call:
             self.events.append(CallAborted(cut))
-        self.in_call = False
+        self.in_call = self._doubted = False
+        self.spans.end_call(complete=False)
         self.repair("cut_call" if cut else "malformed_call")
 
     def repair(self, kind: RepairKind) -> None:
+        if kind == "doubtful_value":  # it is reported once for a call, before the first text that may be wrong
+            self.spans.doubt()
+            if self._doubted:
+                return
+            self._doubted = True
         self.events.append(Repair(kind))
 
     def finish(self) -> None:

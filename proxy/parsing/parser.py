@@ -13,6 +13,7 @@ from proxy.parsing.output import Output
 from proxy.parsing.reading import ParseState
 from proxy.parsing.scanner import Reader, Scanner, Sink
 from proxy.parsing.shapes import Shapes
+from proxy.parsing.spans import NO_SPANS, Spans
 from proxy.parsing.syntax import syntax_of
 from proxy.parsing.turn import read_turn
 
@@ -20,11 +21,17 @@ _USUAL_SPACE = 1000  # most tokens leave a little whitespace held, which does no
 
 
 class Parser:
-    """`tools` maps each offered tool's name to its parameters' schema. With none, nothing is a call."""
+    """`tools` maps each offered tool's name to its parameters' schema. With none, nothing is a call.
 
-    def __init__(self, format: Format, tools: Mapping[str, Schema], start: Start = Start.TURN) -> None:
-        self._out = Output(trim_spaces=format.trim_spaces)
+    With `locate`, the parser records its `spans`.
+    """
+
+    def __init__(
+        self, format: Format, tools: Mapping[str, Schema], start: Start = Start.TURN, *, locate: bool = False
+    ) -> None:
         self._inlet = self._scan = Scanner()
+        self.spans = Spans(self._scan) if locate else NO_SPANS
+        self._out = Output(trim_spaces=format.trim_spaces, spans=self.spans)
         turn = ParseState(self._scan, syntax_of(format, calls=bool(tools)), tools, Shapes(tools), self._out)
         self._scan.start(read_turn(turn, start))
         initials = {token.strip()[:1] for token in format.end}

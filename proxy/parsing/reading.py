@@ -50,12 +50,15 @@ class Reading:
     syntax: Syntax
     out: Output
     bare: bool  # the call in hand has no wrapper, so its name must be an offered tool's
+    opening: int  # where the first marker stands
+    begins_line: bool
     settled: int  # where the last complete call ended; a malformed one is text from here on
     arguments: ArgumentKeys = field(init=False)
 
     @classmethod
     def of(cls, turn: ParseState, *, bare: bool) -> "Reading":
-        return cls(turn, turn.scan, turn.syntax, turn.out, bare, turn.scan.position)
+        at = turn.scan.position
+        return cls(turn, turn.scan, turn.syntax, turn.out, bare, at, turn.out.indent is not None, at)
 
     def rehearsal(self) -> "Reading":
         return Reading.of(self.turn.rehearsal(), bare=self.bare)
@@ -83,6 +86,10 @@ class Reading:
         if offered and offered != name:
             self.out.repair("decorated_name")
         self.arguments = ArgumentKeys(self.out, offered or name, self.turn.shapes[offered or name])
+
+    def begin_header(self) -> None:
+        first = self.settled == self.opening
+        self.out.spans.begin_call(self.syntax.format, self.opening if first else self.scan.position)
 
     def end_call(self) -> None:
         self.arguments.close()
@@ -128,6 +135,8 @@ class Reading:
         if not hit or not (closed or (not self.bare and self.offered(name) and not self.scan.cut)):
             raise Malformed
         self.start_call(name)
+        self.out.spans.begin_arguments(start)
+        self.out.spans.end_value(start)
         if hit.lastgroup == "next":  # its arguments may be what follows
             self.out.repair("doubtful_value")
         yield from self.close_call(form)

@@ -54,6 +54,7 @@ def read_reasoning(turn: ParseState, kind: str = "any") -> Reader[None]:
                 out.repair("call_in_reasoning")
                 break
             out.write(scan.text_since(start) or scan.take(hit))
+    out.spans.end_reasoning()
     out.begin(Text)
     turn.barrier = 0  # a draft that was never finished may have run on into the answer
     if hit and hit.lastgroup != "close":

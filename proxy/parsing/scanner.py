@@ -20,13 +20,13 @@ _CONCURRENT = False  # `regex` would give up the GIL for each match, which makes
 
 
 class Scanner:
-    def __init__(self) -> None:
+    def __init__(self, position: int = 0) -> None:
         self.ended = False
         self.truncated = False  # it was the length limit that ended the text
         self.ran_out = False  # set when the text ended where a reader could have used more
         self._text = ""
         self._at = 0
-        self._base = 0  # the position of _text[0]
+        self._base = position  # the position of _text[0]
         self._tape: list[str] = []  # the text before _text, kept while a reader may go back
         self._recordings: list[int] = []
         self.idle: tuple[Finder, Sink] | None = None  # all is read, and the reader only passes text on
@@ -146,8 +146,8 @@ class Scanner:
 
     @property
     def held(self) -> int:
-        """How many characters are kept for a reader that may go back."""
-        return self.position - self._recordings[0] if self._recordings else 0
+        """How many characters are unread, such as half a marker, or are kept for a reader that may go back."""
+        return self._base + len(self._text) - (self._recordings[0] if self._recordings else self.position)
 
     @contextmanager
     def recording(self) -> Iterator[int]:

@@ -23,6 +23,8 @@ class Syntax:
         self.format = format
         self.forms = {f"form{index}": form for index, form in enumerate(forms_of(format))}
         self.traces = Traces(format)
+        spellings = [*format.markers(), *(call.object for call in format.call), "name type function id json"]
+        self.words = frozenset(re.findall(r"\w+", " ".join(spellings)))  # those that may stand in a call's header
         self._think = [marker for pair in format.reasoning for marker in pair.open]
         self._thought = [marker for pair in format.reasoning for marker in pair.close]
         group = format.any_group or ABSENT

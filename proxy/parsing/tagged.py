@@ -1,13 +1,14 @@
 """Bodies of key/value tags. Nothing in a value is escaped, so only what follows a marker shows whether it is one."""
 
+import contextlib
 from json.encoder import encode_basestring
 
 from proxy.core.schemas import LOOSE_TYPES, TYPES
 from proxy.parsing.forms import Form
-from proxy.parsing.literals import AT_END, Malformed
-from proxy.parsing.markers import Hit, Next
+from proxy.parsing.literals import AT_END, PYTHON, Literals, Malformed
+from proxy.parsing.markers import Hit, Next, key_span
 from proxy.parsing.reading import Reading
-from proxy.parsing.scanner import Reader
+from proxy.parsing.scanner import Reader, Scanner, Sink
 from proxy.parsing.values import ANY_JSON, STRING, Value
 
 _CDATA = Next(open=["<![CDATA["])
@@ -16,24 +17,31 @@ _STATED = dict.fromkeys(("false", *TYPES, *LOOSE_TYPES), ANY_JSON) | dict.fromke
 
 def read_tagged(reading: Reading, form: Form, name: str, opener: Hit) -> Reader[None]:
     """`opener` is the first argument's, and still unread."""
+    scan, spans = reading.scan, reading.out.spans
     reading.start_call(name)
+    spans.begin_arguments(scan.position)
+    spans.begin_members()
     hit: Hit | None = opener
     while hit and hit.lastgroup in ("argument", "keyless"):
         yield from _read_argument(reading, form, hit)
         hit = yield from _after_value(reading, form)
+    spans.end_value(scan.position)
     yield from reading.close_call(form)
 
 
 def _read_argument(reading: Reading, form: Form, opener: Hit) -> Reader[None]:
     scan, out, arguments = reading.scan, reading.out, reading.arguments
+    start = scan.position
     scan.take(opener)
     comma = ", " if arguments.used else ""
     key = arguments.key(reading.name_in(opener, "key"))
-    arguments.write(f"{comma}{encode_basestring(key)}: ")
+    out.spans.begin_member(key, start, key_span(opener, start))
+    out.spans.begin_value(scan.position)
     if opener.lastgroup == "keyless":
         out.repair("missing_key_opener")
     if opener.lastgroup == "keyless" or _stops_short(opener, form) or arguments.resembles(key):
         out.repair("doubtful_value")
+    arguments.write(f"{comma}{encode_basestring(key)}: ")
     expected = _STATED.get(opener["is_string"] or opener["type"]) or arguments.member(key).expected
     value = Value(arguments.write, expected, padded=form.padded)
     if form.cdata and (yield from scan.accept(_CDATA)):
@@ -44,6 +52,7 @@ def _read_argument(reading: Reading, form: Form, opener: Hit) -> Reader[None]:
         out.repair("missing_value_closer")
         out.repair("doubtful_value")
         value.close(owns_newline=False)
+    out.spans.end_value(scan.position)
 
 
 def _after_value(reading: Reading, form: Form) -> Reader[Hit | None]:
@@ -73,7 +82,8 @@ def _read_cdata(reading: Reading, form: Form, value: Value) -> Reader[None]:
 def _read_value(reading: Reading, form: Form, value: Value) -> Reader[bool]:
     """Read to the value's end. False means that its closer is missing."""
     scan, first = reading.scan, reading.scan.position
-    while hit := (yield from scan.until(form.in_value, value.write)):
+    write = _locating(reading, value.write) if reading.out.spans.recording and not value.streams else value.write
+    while hit := (yield from scan.until(form.in_value, write)):
         start = scan.position
         scan.take(hit)
         if hit.lastgroup == "value":
@@ -85,11 +95,29 @@ def _read_value(reading: Reading, form: Form, value: Value) -> Reader[bool]:
             if placed and reading.arguments.awaits(reading.name_in(hit, "key").strip()):
                 scan.rewind(start)
                 return False
-        elif (yield from _closes_call(reading, form, value, hit)):
+        elif hit.lastgroup != "trace" and (yield from _closes_call(reading, form, value, hit)):
             scan.rewind(start)
             return False
-        value.write(scan.text_since(start))
+        reading.doubt(text := scan.text_since(start))
+        write(text)
     raise Malformed
+
+
+def _locating(reading: Reading, write: Sink) -> Sink:
+    """A value may be an object or an array. Its members are located by reading its text a second time, as a literal."""
+    scan = Scanner(reading.scan.position)
+    literals = Literals(scan, PYTHON, len, len, spans=reading.out.spans.within(scan))
+
+    def read() -> Reader[None]:
+        with contextlib.suppress(Malformed), scan.recording():
+            yield from literals.value()
+
+    def write_both(text: str) -> None:
+        scan.feed(text)
+        write(text)
+
+    scan.start(read())
+    return write_both
 
 
 def _closes_value(reading: Reading, form: Form, value: Value) -> Reader[bool]:

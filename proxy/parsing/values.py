@@ -58,6 +58,10 @@ class Value:
         return self._newline or self._after_padding
 
     @property
+    def streams(self) -> bool:
+        return self._held is None
+
+    @property
     def may_be_string(self) -> bool:
         return "string" in self._expected.types
 

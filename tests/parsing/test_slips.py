@@ -96,9 +96,7 @@ def test_a_wrapper_beside_other_keys_is_an_argument(format):
 
 
 @with_body("json")
-@pytest.mark.parametrize(
-    ("written", "meant", "doubtful"), [(r"\d+\.", r"\d+\.", False), (r"C:\dir\new", "C:\\dir\new", True)]
-)
+@pytest.mark.parametrize(("written", "meant", "doubtful"), [(r"\d+\.", r"\d+\.", False), (r"\d+\n", "\\d+\n", True)])
 def test_an_unknown_escape_keeps_its_backslash(format, written, meant, doubtful):
     text = write_calls(format, CALL).replace("Oslo", written)
     assert_mended(format, text, "unknown_escape", [("forecast", ARGUMENTS | {"city": meant})])
