@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: demo test lint test-live test-ollama test-vision test-clients test-agents test-deploy test-image faults fuzz fuzz-api bench eval fleet docs lock
+.PHONY: demo test lint test-install test-live test-ollama test-vision test-clients test-agents test-deploy test-image faults fuzz fuzz-api bench eval fleet docs lock
 
 ## A real model makes a tool call through the proxy. SERVE=1 keeps serving; GGUF=file takes your own model.
 demo: .venv/.demo
@@ -15,6 +15,18 @@ lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+## Installs the wheel as a user gets it, with no lock, in build/fresh. RESOLUTION=lowest-direct tries the lower bounds.
+## CHECK is a command to run with that environment first on the PATH.
+RESOLUTION ?= highest
+CHECK ?= toolcall-proxy formats > /dev/null
+test-install: $(BIN)/uv
+	rm -rf build/fresh build/wheel
+	$(BIN)/uv build --quiet --wheel --out-dir build/wheel
+	$(BIN)/uv venv --quiet --python $(BIN)/python build/fresh
+	$(BIN)/uv pip install --quiet --compile-bytecode --python build/fresh --resolution $(RESOLUTION) \
+		$(if $(filter highest,$(RESOLUTION)),,--requirements pyproject.toml) build/wheel/*.whl
+	export PATH="$(CURDIR)/build/fresh/bin:$$PATH"; $(CHECK)
 
 test-live: .venv/.test .venv/.demo .venv/.clients
 	$(PYTEST) tests/live --ignore tests/live/test_ollama.py --ignore tests/live/test_vision.py

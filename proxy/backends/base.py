@@ -7,9 +7,7 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from proxy.backends.encoding import with_prompt_encoded
 from proxy.backends.http import Http
-from proxy.backends.splicing import Splicer
 from proxy.backends.stream import Stream
 from proxy.core.delta import Delta
 from proxy.core.errors import OVERFLOW, Outage, RequestError
@@ -39,18 +37,18 @@ class Card(Struct, frozen=True):
 
 
 class Facts(Struct, frozen=True, kw_only=True):
-    """What a backend tells of itself and its model, found once."""
+    """What a backend reports about itself and its model."""
 
     context: int | None = None
     hub_id: str = ""
     revision: str | None = None
-    source: TemplateSource | None = None  # its own account of its template and tokens
+    source: TemplateSource | None = None  # the template and tokens that it reports
     adds_bos: bool | None = None
     drops_special_tokens: bool = False
     counts_first: bool = False  # it refuses a limit that does not fit beside the prompt
-    constrained_tokens: int | None = None  # past so many, it would start a constraint again from its beginning
+    constrained_tokens: int | None = None  # after this many tokens it restarts a constraint from its beginning
     sees: bool = False
-    obstacle: str = ""  # why the server takes no images, though its model sees
+    obstacle: str = ""  # why the server takes no images, though its model supports them
     sampling: Json = {}  # defaults of its own, which its raw route ignores
 
 
@@ -62,8 +60,8 @@ class Asleep(Outage):
 
 
 @dataclass(slots=True)
-class _Lessons:
-    """What only a refusal shows."""
+class _Learned:
+    """Facts that show only when the backend refuses a request."""
 
     counts_first: bool = False
 
@@ -82,29 +80,28 @@ class Backend:
     http: Http
     card: Card
     facts: Facts
-    template: TemplateSource = field(
-        default_factory=lambda: TemplateSource("")
-    )  # the one in use, so that a prompt gets one BOS
-    _lessons: _Lessons = field(default_factory=_Lessons)
+    # The template in use, which tells whether a prompt already has its BOS.
+    template: TemplateSource = field(default_factory=lambda: TemplateSource(""))
+    _learned: _Learned = field(default_factory=_Learned)
 
     @classmethod
     async def inspect(cls, http: Http, card: Card) -> Facts:
-        """Must not load the model. Raises Asleep where there is nothing to tell without that."""
+        """Ask the backend for its facts without loading the model. Raises Asleep if that cannot be done."""
         raise NotImplementedError
 
     @classmethod
     async def wake(cls, http: Http, card: Card) -> None:
-        """Have it load a model that is Asleep."""
+        """Make the backend load a model that is Asleep."""
 
     async def request(self, plan: Plan, prompt: str, limit: int | None, options: Json) -> tuple[str, Json]:
-        """The path and the body."""
+        """Return the path and the body of a request that streams a completion of the raw prompt."""
         raise NotImplementedError
 
     def read(self, event: bytes) -> Delta:
         raise NotImplementedError
 
     def reader(self, plan: Plan) -> Callable[[bytes], Delta]:
-        """For one stream. Images may take another route, with other events."""
+        """Return the event reader for one stream. Images may take another route, with other events."""
         return self.read
 
     async def markers(self, plan: Plan) -> Iterable[str]:
@@ -112,7 +109,7 @@ class Backend:
         return (plan.prompt[image.start : image.end] for image in plan.images)
 
     def applies_defaults(self, *, images: bool) -> bool:
-        """Whether it samples as the model's generation_config.json says, or has been told not to."""
+        """False if the proxy must send the defaults in the model's generation_config.json itself."""
         return True
 
     async def tokenize(self, text: str) -> int | None:
@@ -134,7 +131,7 @@ class Backend:
         return next((name for name in asked if name not in self.options and name != "max_tokens"), None)
 
     async def probe(self) -> Facts:
-        """The facts as they are now. Raises RequestError if the engine is unwell, which no model list shows."""
+        """Check the engine's health, and return the current facts. Raises RequestError if it is unhealthy."""
         try:
             if self.health_route:
                 await self.http.json_if_offered(self.health_route, kind=object)
@@ -167,51 +164,37 @@ class Backend:
         return min(wanted, self.facts.context) if wanted and self.facts.context else wanted
 
     def overflow(self, message: str) -> RequestError:
-        """Agents recognise an overflow by this wording."""
+        """Make the error for a context overflow, in the wording by which agents recognise one."""
         known = f"This model's maximum context length is {self.facts.context} tokens. " if self.facts.context else ""
         return RequestError(known + message, code=OVERFLOW, param="messages")
 
     async def _open_to_fit(self, plan: Plan, headers: Mapping[str, str]) -> Stream:
+        """Send the length limit as it is. If that overflows the context, count the prompt and send one that fits."""
         prompt, limit = await self._prompt(plan), self.limit(plan.sampling.get("max_tokens"))
-
-        async def attempt(limit: int | None) -> Stream:
-            path, body = await self._request(plan, prompt, limit)
-            body = with_prompt_encoded(body, prompt, headers.get("X-Session-Id", ""))
-            return await self._open(plan, path, body, headers)
-
-        if not (self.facts.counts_first or self._lessons.counts_first):
+        if not (self.facts.counts_first or self._learned.counts_first):
             try:
-                return await attempt(limit)
+                return await self._open(plan, prompt, limit, headers)
             except RequestError as error:
-                if error.code != OVERFLOW or not limit or not self.facts.context:  # else the limit may be to blame
+                if error.code != OVERFLOW or not limit or not self.facts.context:
                     raise
-        stream = await attempt(await self._fitted(prompt, limit))
-        self._lessons.counts_first = True
+        stream = await self._open(plan, prompt, await self._fitted(prompt, limit), headers)
+        self._learned.counts_first = True
         return stream
 
     async def _open_with_images(self, plan: Plan, headers: Mapping[str, str]) -> Stream:
-        """Their tokens cannot be counted first. But with no limit, every route for images goes to the context's end."""
-        splicer = Splicer(plan)
-        prompt = await self._prompt(splicer.plan)
-
-        async def attempt(limit: int | None) -> Stream:
-            path, body = await self._request(splicer.plan, prompt, limit)
-            spliced = splicer.spliced(body)
-            return await self._open(plan, path, spliced, {**headers, "Content-Length": str(len(spliced))})
-
+        """Images cannot be counted first, so a limit that overflows is dropped. The context then ends the answer."""
+        prompt = await self._prompt(plan)
         if limit := plan.sampling.get("max_tokens"):
             try:
-                return await attempt(limit)
+                return await self._open(plan, prompt, limit, headers)
             except RequestError as error:
                 if error.code != OVERFLOW:
                     raise
-        return await attempt(None)
+        return await self._open(plan, prompt, None, headers)
 
-    async def _request(self, plan: Plan, prompt: str, limit: int | None) -> tuple[str, Json]:
+    async def _open(self, plan: Plan, prompt: str, limit: int | None, headers: Mapping[str, str]) -> Stream:
         options = {self.options[name]: value for name, value in plan.sampling.items() if name in self.options}
-        return await self.request(plan, prompt, limit, options)
-
-    async def _open(self, plan: Plan, path: str, body: object, headers: Mapping[str, str]) -> Stream:
+        path, body = await self.request(plan, prompt, limit, options)
         stream = Stream(self.http, await self.http.open(path, body, headers), self.reader(plan))
         try:
             await stream.begin()
@@ -228,16 +211,16 @@ class Backend:
         return limit if count is None else max(1, min(limit or context, context - count - 1))
 
     async def _prompt(self, plan: Plan) -> str:
-        """With the engine's marker for each image."""
+        """The prompt as this engine needs it: with its marker for each image, no hazards, and no second BOS."""
         pieces, start = list[str](), 0
         for image, marker in zip(plan.images, await self.markers(plan) if plan.images else (), strict=True):
-            pieces += self._harmless(plan.prompt[start : image.start]), marker
+            pieces += self._escape_hazards(plan.prompt[start : image.start]), marker
             start = image.end
-        pieces.append(self._harmless(plan.prompt[start:]))
+        pieces.append(self._escape_hazards(plan.prompt[start:]))
         return "".join([self._without_bos(pieces[0]), *pieces[1:]])
 
-    def _harmless(self, text: str) -> str:
-        """The guard has broken the hazards in messages. This catches any from a template or its variables."""
+    def _escape_hazards(self, text: str) -> str:
+        """The guard has already escaped those in messages. This catches any from a template or its variables."""
         for hazard in self.hazards:
             text = text.replace(hazard, hazard[0] + JOINER + hazard[1:])
         return text

@@ -16,13 +16,13 @@ from proxy.core.errors import SetupError
 _ADAPTERS: dict[str, type[Backend]] = {one.name: one for one in (Vllm, LlamaCpp, Tgi, Sglang, Ollama, OpenAI)}
 
 
-class Listing(Struct):
+class ModelList(Struct):
     data: list[Card] | None = None
 
 
 async def find_card(http: Http, wanted: str | None, serving: Card | None = None) -> Card:
-    """One cheap request, which also shows that the backend is up. The model that it was `serving` stays chosen."""
-    listing: Listing | None = await http.json_if_offered("/v1/models", kind=Listing)
+    """Pick the model from the backend's list, which also shows that it is up. `serving` stays chosen while listed."""
+    listing: ModelList | None = await http.json_if_offered("/v1/models", kind=ModelList)
     if listing:
         cards = listing.data or []
         card = next((card for card in cards if serving and card.id == serving.id), None) or _choose_card(cards, wanted)
@@ -38,7 +38,7 @@ async def find_card(http: Http, wanted: str | None, serving: Card | None = None)
 
 
 async def connect(http: Http, kind: str, card: Card) -> Backend:
-    """Raises Asleep rather than load the model."""
+    """Detect the engine and inspect it. Raises Asleep rather than load the model."""
     adapter = await _adapter(http, kind, card)
     return adapter(http, card, await adapter.inspect(http, card))
 

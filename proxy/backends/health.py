@@ -1,35 +1,35 @@
-"""Whether a backend is in service, by the evidence. An answer outweighs whatever a look says."""
+"""Whether a backend is in service. A recent reply overrides a failed health check."""
 
 import math
 import time
 
-_STRIKES = 2  # failed looks in a row
-_ANSWER_SECONDS = 5.0  # for which an answer shows that it is alive
+_MAX_FAILURES = 2  # failed health checks in a row
+_ANSWER_SECONDS = 5.0  # how long a reply counts as proof that the backend is alive
 
 
 class Health:
     def __init__(self) -> None:
-        self.problem = "the backend has not been reached yet"  # what the last look found; empty if nothing
-        self.heard_at = -math.inf  # when a stream last brought something
-        self.unreachable = False  # the last try to connect failed
+        self.problem = "the backend has not been reached yet"  # from the last health check; empty if it passed
+        self.heard_at = -math.inf  # when a stream last delivered an event
+        self.unreachable = False  # the last attempt to connect failed
         self._lost_at = -math.inf
-        self._strikes = _STRIKES
+        self._failures = _MAX_FAILURES
 
-    def lost(self, *, unreachable: bool = False) -> None:
-        """A request or a look found it gone. One dropped connection proves less than one that cannot be made."""
+    def mark_lost(self, *, unreachable: bool = False) -> None:
+        """Note that a connection was dropped, or with `unreachable` that none could be made."""
         self._lost_at, self.unreachable = time.monotonic(), unreachable
 
-    def looked(self, began: float, problem: str = "") -> None:
-        self.problem, self._strikes = problem, self._strikes + 1 if problem else 0
+    def record_check(self, began: float, problem: str = "") -> None:
+        self.problem, self._failures = problem, self._failures + 1 if problem else 0
         if not problem and began > self._lost_at:
             self._lost_at = -math.inf
 
     @property
     def in_doubt(self) -> bool:
-        """It may have come back with another model, so it needs a look before it gets a prompt."""
+        """Whether it may have restarted with another model, and so needs a health check before it gets a prompt."""
         return self._lost_at > self.heard_at
 
     @property
     def in_service(self) -> bool:
         answering = not self.unreachable and time.monotonic() - self.heard_at < _ANSWER_SECONDS
-        return answering or self._strikes < _STRIKES
+        return answering or self._failures < _MAX_FAILURES

@@ -5,10 +5,10 @@ import errno
 import functools
 import re
 from base64 import b64encode
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import Mapping
 from contextlib import aclosing
 from typing import Any
-from urllib.parse import unquote_plus, unquote_to_bytes, urlsplit
+from urllib.parse import quote_plus
 from weakref import WeakSet
 
 import aiohttp
@@ -27,20 +27,22 @@ _OVERFLOW_WORDING = re.compile(
 )
 _LOOKUP_SECONDS = 30
 _MAX_ERROR_BYTES = 1 << 16
-_parsed = functools.cache(httpx.URL)
 
 
 class Http:
-    """Errors go to clients, so they hold neither the backend's address nor a secret."""
+    """The connection pool for one backend. Its errors go to clients, so they hold neither the address nor a secret."""
 
     def __init__(self, url: str, key: str | None, connect_timeout: float, silence_timeout: float) -> None:
-        parts, login = urlsplit(url), _login(url)
-        # With no login, which aiohttp refuses beside a header, and no query, which may hold a key: fit for the log.
-        self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/').removesuffix('/v1')}"
+        parsed = httpx.URL(url)
+        # The address goes into the log, so it has neither the login nor the query, which may hold a key.
+        bare = parsed.copy_with(userinfo=b"", query=None, fragment=None)
+        self.address = str(bare).rstrip("/").removesuffix("/v1")
         self.health, self.silence_timeout, self.closed = Health(), silence_timeout, False
-        self._query, self._timeout = parts.query, httpx.Timeout(None, connect=connect_timeout).as_dict()
-        values = [pair.partition("=")[2] for pair in parts.query.split("&")]
-        self._secrets = [one for one in (login or key, *values, *map(unquote_plus, values)) if one]
+        self._url = functools.cache(lambda path: _with_params(httpx.URL(self.address + path), parsed.params))
+        self._timeout = httpx.Timeout(None, connect=connect_timeout).as_dict()
+        login = b64encode(f"{parsed.username}:{parsed.password}".encode()).decode() if parsed.userinfo else ""
+        values = [value for _, value in parsed.params.multi_items()]
+        self._secrets = [one for one in (login or key, *map(quote_plus, values), *values) if one]
         self._headers = {
             "Content-Type": "application/json",
             "Accept-Encoding": "identity",
@@ -49,11 +51,11 @@ class Http:
         if login or key:
             self._headers["Authorization"] = f"Basic {login}" if login else f"Bearer {key}"
         self._responses: WeakSet[httpx.Response] = WeakSet()
-        tls = tls_context(_parsed(self.address))
+        tls = tls_context(parsed)
         self._pooled, self._fresh = make_transport(tls, pooled=True), make_transport(tls, pooled=False)
 
     async def close(self) -> None:
-        """Also ends the open streams, with an error."""
+        """Close the pool. Open streams end with an error."""
         self.closed = True
         for response in list(self._responses):  # closing the client alone would leave their readers waiting
             await response.aclose()
@@ -64,11 +66,10 @@ class Http:
         """A response with status 200 and its body unread, which the caller closes. Redirects are not followed."""
         if self.closed:
             raise self.failure(ConnectionError())
-        query = self._query and ("&" if "?" in path else "?") + self._query
         request = httpx.Request(
             "GET" if body is None else "POST",
-            _parsed(self.address + path + query),
-            content=body if body is None or isinstance(body, AsyncIterable) else msgspec.json.encode(body),
+            self._url(path),
+            content=None if body is None else msgspec.json.encode(body),
             headers={**self._headers, **(headers or {})},
             extensions={"timeout": self._timeout},
         )
@@ -80,7 +81,7 @@ class Http:
                     self._responses.add(response)
                     return response
                 try:
-                    content = await _beginning(response)
+                    content = await _read_error_body(response)
                 finally:
                     await response.aclose()
         except TRANSPORT_ERRORS as error:
@@ -116,7 +117,7 @@ class Http:
             raise
 
     def refusal(self, payload: Any, status: int | None = None) -> RequestError:
-        """For an error status, or an error event, in any engine's shape."""
+        """Translate an error response or an error event, in any engine's shape."""
         error = payload.get("error", payload) if isinstance(payload, dict) else payload
         if isinstance(error, dict):
             status = status or (code if isinstance(code := error.get("code"), int) else None)
@@ -125,7 +126,7 @@ class Http:
         if status in (400, 413, 422):
             code = OVERFLOW if _OVERFLOW_WORDING.search(text) else "backend_rejected_request"
             return RequestError(f"The backend refused the request: {text}", code=code)
-        kind = Outage if status in (502, 503, 504) else RequestError  # a gateway's words for a backend that is down
+        kind = Outage if status in (502, 503, 504) else RequestError  # how a gateway reports a backend that is down
         if status in (429, 503):
             return kind(f"The backend is busy or still loading: {text}", status=status, code="backend_busy")
         if status in (401, 403):
@@ -136,6 +137,7 @@ class Http:
         return kind(f"The backend failed: {text}", status=502, code="backend_error")
 
     def failure(self, error: BaseException, *, connecting: bool = False) -> RequestError:
+        """Translate a transport error, and note in `health` if the backend seems to be gone."""
         if self.closed:
             return RequestError("The proxy is shutting down", status=503, code="shutting_down")
         if isinstance(error, httpx.ReadTimeout | TimeoutError):
@@ -144,7 +146,7 @@ class Http:
             message = "The proxy has run out of file descriptors; raise its limit, or lower --max-streams"
             return RequestError(message, status=503, code="too_many_streams")
         unreachable = isinstance(error.__cause__, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
-        self.health.lost(unreachable=unreachable)
+        self.health.mark_lost(unreachable=unreachable)
         if connecting and isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
             message = "The backend cannot be reached"
             if isinstance(error.__cause__, aiohttp.ClientConnectorCertificateError):
@@ -163,15 +165,11 @@ class Http:
             return await self._fresh.handle_async_request(request)
 
 
-def _login(url: str) -> str:
-    """The URL's user and password as Basic authentication writes them; empty if it has none."""
-    parts = urlsplit(url)
-    if parts.username is None:
-        return ""
-    return b64encode(unquote_to_bytes(f"{parts.username}:{parts.password or ''}")).decode()
+def _with_params(url: httpx.URL, params: httpx.QueryParams) -> httpx.URL:
+    return url.copy_merge_params(params) if params else url
 
 
-async def _beginning(response: httpx.Response) -> bytes:
+async def _read_error_body(response: httpx.Response) -> bytes:
     content = b""
     async for chunk in response.aiter_bytes():
         content += chunk

@@ -10,7 +10,7 @@ from proxy.templates.template import Refusal
 
 
 class BackendTemplate:
-    """Made on the event loop, and used from other threads, so that prompting stays free of I/O."""
+    """Create it on the event loop. `render` blocks until the backend answers, so call it from another thread."""
 
     remote = True
 
@@ -28,8 +28,7 @@ class BackendTemplate:
         try:
             return asyncio.run_coroutine_threadsafe(self._backend.render(body), self._loop).result()
         except RequestError as error:
-            if (
-                error.status == 400 or error.code == "backend_error"
-            ):  # llama.cpp answers a template's refusal with a 500
+            # llama.cpp answers a template's refusal with a 500.
+            if error.status == 400 or error.code == "backend_error":
                 raise Refusal(error.message) from error
             raise

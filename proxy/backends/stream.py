@@ -4,11 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable
 
-import aiohttp
 import httpx
 
 from proxy.backends.http import TRANSPORT_ERRORS, Http
-from proxy.backends.transport import READER
 from proxy.core.delta import Delta
 from proxy.core.errors import RequestError, StreamBroken
 
@@ -20,18 +18,19 @@ _END_SECONDS = 0.05
 
 class Stream:
     def __init__(self, http: Http, response: httpx.Response, read_event: Callable[[bytes], Delta]) -> None:
+        assert isinstance(response.stream, httpx.AsyncByteStream)
         self._http, self._response, self._read_event = http, response, read_event
-        self._reader: aiohttp.StreamReader = response.extensions[READER]
+        self._chunks = aiter(response.stream)
         self._health, self._line = http.health, bytearray()
         self._unread: list[Delta] = []
         self._finished = False
         self._failure: RequestError | None = None  # raised once the events before it have been taken
-        self._waiting_since = 0.0  # 0 while it is the client that takes its time
-        self._patience = http.silence_timeout
-        self._timer = asyncio.get_running_loop().call_later(self._patience, self._look)
+        self._waiting_since = 0.0  # 0 while we wait for the client and not for the backend
+        self._timeout = http.silence_timeout
+        self._timer = asyncio.get_running_loop().call_later(self._timeout, self._check_timeout)
 
     async def aclose(self) -> None:
-        """Hang up, which stops the engine."""
+        """Close the connection, which stops the engine."""
         self._timer.cancel()
         await self._response.aclose()
 
@@ -40,7 +39,7 @@ class Stream:
         self._unread = await self.read()
 
     async def read(self) -> list[Delta]:
-        """The events that have come, once there are any. None are left at the end.
+        """Wait for events, and return all that have arrived. An empty list marks the end.
 
         A stream that ends before its finish reason has failed, however cleanly it ends.
         """
@@ -51,7 +50,7 @@ class Stream:
         try:
             while not self._failure:
                 self._waiting_since = time.monotonic()
-                if not (chunk := await self._reader.readany()):
+                if not (chunk := await anext(self._chunks, b"")):
                     break
                 self._waiting_since = 0
                 if deltas := self._deltas(chunk):
@@ -63,21 +62,22 @@ class Stream:
             return []
         raise self._failure or self._http.failure(cause or EOFError()) from cause
 
-    def _look(self) -> None:
-        """One timer for the whole stream, since a new one for each token would cost more than parsing it."""
-        left = self._patience - (time.monotonic() - self._waiting_since if self._waiting_since else 0)
+    def _check_timeout(self) -> None:
+        """Close a stream that has been silent for too long. One timer serves it, since one per token is costly."""
+        left = self._timeout - (time.monotonic() - self._waiting_since if self._waiting_since else 0)
         if left > 0:
-            self._timer = asyncio.get_running_loop().call_later(left, self._look)
+            self._timer = asyncio.get_running_loop().call_later(left, self._check_timeout)
         else:
-            self._reader.set_exception(TimeoutError())
+            self._failure = self._http.failure(TimeoutError())
+            self._closing = asyncio.create_task(self._response.aclose())  # this ends the read that is waiting
 
-    def _linger(self, seconds: float) -> None:
-        self._patience = min(seconds, self._patience)
+    def _shorten_timeout(self, seconds: float) -> None:
+        self._timeout = min(seconds, self._timeout)
         self._timer.cancel()
-        self._look()
+        self._check_timeout()
 
     def _deltas(self, chunk: bytes) -> list[Delta]:
-        """Each event that `chunk` completes."""
+        """Parse each event that `chunk` completes."""
         *lines, rest = chunk.split(b"\n")  # as text, U+2028 and its like would end a line too
         if self._line and lines:
             lines[0] = bytes(self._line) + lines[0]
@@ -104,7 +104,7 @@ class Stream:
                 break
             except (ValueError, RecursionError):
                 if line.strip() == b"[DONE]":
-                    self._linger(_END_SECONDS)
+                    self._shorten_timeout(_END_SECONDS)
                     self._failure = None if self._finished else self._http.failure(EOFError())
                 elif line.strip():
                     self._failure = _garbled()
@@ -112,7 +112,7 @@ class Stream:
             else:
                 if delta.finish or self._finished:
                     self._finished = True
-                    self._linger(_END_SECONDS if delta.usage else _USAGE_SECONDS)
+                    self._shorten_timeout(_END_SECONDS if delta.usage else _USAGE_SECONDS)
         return deltas
 
 

@@ -7,7 +7,7 @@ import httpx
 import msgspec
 from msgspec import Struct
 
-from proxy.cli.agents import AGENTS, Setup, Target
+from proxy.agents.setups import AGENTS, Setup, Target
 from proxy.cli.terminal import print_json
 from proxy.core.errors import SetupError, suggest
 

@@ -1,8 +1,9 @@
-"""The command line: its arguments, and how a mistake ends it."""
+"""The command line: its arguments, and how errors are reported."""
 
 import argparse
 import importlib
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -67,6 +68,9 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # prometheus_client reads these on import. Inherited ones would mix our counters with another process's.
+    for name in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
+        os.environ.pop(name, None)
     try:
         flags, unknown = _parser().parse_known_args(arguments)
         if unknown:

@@ -37,7 +37,7 @@ class StreamBroken(RequestError):
 
 
 class SetupError(Exception):
-    """A setting, template or format file is wrong. The message names the cause and the mend."""
+    """A setting, template or format file is wrong. The message names the cause and the fix."""
 
 
 def half_call_error(*, cut: bool, after_a_call: bool) -> RequestError:

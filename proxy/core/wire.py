@@ -14,16 +14,16 @@ from proxy.core.errors import RequestError
 Json = dict[str, Any]
 
 MAX_NESTING = 128
-SMALL_BYTES = 1 << 20  # whatever it holds, such a text is quickly decoded
-# Decoding is one call that stops all other work, for a time that grows with these. No context holds as much.
+SMALL_BYTES = 1 << 20  # a body of this size decodes quickly, whatever it holds
+# Decoding blocks the event loop for a time that grows with these counts. No model's context holds as much.
 MAX_VALUES = 150_000
 MAX_WIDE_BYTES = 10_000_000  # in strings that are not ASCII, which take up to four times the room
 # Those in strings count too, since the arguments of every past call are decoded in their turn.
 MAX_BRACKETS = 400_000
 MAX_COMMAS = 1_000_000
 MAX_BACKSLASHES = 3_000_000
-_SIGNS = b",[{\\"
-_OTHERS = bytes(range(256)).translate(None, _SIGNS)
+_COUNTED = b",[{\\"
+_OTHERS = bytes(range(256)).translate(None, _COUNTED)
 _BLOCK = 1 << 16
 _ESCAPED_BRACKET = re.compile(rb"\\u00[57][bB]")
 _ESCAPE = re.compile(rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})")
@@ -49,7 +49,7 @@ def decode_json(data: bytes | bytearray | str, max_nesting: int = MAX_NESTING) -
         return value
     level = [value]
     for _ in range(max_nesting):
-        if not (level := gc.get_referents(*level)):  # all that they hold, a level at a time and in C
+        if not (level := gc.get_referents(*level)):  # the containers' items, a whole level in one C call
             return value
     if any(isinstance(item, dict | list) for item in level):
         raise TooDeep
@@ -57,11 +57,11 @@ def decode_json(data: bytes | bytearray | str, max_nesting: int = MAX_NESTING) -
 
 
 def _check_size(data: bytes | bytearray) -> None:
-    signs = _signs(data)
-    commas, escapes = signs.count(b","), signs.count(b"\\")
-    brackets = len(signs) - commas - escapes
+    counted = _counted_bytes(data)
+    commas, escapes = counted.count(b","), counted.count(b"\\")
+    brackets = len(counted) - commas - escapes
     if commas + brackets <= MAX_VALUES and len(data) <= MAX_WIDE_BYTES and brackets + escapes <= MAX_BRACKETS:
-        return  # as nearly all do
+        return  # the usual case
     if (
         commas > MAX_COMMAS
         or escapes > MAX_BACKSLASHES
@@ -77,9 +77,11 @@ def _check_size(data: bytes | bytearray) -> None:
         raise JsonTooLarge(f"more than {MAX_WIDE_BYTES:,} bytes in strings that are not ASCII")
 
 
-def _signs(data: bytes | bytearray) -> bytes:
-    """Finding a byte is ten times as fast as sifting for it, so blocks with none, as in an image, are skipped."""
-    starts = (at for at in range(0, len(data), _BLOCK) if any(data.find(sign, at, at + _BLOCK) >= 0 for sign in _SIGNS))
+def _counted_bytes(data: bytes | bytearray) -> bytes:
+    """The commas, opening brackets and backslashes. Blocks with none, as in an image, are skipped, which is faster."""
+    starts = (
+        at for at in range(0, len(data), _BLOCK) if any(data.find(sign, at, at + _BLOCK) >= 0 for sign in _COUNTED)
+    )
     return b"".join(data[at : at + _BLOCK].translate(None, _OTHERS) for at in starts)
 
 

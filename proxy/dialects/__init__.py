@@ -1,1 +1,1 @@
-"""One module pair for each API: its request to a Chat, and events to its wire format."""
+"""One package for each client API: a reader from its request to a Chat, and a writer from events to its answer."""

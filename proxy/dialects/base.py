@@ -2,9 +2,10 @@
 
 import logging
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -20,19 +21,30 @@ log = logging.getLogger(__name__)
 T = TypeVar("T", bound=Struct)
 
 encode = msgspec.json.Encoder().encode
-_LASTING = ("backend_unauthorized", "backend_refused")  # only the operator can mend these
+_NEEDS_OPERATOR = ("backend_unauthorized", "backend_refused")
 _MAX_UNKNOWN_FIELDS = 200
 _unknown_fields: set[str] = set()
 
 
-class Writer(Protocol):
-    """One answer on the wire. A stream is `begin`, any number of `write` and `keep_alive`, then `end` or `fail`."""
+class Writer(ABC):
+    """Writes one answer. A stream is `begin`, any number of `write` and `keep_alive`, then `end` or `fail`."""
 
+    @property
+    def streams_overflow(self) -> bool:
+        """Whether the client needs a context overflow as an event in the stream, and not as a 400."""
+        return False
+
+    @abstractmethod
     def begin(self) -> bytes: ...
+    @abstractmethod
     def write(self, choice: int, events: list[Event]) -> bytes: ...
+    @abstractmethod
     def keep_alive(self) -> bytes: ...
+    @abstractmethod
     def end(self) -> bytes: ...
+    @abstractmethod
     def fail(self, error: RequestError) -> bytes: ...
+    @abstractmethod
     def whole(self, choices: list[list[Event]]) -> Json: ...
 
 
@@ -48,7 +60,7 @@ class Dialect:
 
 
 def convert(body: object, kind: type[T], *, refused: Mapping[str, str], ignored: Iterable[str]) -> T:
-    """`refused` gives, for each field that would change the answer and is not supported, the reason."""
+    """Validate a request body. `refused` maps each unsupported field that would change the answer to the reason."""
     try:
         request = msgspec.convert(body, kind)
     except msgspec.ValidationError as error:
@@ -75,7 +87,7 @@ def unsupported(place: str, reason: str) -> RequestError:
 
 
 def forget_reasoning(messages: list[Message], turns_kept: int) -> None:
-    """Only turns with reasoning count. A turn is all that the assistant does between two messages of the user's."""
+    """Drop the reasoning of all but the last turns that have any. Here only a user message ends a turn."""
     counted = False
     for message in reversed(messages):
         if message.role == "user":
@@ -100,7 +112,7 @@ def allowed_interventions(
 
 
 def answer_schema(type: str, schema: Json | None, place: str) -> Json | None:
-    """What OpenAI's three kinds of response format demand."""
+    """The schema that an OpenAI response format asks for, or None for plain text."""
     if type == "json_schema" and schema is None:
         raise RequestError(f"{place}: json_schema needs a schema", param=place)
     return {"json_object": {"type": "object"}, "json_schema": schema}.get(type)
@@ -114,18 +126,21 @@ def named_event(data: Json) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), encode(data))
 
 
-def wording(error: RequestError) -> str:
-    """Agents decide by an error's words whether to try again or to shorten their history. A stream has no status."""
+def is_transient(error: RequestError) -> bool:
+    """Whether sending the same request again may succeed."""
+    return error.status == 429 or (error.status >= 500 and error.code not in _NEEDS_OPERATOR)
+
+
+def error_message(error: RequestError) -> str:
+    """An error in a stream has no status, so agents decide by its words whether to retry or to compact."""
     if error.code == OVERFLOW:
         return f"prompt is too long: it exceeds the context window (context_length_exceeded). {error.message}"
-    if error.status == 429:
-        return f"{error.message} (429 rate limit; try again)"
-    if error.status >= 500 and error.code not in _LASTING:
-        return f"{error.message} ({error.status} server error; try again)"
+    if is_transient(error):
+        return f"{error.message} ({error.status} {'rate limit' if error.status == 429 else 'server error'}; try again)"
     return error.message
 
 
 def openai_error(error: RequestError) -> Json:
     types = {401: "authentication_error", 429: "rate_limit_error"}
     type = types.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return {"error": {"message": wording(error), "type": type, "param": error.param, "code": error.code}}
+    return {"error": {"message": error_message(error), "type": type, "param": error.param, "code": error.code}}

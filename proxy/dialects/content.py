@@ -69,7 +69,7 @@ def unknown_part(type: str, place: str) -> RequestError:
 
 
 def compose(role: Role, pieces: Iterable[Piece]) -> Message:
-    """Each piece gets a line of its own, except an assistant's, whose text clients cut anywhere."""
+    """Join the pieces with newlines. An assistant's are joined with nothing, since clients split its text anywhere."""
     separator = "" if role == "assistant" else "\n"
     texts, attachments, offset = [], [], 0
     for piece in pieces:
@@ -82,7 +82,7 @@ def compose(role: Role, pieces: Iterable[Piece]) -> Message:
 
 
 def paragraphs(parts: Iterable[Message]) -> Message:
-    """The contents as one of the assistant's, with a blank line wherever two would run together."""
+    """Join the contents into one assistant message, with a blank line wherever two would run together."""
     pieces: list[Piece] = []
     ending = ""
     for part in parts:

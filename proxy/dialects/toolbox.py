@@ -17,21 +17,21 @@ class Toolbox:
         self._available: dict[str, Tool] = {}
 
     def offer(self, tools: Iterable[Tool]) -> None:
-        """The request's own list. A search that only the vendor runs would never load a tool, so then none waits."""
+        """Set the request's own tools. A hosted tool search never runs here, so beside one no tool is deferred."""
         self._known = {tool.name: tool for tool in tools}
         if any(name.startswith("tool_search") for name in self.hosted):
             self._known = {name: replace(tool, deferred=False) for name, tool in self._known.items()}
         self._available = {name: tool for name, tool in self._known.items() if not tool.deferred}
 
     def add(self, tool: Tool) -> Tool:
-        """A definition that comes in the history."""
+        """Add a tool that is defined in the history."""
         known = self._known.get(tool.name)
         tool = replace(tool, deferred=known.deferred if known else True)
         self._known[tool.name] = self._available[tool.name] = tool
         return tool
 
     def load(self, name: str) -> Tool | None:
-        """None for a tool that is no longer defined: its server may be gone, and the conversation must go on."""
+        """Make a deferred tool available. An unknown one gives None and no error, since its MCP server may be gone."""
         if tool := self._known.get(name):
             self._available[name] = tool
         return tool
@@ -41,13 +41,13 @@ class Toolbox:
             self._available.pop(name, None)
 
     def available(self, choice: ToolChoice) -> list[Tool]:
-        """To name a deferred tool in the choice is to load it."""
+        """The tools after the whole history. A deferred tool that `choice` names is loaded too."""
         named = (self._known.get(name) for name in choice.names or () if name not in self._available)
         late = {tool.name: replace(tool, deferred=False) for tool in named if tool and tool.deferred}
         return [*self._available.values(), *late.values()]
 
 
-def needs_a_screen(type: str, place: str) -> RequestError:
+def computer_use_error(type: str, place: str) -> RequestError:
     return unsupported(place, f"a tool of type {type!r} needs a model that its vendor trained for it; offer a function")
 
 

@@ -22,13 +22,13 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 2.0
 _WAITING_SECONDS = 0.25  # while the backend is down
 _SETUP_RETRY_SECONDS = 10.0  # finding a template may ask the Hub
-_LOOK_SECONDS = 10.0  # for which a request waits for a look that is under way
+_CHECK_SECONDS = 10.0  # how long a request waits for a health check that is under way
 _REMOTE_THREADS = 16
 _AGENT_WAIT_SECONDS = 120.0
 
 
 class ServedModel:
-    def __init__(self, settings: ModelSettings, server: Settings, catalogue: Catalogue, lanes: RenderPool) -> None:
+    def __init__(self, settings: ModelSettings, server: Settings, catalogue: Catalogue, pool: RenderPool) -> None:
         """Raises SetupError for every mistake that shows without the backend."""
         self.settings, self.loader = settings, Loader(settings, catalogue)
         self.http = Http(
@@ -37,11 +37,11 @@ class ServedModel:
         self.loaded: ReadyModel | None = None
         self.name = settings.served_model_name or settings.backend_model or ""
         self._health = self.http.health
-        self._lanes, self._remote_lanes = lanes, RenderPool(_REMOTE_THREADS)  # a stalled backend holds only its own
+        self._pool, self._remote_pool = pool, RenderPool(_REMOTE_THREADS)  # a stalled backend blocks only its own
         self._last: ReadyModel | None = None
-        self._asleep: Card | None = None  # the backend loads it on request, and tells nothing of it before
-        self._looking: asyncio.Task[None] | None = None
-        self._no_look_before = 0.0
+        self._asleep: Card | None = None  # set while the backend has not loaded the model, but would on request
+        self._check_task: asyncio.Task[None] | None = None
+        self._next_check_at = 0.0
 
     def with_defaults(self, chat: Chat, *, agent_mode: bool = False) -> Chat:
         settings = self.settings
@@ -66,11 +66,11 @@ class ServedModel:
         return "" if (self.loaded or self._asleep) and self._health.in_service else self._health.problem
 
     async def ready(self) -> ReadyModel:
-        """A request looks for itself where it must, so that every worker is as ready as the one that said so."""
+        """Return the loaded model. This waits for a health check if need be, so one worker's /ready speaks for all."""
         if self.http.closed:
             raise self.http.failure(ConnectionError())
         if not self.loaded or self._health.in_doubt:
-            await self._await_look()
+            await self._await_health_check()
         if not self.loaded and self._asleep:
             await self._wake(self._asleep)
         if not self.loaded or (self._health.in_doubt and self._health.unreachable):
@@ -80,51 +80,51 @@ class ServedModel:
 
     def compute(self, loaded: ReadyModel, *, large: bool) -> Compute:
         if loaded.profile.template.remote:
-            return self._remote_lanes.in_thread
-        return self._lanes.in_thread if large else self._lanes.anywhere
+            return self._remote_pool.in_thread
+        return self._pool.in_thread if large else self._pool.inline_first
 
     async def watch(self) -> None:
         try:
             while True:
-                await asyncio.shield(self._look_soon())
+                await asyncio.shield(self._start_health_check())
                 await asyncio.sleep(_WAITING_SECONDS if self._health.problem else _POLL_SECONDS)
         finally:
-            if self._looking:
-                self._looking.cancel()
+            if self._check_task:
+                self._check_task.cancel()
 
-    async def _await_look(self) -> None:
-        """Briefly while no connection can be made, since a lost packet would hold every request for the timeout."""
-        look = self._look_soon()
-        await asyncio.wait([look], timeout=_WAITING_SECONDS)
+    async def _await_health_check(self) -> None:
+        """Wait only briefly while the backend is unreachable. A lost packet would otherwise hold every request."""
+        check = self._start_health_check()
+        await asyncio.wait([check], timeout=_WAITING_SECONDS)
         if not self._health.unreachable:
-            await asyncio.wait([look], timeout=_LOOK_SECONDS)
+            await asyncio.wait([check], timeout=_CHECK_SECONDS)
 
     async def _wake(self, card: Card) -> None:
         await discovery.wake(self.http, self.settings.backend, card)
-        await self._await_look()
-        if not self.loaded and self._asleep:  # that look had begun before
-            self._no_look_before = 0
-            await self._await_look()
+        await self._await_health_check()
+        if not self.loaded and self._asleep:  # that check began before the model was loaded
+            self._next_check_at = 0
+            await self._await_health_check()
 
-    def _look_soon(self) -> asyncio.Task[None]:
-        """All who ask at once share one look."""
-        if not self._looking or (self._looking.done() and time.monotonic() >= self._no_look_before):
-            self._looking = asyncio.create_task(self._look())
-        return self._looking
+    def _start_health_check(self) -> asyncio.Task[None]:
+        """Start a health check, or return the one that is running or has just run."""
+        if not self._check_task or (self._check_task.done() and time.monotonic() >= self._next_check_at):
+            self._check_task = asyncio.create_task(self._health_check())
+        return self._check_task
 
-    async def _look(self) -> None:
-        began, problem, self._no_look_before = time.monotonic(), "", time.monotonic() + _WAITING_SECONDS / 5
+    async def _health_check(self) -> None:
+        began, problem, self._next_check_at = time.monotonic(), "", time.monotonic() + _WAITING_SECONDS / 5
         try:
             await self._update()
         except (RequestError, SetupError) as error:
             problem = str(error)
-        except Exception:  # the watch would otherwise end, with no word
-            log.exception("looking at the backend failed on a bug in the proxy")
+        except Exception:  # otherwise the watch would end silently
+            log.exception("the health check failed on a bug in the proxy")
             problem = "the proxy failed; its log has the details"
-            self._no_look_before = time.monotonic() + _SETUP_RETRY_SECONDS
+            self._next_check_at = time.monotonic() + _SETUP_RETRY_SECONDS
         if problem and problem != self._health.problem:
             log.warning("%s at %s: %s", self.name or "the model", self.http.address, problem)
-        self._health.looked(began, problem)
+        self._health.record_check(began, problem)
 
     async def _update(self) -> None:
         serving = self._last.backend.card if self._last else None
@@ -146,7 +146,7 @@ class ServedModel:
         try:
             loaded = await self.loader.load(backend, await self.loader.template(backend), self._last)
         except SetupError:
-            self._no_look_before = time.monotonic() + _SETUP_RETRY_SECONDS
+            self._next_check_at = time.monotonic() + _SETUP_RETRY_SECONDS
             raise
         self.name = self.settings.served_model_name or card.id
         if not self._last or loaded.profile is not self._last.profile or self.problem:
@@ -167,8 +167,8 @@ def _announce(name: str, loaded: ReadyModel) -> None:
 class ServedModels:
     def __init__(self, settings: Settings) -> None:
         catalogue = Catalogue(settings.format_file)
-        self.lanes = RenderPool()
-        self.all = [ServedModel(one, settings, catalogue, self.lanes) for one in settings.models]
+        self.render_pool = RenderPool()
+        self.all = [ServedModel(one, settings, catalogue, self.render_pool) for one in settings.models]
 
     def find(self, name: str | None) -> ServedModel:
         """With one model served, any name reaches it."""

@@ -1,4 +1,8 @@
-"""A client's connection: uvicorn's, with limits for the client, and mends for two kinds of request that it misreads."""
+"""uvicorn's HTTP connection, with limits on slow or endless clients, and fixes for two kinds of request.
+
+uvicorn drops the body of a request that offers an upgrade, and sends chunks to HTTP/1.0 clients. It has no public hook
+for any of this, so this class relies on its internals, and pyproject.toml caps its version.
+"""
 
 import asyncio
 from typing import Any
@@ -10,12 +14,16 @@ MAX_HEAD_BYTES = 64 << 10
 _TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
+class _HeadTooLarge(Exception):
+    """Stops the parser at headers that are over the limit but came within one read."""
+
+
 class Connection(HttpToolsProtocol):
-    """Hangs up on a client that stops reading, or never finishes a request's head. Neither needs a timer a token."""
+    """Closes the connection of a client that stops reading, or that never finishes sending its headers."""
 
     patience = 60.0
     _timer: asyncio.TimerHandle | None = None
-    _head_bytes = 0  # since the last end of a head or piece of a body, so that trailers count too
+    _head_bytes = 0  # received since the last complete headers or piece of a body, so that trailers count too
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -29,14 +37,24 @@ class Connection(HttpToolsProtocol):
         try:
             while data:
                 data = self._parse(data)
-        except httptools.HttpParserError:
-            self.send_400_response("Invalid HTTP request received.")
+        except httptools.HttpParserError as error:
+            if isinstance(error.__context__, _HeadTooLarge):
+                self._refuse_head()
+            else:
+                self.send_400_response("Invalid HTTP request received.")
         if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.transport.write(_TOO_LARGE)
-            self.transport.close()
+            self._refuse_head()
+
+    def _refuse_head(self) -> None:
+        self.transport.write(_TOO_LARGE)
+        self.transport.close()
 
     def _parse(self, data: bytes) -> bytes:
-        """At an offer to upgrade, as `curl --http2` makes, the parser leaves the body. Gives what to parse instead."""
+        """Parse the data, and return what is left to parse.
+
+        The parser stops before the body of a request that offers an upgrade, as `curl --http2` does. Such a request
+        is returned without its Upgrade header, to be parsed again.
+        """
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as offer:
@@ -50,6 +68,8 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
+        if len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers) > MAX_HEAD_BYTES:
+            raise _HeadTooLarge
         if self.parser.should_upgrade():
             return
         if not self.flow.write_paused:
@@ -79,7 +99,7 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def shutdown(self) -> None:
-        """Draining is over. A client that still does not read would hold its request open until uvicorn cancels it."""
+        """After draining, drop a client that is not reading. Otherwise it holds up the exit until uvicorn's timeout."""
         super().shutdown()
         if self.flow.write_paused:
             self._stop_timer()

@@ -1,7 +1,7 @@
-"""Work that ends when its client leaves."""
+"""Cancels work when its client disconnects."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
@@ -10,20 +10,15 @@ from starlette.types import Receive
 T = TypeVar("T")
 
 
-async def cancel_on_disconnect(
-    receive: Receive,
-    work: Awaitable[T],
-    meanwhile: Callable[[], Awaitable[None]] | None = None,
-    every: float | None = None,
-) -> T:
-    """Its result, or ClientDisconnect once it has been cancelled. After the body, leaving is all that is received."""
+async def cancel_on_disconnect(receive: Receive, work: Awaitable[T]) -> T:
+    """Return the work's result, or cancel it and raise ClientDisconnect. The body must have been read."""
     working = asyncio.ensure_future(work)
-    both: list[asyncio.Future[Any]] = [working, leaving := asyncio.ensure_future(receive())]
+    disconnect = asyncio.ensure_future(receive())  # once the body is read, receive() returns only on a disconnect
+    both: list[asyncio.Future[Any]] = [working, disconnect]
     try:
-        while not (await asyncio.wait(both, timeout=every, return_when=asyncio.FIRST_COMPLETED))[0] and meanwhile:
-            await meanwhile()
+        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        leaving.cancel()
+        disconnect.cancel()
         if working.cancel():
             await asyncio.wait([working])
     if working.cancelled():

@@ -1,4 +1,4 @@
-"""One request, from its body to its log line."""
+"""Handles one request that holds a conversation, from reading its body to writing its log line."""
 
 import asyncio
 import logging
@@ -17,10 +17,13 @@ from proxy.generation import captures
 from proxy.generation.job import Caller, Job
 from proxy.generation.stats import RequestStats
 from proxy.models.served import ServedModel
+from proxy.server.access import authorized
 from proxy.server.disconnect import cancel_on_disconnect
+from proxy.server.logs import log_request
 from proxy.server.reader import RequestReader
-from proxy.server.responses import EventStream, error_response, json_response
+from proxy.server.responses import ErrorResponse, json_response
 from proxy.server.service import Service
+from proxy.server.streaming import EventStream
 
 log = logging.getLogger(__name__)
 
@@ -30,74 +33,88 @@ _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 class Route(NamedTuple):
     dialect: Dialect
     agent_mode: bool = False
-    counted: Json | None = None  # if given, tokens are only counted, and these fields stand beside the count
+    count_fields: Json | None = None  # set on a route that only counts tokens: the fields to send beside the count
+
+
+def request_id(request: Request) -> str:
+    """The client's own id, if it is safe to put in a header, a log line and a file name. Otherwise a new one."""
+    given = request.headers.get("x-request-id", "")
+    return given if _REQUEST_ID.fullmatch(given) else new_id("req_")
+
+
+def id_headers(id: str) -> dict[str, str]:
+    """OpenAI's SDK reads the first, and Anthropic's the second."""
+    return {"X-Request-Id": id, "Request-Id": id}
 
 
 class RequestHandler(Response):
-    """A response that does all its work when called, so that one block owns the backend stream to the end."""
+    """A response that does all its work when it is sent, so that one block owns the backend stream to the end."""
 
-    def __init__(self, service: Service, route: Route, request: Request) -> None:
+    def __init__(self, service: Service, route: Route, request: Request, owner: str | None) -> None:
         self.background = None
-        self._service, self._route, self._dialect, self._request = service, route, route.dialect, request
-        given = request.headers.get("x-request-id", "")
-        self._stats = RequestStats(given if _REQUEST_ID.fullmatch(given) else new_id("req_"))
-        self._reply_headers = {"X-Request-Id": self._stats.request_id}
+        self._service, self._route, self._dialect, self._owner = service, route, route.dialect, owner
+        self._reader = RequestReader(service, route.dialect, request)
+        self._stats = RequestStats(request_id(request))
+        self._reply_headers = id_headers(self._stats.request_id)
         self._model: ServedModel | None = None
         self._job: Job | None = None
         self._outcome, self._status = "client_gone", 499
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = time.monotonic()
+        started, failure = time.monotonic(), None
         try:
             await self._answer(scope, receive, send)
         except ClientDisconnect:
             pass
         except Exception as error:
-            await error_response(self._dialect, self._failed(error), self._reply_headers)(scope, receive, send)
+            unread = not self._reader.received
+            failure = ErrorResponse(self._dialect, self._failed(error), self._reply_headers, body_unread=unread)
         finally:
             self._report(started)
+        if failure:
+            await failure(scope, receive, send)
         if self._job and self._stats.turns and (folder := self._service.settings.capture_dir):
             await asyncio.to_thread(captures.save, folder, self._job, self._service.settings.max_capture_bytes)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, intake = self._service, RequestReader(self._service, self._dialect, self._request)
-        await intake.receive()
-        await (cancel_on_disconnect(receive, intake.read()) if intake.large else intake.read())
-        self._model = model = service.models.find(intake.chat.model)
-        chat = model.with_defaults(intake.chat, agent_mode=self._route.agent_mode)
-        caller = Caller(intake.owner, intake.session, service.turns)
+        service, reader, owner = self._service, self._reader, authorized(self._owner)
+        await reader.receive()
+        await (cancel_on_disconnect(receive, reader.read(owner)) if reader.large else reader.read(owner))
+        self._model = model = service.models.find(reader.chat.model)
+        chat = model.with_defaults(reader.chat, agent_mode=self._route.agent_mode)
+        caller = Caller(owner, reader.session, service.turns)
         held = service.settings.max_call_characters
         self._job = job = Job(
-            model, chat, self._stats, caller, wait=model.wait(chat), max_held=held, large=intake.large
+            model, chat, self._stats, caller, wait=model.wait(chat), max_held=held, large=reader.large
         )
-        with service.streams(chat.n):
-            if chat.stream and self._route.counted is None:
-                response = self._stream(job, intake, model)
+        with service.reserve_streams(chat.n):
+            if chat.stream and self._route.count_fields is None:
+                await self._stream(job, model)(scope, receive, send)
             else:
-                answer = await cancel_on_disconnect(receive, self._whole(job, intake, model))
-                self._status, response = 200, json_response(answer, headers=self._reply_headers)
-            await response(scope, receive, send)
+                answer = await cancel_on_disconnect(receive, self._whole(job, model))
+                self._status = 200
+                await json_response(answer, headers=self._reply_headers)(scope, receive, send)
 
-    async def _whole(self, job: Job, intake: RequestReader, model: ServedModel) -> Json:
+    async def _whole(self, job: Job, model: ServedModel) -> Json:
         await job.prepare()
-        if self._route.counted is not None:
+        if self._route.count_fields is not None:
             count, self._outcome = await job.count(), "counted"
-            return self._route.counted | {"input_tokens": count}
-        choices, writer = await job.collect(), intake.writer(model)
+            return self._route.count_fields | {"input_tokens": count}
+        choices, writer = await job.collect(), self._reader.writer(model)
         answer = writer.whole(choices)
-        await intake.store(writer)
+        await self._reader.store(writer)
         self._outcome = str(self._stats.finish)
         return answer
 
-    def _stream(self, job: Job, intake: RequestReader, model: ServedModel) -> Response:
+    def _stream(self, job: Job, model: ServedModel) -> EventStream:
         def make_writer() -> Writer:
             self._status = 200
-            return intake.writer(model)
+            return self._reader.writer(model)
 
         async def ending(writer: Writer, error: Exception | None) -> bytes:
             if error:
                 return writer.fail(self._failed(error))
-            await intake.store(writer)
+            await self._reader.store(writer)
             self._outcome = str(self._stats.finish)
             return writer.end()
 
@@ -107,27 +124,26 @@ class RequestHandler(Response):
         if not isinstance(error, RequestError):
             log.error("request %s failed on a bug in the proxy", self._stats.request_id, exc_info=error)
             error = RequestError("The proxy failed; its log has the details", status=500, code="internal_error")
-        if self._model and error.code == "backend_refused":  # as for a model that it no longer has
-            self._model.http.health.lost()
+        if self._model and error.code == "backend_refused":  # the backend may no longer have this model
+            self._model.http.health.mark_lost()
         self._outcome, self._status = error.code or "invalid_request", error.status
         return error
 
     def _report(self, started: float) -> None:
         stats, ended, model = self._stats, time.monotonic(), self._model.name if self._model else ""
         self._service.metrics.record(self._dialect.name, model, self._outcome, stats, started, ended)
-        fields = {
-            "id": stats.request_id,
-            "api": self._dialect.name,
-            "model": model,
-            "status": self._status,
-            "outcome": self._outcome,
-            "ms": round((ended - started) * 1000),
-            "first_token_ms": stats.first_token_at and round((stats.first_token_at - started) * 1000),
-            "prompt_tokens": stats.usage.prompt,
-            "cached": None if stats.cached_share is None else round(stats.cached_share, 3),
-            "completion_tokens": stats.usage.completion,
-            "calls": stats.calls,
-            "again": ",".join(stats.causes) or None,
-            "repairs": ",".join(stats.repairs) or None,
-        }
-        log.info("request", extra={"fields": {key: value for key, value in fields.items() if value is not None}})
+        log_request(
+            id=stats.request_id,
+            api=self._dialect.name,
+            model=model,
+            status=self._status,
+            outcome=self._outcome,
+            ms=round((ended - started) * 1000),
+            first_token_ms=stats.first_token_at and round((stats.first_token_at - started) * 1000),
+            prompt_tokens=stats.usage.prompt,
+            cached=None if stats.cached_share is None else round(stats.cached_share, 3),
+            completion_tokens=stats.usage.completion,
+            calls=stats.calls,
+            again=",".join(stats.causes) or None,
+            repairs=",".join(stats.repairs) or None,
+        )

@@ -4,6 +4,8 @@ import json
 import logging
 import time
 
+log = logging.getLogger(__name__)
+
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
@@ -21,6 +23,11 @@ class _Json(logging.Formatter):
 
 def _timestamp(record: logging.LogRecord) -> str:
     return time.strftime(f"%Y-%m-%dT%H:%M:%S.{int(record.msecs):03}Z", time.gmtime(record.created))
+
+
+def log_request(**fields: object) -> None:
+    """Log a request's one line. Fields that are None are left out."""
+    log.info("request", extra={"fields": {key: value for key, value in fields.items() if value is not None}})
 
 
 def configure(format: str, level: str) -> None:

@@ -1,15 +1,15 @@
-"""uvloop, made to accept more than one connection in a turn."""
+"""uvloop, changed to accept several connections in one iteration of the event loop."""
 
 import socket
 from typing import Any
 
 import uvloop
 
-_ACCEPTS_PER_TURN = 32
+_ACCEPTS_PER_ITERATION = 32
 
 
 class Loop(uvloop.Loop):
-    """libuv accepts one connection for each listener in a turn, and a busy worker's turn serves all its streams.
+    """libuv accepts one connection per listener in an iteration, and on a busy worker an iteration takes long.
 
     New clients and health probes would then queue for minutes, so each socket is listened on several times over.
     """
@@ -25,13 +25,13 @@ class Loop(uvloop.Loop):
                 ssl=options.get("ssl"),
             )
             for one in first.sockets
-            for _ in range(_ACCEPTS_PER_TURN - 1)
+            for _ in range(_ACCEPTS_PER_ITERATION - 1)
         ]
         return _Servers([first, *copies])
 
 
 class _Servers:
-    """As much of a server as uvicorn uses."""
+    """Several listeners behind the part of asyncio's Server interface that uvicorn uses."""
 
     def __init__(self, servers: list[Any]) -> None:
         self._servers, self.sockets = servers, servers[0].sockets

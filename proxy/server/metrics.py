@@ -1,4 +1,4 @@
-"""Prometheus metrics. All are updated once a request, never a token, and no label holds a client's text."""
+"""Prometheus metrics. They are updated once per request, never per token, and no label holds a client's text."""
 
 import os
 from pathlib import Path
@@ -43,7 +43,7 @@ class Metrics:
         self._repairs = counter(
             "repairs_total", "Slips of the model's that were mended, dropped or let through", "kind"
         )
-        self._again = counter("extra_generations_total", "Generations beyond an answer's first", "cause")
+        self._extra_generations = counter("extra_generations_total", "Generations beyond an answer's first", "cause")
         self._backend_errors = counter("backend_errors_total", "Requests that the backend failed", "kind")
 
     def record(self, api: str, model: str, outcome: str, stats: RequestStats, started: float, ended: float) -> None:
@@ -51,7 +51,7 @@ class Metrics:
         if outcome.startswith("backend_"):
             self._backend_errors.labels(model, outcome.removeprefix("backend_")).inc()
         for cause in stats.causes:
-            self._again.labels(model, cause).inc()
+            self._extra_generations.labels(model, cause).inc()
         if stats.first_token_at is None:
             return
         self._first_token.labels(model).observe(stats.first_token_at - started)
@@ -78,7 +78,7 @@ class Metrics:
 
 
 def _forget_dead_workers(folder: Path) -> None:
-    """A worker that was killed leaves its open streams in its file."""
+    """Drop the gauge files of workers that were killed, whose streams would otherwise count as open."""
     for file in folder.glob("gauge_livesum_*.db"):
         pid = int(file.stem.rpartition("_")[2])
         try:

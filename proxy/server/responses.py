@@ -1,105 +1,54 @@
-"""The two kinds of HTTP response: JSON, and a stream of server-sent events."""
+"""Whole HTTP responses: JSON answers and errors."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+import asyncio
+import contextlib
 
-from sse_starlette.sse import EventSourceResponse
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from proxy.core.errors import RequestError
-from proxy.dialects.base import Dialect, Writer, encode
-from proxy.generation.job import Job
-from proxy.server.disconnect import cancel_on_disconnect
+from proxy.dialects.base import Dialect, encode
+from proxy.dialects.chat.reader import CHAT
+from proxy.dialects.messages.reader import MESSAGES
 
-Ending = Callable[[Writer, Exception | None], Awaitable[bytes]]
+_DISCARD_SECONDS = 10
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(encode(body), status, headers, "application/json")
 
 
-def error_response(dialect: Dialect, error: RequestError, headers: dict[str, str] | None = None) -> Response:
-    headers = dict(headers or {})
-    if error.status in (408, 429, 502, 503, 504) and error.code != "backend_unauthorized":
-        headers["Retry-After"] = str(error.retry_after)
-    if error.status in (408, 413) or error.code == "shutting_down":
-        headers["Connection"] = "close"
-    return json_response(dialect.error(error), error.status, headers)
+def dialect_of(path: str) -> Dialect:
+    """The API in whose shape to write an error that comes before routing."""
+    return MESSAGES if "/v1/messages" in path else CHAT
 
 
-class EventStream(EventSourceResponse):
-    """The head waits for the backend's first event, so that its errors keep their status; but for one interval at most.
+class ErrorResponse(Response):
+    """An error in a dialect's shape.
 
-    `ending` gives the last bytes, after a failure or none.
+    Closing a socket with unread data resets it, and a client that is still sending then never sees the response.
+    So with `body_unread` the error is sent at once, but ends only when the rest of the request has been discarded.
     """
 
     def __init__(
-        self, job: Job, make_writer: Callable[[], Writer], ending: Ending, interval: float, headers: dict[str, str]
+        self, dialect: Dialect, error: RequestError, headers: dict[str, str] | None = None, *, body_unread: bool = False
     ) -> None:
-        self._make_writer, self._silent = make_writer, False
-        self._writer: Writer | None = None  # made late, since a model's name may come with its backend
-        self._head: Message | None = None
-        self._frames = self._write(job, ending)
-        super().__init__(self._frames, headers=headers, ping=interval)
+        headers = dict(headers or {})
+        if error.status in (408, 429, 502, 503, 504) and error.code != "backend_unauthorized":
+            headers["Retry-After"] = str(error.retry_after)
+        if error.status in (408, 413) or error.code == "shutting_down":
+            headers["Connection"] = "close"
+        super().__init__(encode(dialect.error(error)), error.status, headers, "application/json")
+        self._discards = body_unread and error.status != 408
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Without the base class's task groups, which are a third of a small request's cost."""
-        self._send = send
-        try:
-            # Looking twice an interval keeps every silence shorter than one, with no timer to reset for each token.
-            await cancel_on_disconnect(
-                receive, self._stream_response(self._hold_head), self._fill, self.ping_interval / 2
-            )
-        finally:
-            await self._frames.aclose()
-
-    def _send_with_timeout(self, send: Send, message: Message) -> Awaitable[None]:  # type: ignore[override]
-        """Its cancel scope round each send adds a third to a token's cost, and no timeout is set."""
-        self._silent = False
-        return self._with_head(message) if self._head else self._send(message)
-
-    async def _hold_head(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self._head = message
-        else:
-            await self._send(message)
-
-    async def _with_head(self, message: Message) -> None:
-        head, self._head = self._head, None
-        if head:
-            await self._send(head)
-        await self._send(message)
-
-    async def _write(self, job: Job, ending: Ending) -> AsyncGenerator[bytes]:
-        failure = None
-        try:
-            await job.prepare()
-            async with aclosing(job.run()) as batches:
-                first = await anext(batches)
-                writer, beginning = self._begin()
-                yield beginning + writer.write(*first)
-                async for choice, events in batches:
-                    if events:
-                        yield writer.write(choice, events)
-        except Exception as error:
-            if not self._writer and not job.chat.streams(error):
-                raise
-            failure = error
-        writer, beginning = self._begin()
-        yield beginning + await ending(writer, failure)
-
-    async def _fill(self) -> None:
-        """A silence, with the dialect's own event, since some clients do not count comments as life."""
-        silent, self._silent = self._silent, True
-        if silent:
-            writer, beginning = self._begin()
-            body = beginning + writer.keep_alive()
-            await self._with_head({"type": "http.response.body", "body": body, "more_body": True})
-
-    def _begin(self) -> tuple[Writer, bytes]:
-        """The bytes are empty if the answer has begun before."""
-        if self._writer:
-            return self._writer, b""
-        self._writer = self._make_writer()
-        return self._writer, self._writer.begin()
+        if not self._discards:
+            await super().__call__(scope, receive, send)
+            return
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_DISCARD_SECONDS):
+                while (await receive()).get("more_body"):
+                    pass
+        await send({"type": "http.response.body"})

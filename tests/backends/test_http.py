@@ -36,7 +36,7 @@ def test_https_needs_a_certificate_that_is_trusted(tmp_path, monkeypatch):
             assert "".join(delta.get("content", "") for delta in proxy.deltas()).split() == ["word"] * 500
 
 
-def test_a_bug_while_looking_at_the_backend_is_told(backend, monkeypatch, caplog):
+def test_a_bug_in_the_health_check_is_told(backend, monkeypatch, caplog):
     monkeypatch.setattr(discovery, "find_card", None)
     with serving(backend, ready=False) as proxy:
         eventually(lambda: "its log has the details" in proxy.http.get("/ready").text)

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from examples.local.processes import free_port
-from proxy.cli.agents import AGENTS, Target
+from proxy.agents.setups import AGENTS, Target
 from proxy.cli.main import main
 from tests.support.backend import FakeBackend
 from tests.support.proxy import serving

@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.dialects.interruptions import CUT_NOTE
+from proxy.agents.interruptions import CUT_NOTE
 from tests.support.prompting import say
 from tests.support.proxy import HELLO, TOOLS, call
 
@@ -58,6 +58,11 @@ def test_a_chat_client_that_asks_is_interrupted_by_an_overflow(proxy, backend):
     *_, last, usage = chunks(proxy, [*HELLO, say("assistant", "Hi."), TOO_MUCH])
     assert (last["choices"][0]["finish_reason"], usage["usage"]["prompt_tokens"]) == ("interrupted", 100_000)
     assert chunks(proxy, [TOO_MUCH])[-1]["error"]["code"] == "context_length_exceeded"
+
+
+def test_an_interrupted_overflow_has_its_usage_even_if_none_was_asked_for(proxy, backend):
+    last = chunks(proxy, [*HELLO, say("assistant", "Hi."), TOO_MUCH], stream_options=None)[-1]
+    assert last["usage"]["prompt_tokens"] == 100_000
 
 
 def test_a_chat_client_that_asks_goes_on_twice_after_a_cut(proxy, backend):

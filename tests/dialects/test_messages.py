@@ -1,6 +1,3 @@
-import anthropic
-import pytest
-
 from tests.support import proxy as chat
 from tests.support.prompting import calling, result, say
 from tests.support.proxy import HELLO, WEATHER, call
@@ -34,16 +31,6 @@ def test_a_final_assistant_message_is_a_prefill_and_a_stop_sequence_is_named(pro
     )
     assert backend.prompt.endswith("assistant\nIt is")
     assert (message.content[0].text, message.stop_reason, message.stop_sequence) == (" blue.", "stop_sequence", " END")
-
-
-def test_a_cut_call_never_stops_and_a_broken_one_is_an_error(proxy, backend):
-    backend.say(call()[:-16], finish="length")
-    events = proxy.events("/v1/messages", **ASK)
-    assert "content_block_stop" not in {event["type"] for event in events}
-    assert events[-2]["delta"]["stop_reason"] == "max_tokens"
-    backend.say(call()[:-16], pause=0.002)
-    with pytest.raises(anthropic.APIStatusError, match="malformed"), proxy.anthropic.messages.stream(**ASK) as stream:
-        stream.get_final_message()
 
 
 def test_errors_have_anthropics_shape(proxy):

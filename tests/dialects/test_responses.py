@@ -1,5 +1,3 @@
-import json
-
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
@@ -54,13 +52,19 @@ def test_custom_and_namespace_tools_go_there_and_back(proxy, backend):
 
 
 @pytest.mark.parametrize(
-    ("ending", "status"), [({"finish": "length"}, "incomplete"), ({}, "completed"), ({"finish": None}, "failed")]
+    ("before", "ending", "code"),
+    [
+        ("", {"finish": "length"}, "invalid_prompt"),
+        (call(), {}, "invalid_prompt"),
+        ("", {}, "server_error"),
+        ("", {"finish": None}, "server_error"),
+    ],
 )
-def test_a_cut_or_broken_call_is_never_done(proxy, backend, ending, status):
-    backend.say(call()[:-16], pause=0.002, **ending)
-    events = proxy.events(PATH, input="Hi", tools=TOOLS)
-    assert events[-1]["type"] == f"response.{status}"
-    assert "function_call" not in json.dumps([event for event in events if event["type"].endswith((".done", status))])
+def test_a_cut_or_broken_call_fails_with_a_code_that_tells_codex_whether_to_retry(proxy, backend, before, ending, code):
+    backend.say(before + call()[:-16], pause=0.002, **ending)
+    *events, last = proxy.events(PATH, input="Hi", tools=TOOLS, interventions=[])
+    assert EVENT.validate_python(last).response.error.code == code
+    assert sum(event["type"] == "response.output_item.done" for event in events) == bool(before)
 
 
 @pytest.mark.parametrize(

@@ -196,3 +196,11 @@ def test_namespaces_cannot_multiply_a_request(depth, width, problem):
         tools = [{"type": "namespace", "name": "n" * 256, "tools": tools}]
     with pytest.raises(RequestError, match=problem):
         read("responses", HELLO, tools=tools)
+
+
+def test_tools_in_a_system_message_are_loaded_there_and_can_be_called():
+    first, late = ({"type": "function", "function": {"name": name}} for name in ("first", "late"))
+    history = [{"role": "user", "content": "Hi"}, {"role": "system", "tools": [late]}]
+    chat = read("chat", history, tools=[first], tool_choice=late)
+    assert [(tool.name, tool.deferred) for tool in chat.tools] == [("first", False), ("late", True)]
+    assert chat.messages[1].loads == (chat.tools[1],) == tuple(chat.callable_tools)

@@ -4,6 +4,8 @@ import contextlib
 import gzip
 import json
 import socket
+import urllib.error
+import urllib.request
 
 import pytest
 
@@ -53,6 +55,21 @@ def test_http_1_0_gets_no_chunks(proxy, backend):
 )
 def test_endless_headers_end_the_connection(proxy, start, filler):
     assert exchange(proxy, start + b"x: ", filler * 1_000_000)[:12] in (b"HTTP/1.1 431", b"")
+
+
+@pytest.mark.parametrize(("size", "status"), [(60_000, b"200"), (70_000, b"431")])
+def test_the_limit_on_headers_holds_when_they_come_in_one_piece(proxy, size, status):
+    head = b"GET /health HTTP/1.1\r\nConnection: close\r\nx: %b\r\n\r\n" % (b"a" * size)
+    assert exchange(proxy, head).startswith(b"HTTP/1.1 " + status)
+
+
+@pytest.mark.parametrize(
+    ("path", "headers", "status"), [(CHAT, {}, 413), ("/v1/none", {}, 404), (CHAT, {"Origin": "null"}, 403)]
+)
+def test_a_client_that_sends_its_whole_body_first_still_gets_an_early_refusal(proxy, path, headers, status):
+    with pytest.raises(urllib.error.HTTPError) as raised:
+        urllib.request.urlopen(urllib.request.Request(proxy.url + path, b" " * (33 << 20), headers), timeout=20)
+    assert raised.value.code == status and json.load(raised.value)["error"]["message"]
 
 
 def test_half_of_a_later_request_times_out(backend):

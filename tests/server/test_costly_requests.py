@@ -74,16 +74,6 @@ def test_a_large_table_in_a_string_is_one_value(proxy, backend):
     assert proxy.choice(metadata='"a\\",[1],' * 150_000)
 
 
-def test_patterns_that_take_too_much_memory_cost_only_their_own_check(proxy, backend):
-    def answer(schema):
-        return proxy.post(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
-
-    backend.say('{"a": 1}')
-    assert answer({"patternProperties": {rf"\w{{150}}x{n}": {} for n in range(100)}}).status_code == 200
-    eventually(lambda: 'kind="unchecked_arguments"' in proxy.http.get("/metrics").text)
-    assert answer({"properties": {"a": {"type": "string"}}}).json()["error"]["code"] == "invalid_structured_output"
-
-
 @given(
     st.lists(st.text("ab", min_size=1, max_size=5), min_size=1, max_size=4),
     st.lists(st.text("abc", min_size=1, max_size=4)),

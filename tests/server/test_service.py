@@ -7,6 +7,7 @@ import httpx
 import openai
 import pytest
 
+from examples.local import processes
 from examples.local.processes import free_port
 from tests.support import templates
 from tests.support.backend import FakeBackend
@@ -31,6 +32,29 @@ def test_the_request_id_is_returned_and_passed_on(proxy, backend):
     for given, kept in (("trace-1", True), ("../not an id", False)):
         id = proxy.http.post(CHAT, json={"messages": HELLO}, headers={"X-Request-Id": given}).headers["X-Request-Id"]
         assert backend.headers[-1]["X-Request-Id"] == id and (id == given) == kept
+
+
+def test_anthropics_sdk_finds_the_request_id(proxy, backend):
+    stream = proxy.anthropic.messages.stream(model="any", max_tokens=9, messages=HELLO)
+    with stream as opened:
+        assert opened.request_id == backend.headers[-1]["X-Request-Id"]
+
+
+def test_reading_or_deleting_a_response_is_logged_even_when_refused(backend, caplog):
+    caplog.set_level("INFO", "proxy")
+    with serving(backend, api_key=["secret"]) as proxy:
+        key = {"X-Api-Key": "secret"}
+        path = "/v1/responses/" + proxy.http.post("/v1/responses", json={"input": "Hi"}, headers=key).json()["id"]
+        replies = [proxy.http.get(path, headers=key), proxy.http.delete(path), proxy.http.delete(path, headers=key)]
+    lines = {record.fields["id"]: record.fields for record in caplog.records if record.msg == "request"}
+    logged = [(line["api"], line["status"]) for line in (lines[reply.headers["X-Request-Id"]] for reply in replies)]
+    assert logged == [("get_response", 200), ("delete_response", 401), ("delete_response", 200)]
+
+
+def test_an_inherited_folder_for_metrics_is_not_used(backend, monkeypatch, tmp_path):
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path / "missing"))
+    with processes.proxy("--backend-url", backend.url) as server:
+        assert "toolcall_proxy_open_streams 0" in httpx.get(f"{server.url}/metrics").text
 
 
 @pytest.mark.parametrize(

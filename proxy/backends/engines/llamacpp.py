@@ -110,11 +110,11 @@ class LlamaCpp(Backend):
 
     @classmethod
     async def wake(cls, http: Http, card: Card) -> None:
-        async with aclosing(await http.open("/tokenize", _tokenizing(card, ""))):  # as patient as a generation
+        async with aclosing(await http.open("/tokenize", _tokenizing(card, ""))):  # with a generation's long timeout
             pass
 
     async def markers(self, plan: Plan) -> Iterable[str]:
-        """Asked for each time: the marker is new at each start, also when a router loads the model again."""
+        """Ask for the marker each time, since it changes at each start and whenever a router reloads the model."""
         await self.wake(self.http, self.card)
         props: _Props = await self.http.json(f"/props?model={quote(self.card.id)}", kind=_Props)
         return [props.media_marker] * len(plan.images)

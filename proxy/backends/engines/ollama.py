@@ -90,7 +90,7 @@ class Ollama(Backend):
         return replace(self.facts, context=ours[0].context_length)
 
     def limit(self, wanted: int | None) -> int | None:
-        """It takes any. And the context that was seen may be that of another client's request."""
+        """Ollama accepts any limit, and the context length that we saw may come from another client's request."""
         return wanted
 
     async def markers(self, plan: Plan) -> Iterable[str]:

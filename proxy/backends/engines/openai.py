@@ -12,8 +12,8 @@ from proxy.core.events import FinishReason, Usage
 from proxy.core.plan import Plan
 from proxy.core.wire import Json
 
-# The route's own default is 16 tokens, and a server that tells no context length gives nothing to go by.
-_BLIND_LIMIT = 4096
+# The route's own default is 16 tokens, so this is sent when neither the client nor the context gives a limit.
+_DEFAULT_LIMIT = 4096
 
 
 class _Logprobs(Struct):
@@ -61,7 +61,7 @@ class OpenAI(Backend):
         return Facts(context=card.max_model_len, hub_id=card.hub_id, drops_special_tokens=True)
 
     def limit(self, wanted: int | None) -> int | None:
-        return super().limit(wanted) or _BLIND_LIMIT
+        return super().limit(wanted) or _DEFAULT_LIMIT
 
     async def request(self, plan: Plan, prompt: str, limit: int | None, options: Json) -> tuple[str, Json]:
         body = {"model": self.card.id, "prompt": prompt, "max_tokens": limit, **options}

@@ -86,8 +86,8 @@ class Sglang(OpenAI):
     async def inspect(cls, http: Http, card: Card) -> Facts:
         model: _Model = await http.json_if_offered("/model_info", kind=_Model) or _Model()
         server: _Server = await http.json_if_offered("/server_info", kind=_Server) or _Server()
-        asking = cls(http, card, Facts())
-        with_bos, without = await asking.tokenize("a"), await asking.tokenize("a", special=False)
+        backend = cls(http, card, Facts())
+        with_bos, without = await backend.tokenize("a"), await backend.tokenize("a", special=False)
         preferred = model.preferred_sampling_params if isinstance(model.preferred_sampling_params, dict) else {}
         return _Facts(
             # A small KV pool, and the draft tokens of EAGLE, make the real limit lower than the card's.
@@ -135,7 +135,7 @@ class Sglang(OpenAI):
         return body | {"sampling_params": options, "stream": True}
 
     def reader(self, plan: Plan) -> Callable[[bytes], Delta]:
-        characters = tokens = 0  # of the next event, that earlier ones have brought
+        characters = tokens = 0  # how much of the next event repeats earlier ones
 
         def read_native(event: bytes) -> Delta:
             nonlocal characters, tokens

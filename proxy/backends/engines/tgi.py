@@ -15,7 +15,7 @@ from proxy.core.events import Usage
 from proxy.core.plan import Plan
 from proxy.core.wire import Json
 
-_BROKEN_IMAGE = "![](data:image/png;base64,AAAA)"  # which only a model that sees refuses
+_BROKEN_IMAGE = "![](data:image/png;base64,AAAA)"  # only a vision model refuses this
 _ROUND_TOKENS = 1024  # TGI generates in rounds, each a new request of its own
 _STATUS_OF_ERROR = {"validation": 400, "overloaded": 429}
 
@@ -63,7 +63,7 @@ class Tgi(Backend):
     options: ClassVar[dict[str, str]] = {
         name: name for name in ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "repetition_penalty")
     }
-    hazards = ("![](",)  # with a model that sees, it would fetch the address
+    hazards = ("![](",)  # with a vision model, TGI would fetch the address
     renders = True
 
     @classmethod

@@ -43,7 +43,7 @@ class Vllm(OpenAI):
     async def inspect(cls, http: Http, card: Card) -> Facts:
         info = await http.json_if_offered("/tokenizer_info")
         source = from_config("the backend's /tokenizer_info", info) if info else None
-        sees = await _sees(http, card)
+        sees = await _supports_images(http, card)
         return Facts(
             context=card.max_model_len,
             hub_id=card.hub_id,
@@ -99,20 +99,20 @@ class Vllm(OpenAI):
         return text.prompt
 
 
-async def _sees(http: Http, card: Card) -> bool:
-    """No route says so, but only a model that sees can count an image's tokens."""
+async def _supports_images(http: Http, card: Card) -> bool:
+    """No route reports this, but only a vision model can count an image's tokens."""
     message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": _BLACK_SQUARE}}]}
     try:
         await http.json("/tokenize", {"model": card.id, "messages": [message]}, Tokens)
     except RequestError as error:
-        if isinstance(error, Outage) or error.status in (429, 504):  # which is no answer yet
+        if isinstance(error, Outage) or error.status in (429, 504):  # the backend has not answered the question
             raise
         return False
     return True
 
 
 async def _obstacle(http: Http) -> str:
-    """Sends what no release accepts. One that can answer in text says that this mode exists."""
+    """Find why the image route cannot be used, if so. A release that can answer in text names that mode in its 400."""
     try:
         await http.json(_GENERATE, {"token_ids": [], "sampling_params": {}, "output_mode": "?"})
     except Outage:

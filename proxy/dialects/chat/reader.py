@@ -1,6 +1,5 @@
-"""POST /v1/chat/completions, read."""
+"""Reads a request to POST /v1/chat/completions."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -34,9 +33,9 @@ from proxy.dialects.base import (
     encode,
     openai_error,
 )
-from proxy.dialects.chat.interrupting import InterruptingWriter, Interruptions, with_notes_apart
 from proxy.dialects.chat.writer import ChatWriter
 from proxy.dialects.content import Part, compose, pieces_of
+from proxy.dialects.toolbox import Toolbox
 
 _UNSUPPORTED = "not supported"
 _REFUSED = {
@@ -75,7 +74,7 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
-_THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
+_REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
 class CalledFunction(Struct, gc=False):
@@ -109,6 +108,7 @@ class ChatMessage(Struct, gc=False):
     tool_call_id: str | None = None
     name: str | None = None
     prefix: bool | None = None
+    tools: "list[ChatTool] | None" = None  # in a system message, adds these tools from here on
 
 
 class Function(Struct):
@@ -148,7 +148,7 @@ class StreamOptions(Struct):
 
 
 class ReasoningSwitch(Struct):
-    """OpenRouter's."""
+    """OpenRouter's `reasoning` field."""
 
     effort: Effort | None = None
     enabled: bool | None = None
@@ -157,10 +157,14 @@ class ReasoningSwitch(Struct):
 
 
 class ThinkingSwitch(Struct):
-    """Anthropic's, which DeepSeek, Moonshot and Z.ai take in this API too."""
+    """Anthropic's `thinking` field, which DeepSeek, Moonshot and Z.ai take in this API too."""
 
     type: Literal["enabled", "adaptive", "auto", "disabled"] = "auto"
     budget_tokens: Budget | None = None
+
+
+class Interruptions(Struct):
+    context_window: TokenLimit | None = None  # the usage at which the client compacts
 
 
 class ChatRequest(Sampling, kw_only=True):
@@ -196,8 +200,7 @@ class ChatRequest(Sampling, kw_only=True):
     continue_final_message: bool | None = None
 
 
-def read(body: Any, earlier: Sequence[Message] = ()) -> tuple[Chat, WriterFactory]:
-    """`earlier` are messages that have been read before, and taken out of the body."""
+def read(body: Any) -> tuple[Chat, WriterFactory]:
     request = convert(body, ChatRequest, refused=_REFUSED, ignored=_IGNORED)
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs: needs logprobs to be true", param="top_logprobs")
@@ -205,14 +208,21 @@ def read(body: Any, earlier: Sequence[Message] = ()) -> tuple[Chat, WriterFactor
         raise RequestError(
             "add_generation_prompt: cannot be true beside continue_final_message", param="add_generation_prompt"
         )
-    functions = _functions(request.tools or [], "tools")
+    messages = [_message(message, index) for index, message in enumerate(request.messages)]
+    tools, choice = _tools(request.tools or [], "tools"), _choice(request.tool_choice or "auto")
+    if loading := [message for message in messages if message.loads]:
+        toolbox = Toolbox()
+        toolbox.offer(tools)
+        for message in loading:
+            message.loads = tuple(map(toolbox.add, message.loads))
+        tools = toolbox.available(choice)
     stop = [request.stop] if isinstance(request.stop, str) else request.stop or []
     effort, budget, include_reasoning = _thinking(request)
     chat = Chat(
         model=request.model,
-        messages=[*earlier, *(_message(one, index) for index, one in enumerate(request.messages, len(earlier)))],
-        tools=[Tool.of(one.name, one.description, one.parameters, one.strict) for one in functions],
-        choice=_choice(request.tool_choice or "auto"),
+        messages=messages,
+        tools=tools,
+        choice=choice,
         parallel=request.parallel_tool_calls is not False,
         answer_schema=_answer_schema(request.response_format),
         sampling=request.options() | ({"max_tokens": limit} if (limit := request.max_completion_tokens) else {}),
@@ -234,13 +244,7 @@ def read(body: Any, earlier: Sequence[Message] = ()) -> tuple[Chat, WriterFactor
         delivery=request.tool_call_delivery,
         interventions=allowed_interventions(request.interventions, budget),
     )
-    if not request.interruptions:
-        return chat, partial(ChatWriter, chat)
-    if chat.n > 1:
-        raise RequestError("interruptions: n must be 1", param="interruptions")
-    chat.messages = [*with_notes_apart(chat.messages)]
-    chat.overflow_in_stream = bool(request.interruptions.context_window and chat.tools)
-    return chat, partial(InterruptingWriter, chat, request.interruptions)
+    return chat, partial(ChatWriter, chat)
 
 
 def _thinking(request: ChatRequest) -> tuple[Effort | None, int | None, bool]:
@@ -262,27 +266,31 @@ def _message(message: ChatMessage, index: int) -> Message:
     if isinstance(content, str):
         read = Message(role, content)
     else:
-        pieces = pieces_of(content, f"messages[{index}].content", without=_THOUGHTS if role == "assistant" else ())
+        pieces = pieces_of(
+            content, f"messages[{index}].content", without=_REASONING_PARTS if role == "assistant" else ()
+        )
         read = compose(role, pieces)
     if role == "tool":
         read.call_id = message.tool_call_id or ""
         return read
     read.name = message.name or ""
+    if role == "system" and message.tools:
+        read.loads = tuple(_tools(message.tools, f"messages[{index}].tools"))
     if role == "assistant":
         past = message.tool_calls or [PastCall(function) for function in filter(None, [message.function_call])]
         read.calls = [Call(call.id or "", call.function.name, _arguments(call.function.arguments)) for call in past]
         read.content = read.content or message.refusal or ""
-        read.reasoning = message.reasoning_content or message.reasoning or _thoughts(message)
+        read.reasoning = message.reasoning_content or message.reasoning or _reasoning_in_parts(message)
     return read
 
 
-def _thoughts(message: ChatMessage) -> str:
+def _reasoning_in_parts(message: ChatMessage) -> str:
     """Reasoning that came as parts of the content, or as OpenRouter's details."""
     if not message.reasoning_details and not isinstance(message.content, list):
         return ""
     texts: list[str | None] = []
     for part in message.content if isinstance(message.content, list) else ():
-        if part.type in _THOUGHTS:
+        if part.type in _REASONING_PARTS:
             thought = part.thinking or part.text
             texts += [inner.text for inner in thought] if isinstance(thought, list) else [thought]
     details = message.reasoning_details or ()
@@ -294,14 +302,14 @@ def _arguments(arguments: str | Json | None) -> str:
     return arguments if isinstance(arguments, str) else encode(arguments).decode()
 
 
-def _functions(tools: list[ChatTool], place: str) -> list[Function]:
+def _tools(tools: list[ChatTool], place: str) -> list[Tool]:
     for index, tool in enumerate(tools):
         if tool.type != "function" or not tool.function:
             problem = (
                 "needs a function" if tool.type == "function" else f"type {tool.type!r} is not supported on this route"
             )
             raise RequestError(f"{place}[{index}]: {problem}", param=f"{place}[{index}]")
-    return [tool.function for tool in tools if tool.function]
+    return [Tool.of(one.name, one.description, one.parameters, one.strict) for tool in tools if (one := tool.function)]
 
 
 def _choice(choice: Literal["auto", "none", "required"] | ChatToolChoice) -> ToolChoice:
@@ -311,7 +319,7 @@ def _choice(choice: Literal["auto", "none", "required"] | ChatToolChoice) -> Too
         return ToolChoice.named(choice.function.name)
     if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
         return ToolChoice(
-            allowed.mode, tuple(one.name for one in _functions(allowed.tools, "tool_choice.allowed_tools.tools"))
+            allowed.mode, tuple(one.name for one in _tools(allowed.tools, "tool_choice.allowed_tools.tools"))
         )
     raise RequestError(f"tool_choice: needs the field {choice.type!r}", param="tool_choice")
 

@@ -1,4 +1,4 @@
-"""Events as chat completion chunks, in the one shape that every client reads rightly.
+"""Writes events as chat completion chunks, in the one shape that every client reads correctly.
 
 The role comes first; a call's index, id, type and name come once; keys that are not set are left out.
 """
@@ -10,11 +10,11 @@ from proxy.core.chat import Chat
 from proxy.core.errors import RequestError
 from proxy.core.events import Arguments, CallStart, Event, Finish, Logprobs, Reasoning, Text, Usage
 from proxy.core.wire import Json
-from proxy.dialects.base import encode, new_id, openai_error
+from proxy.dialects.base import Writer, encode, new_id, openai_error
 from proxy.settings import ModelSettings
 
 
-class ChatWriter:
+class ChatWriter(Writer):
     def __init__(self, chat: Chat, model: str, settings: ModelSettings) -> None:
         self._wants_usage, self._wants_logprobs = chat.wants_usage, chat.top_logprobs is not None
         self._reasoning_field = settings.reasoning_field
@@ -60,7 +60,7 @@ class ChatWriter:
             elif type(event) is Logprobs:
                 chunks.append(self._chunk(choice, {}, logprobs={"content": event.entries}))
             elif type(event) is Finish:
-                chunks.append(self._finish(choice, event.reason, event.usage))
+                chunks.append(self._finish(choice, event, event.reason))
         return b"".join(chunks)
 
     def keep_alive(self) -> bytes:
@@ -92,8 +92,8 @@ class ChatWriter:
         usage = _usage([answer.finish.usage for answer in answers])
         return self._header | {"object": "chat.completion", "choices": written, "usage": usage}
 
-    def _finish(self, choice: int, reason: str, usage: Usage) -> bytes:
-        self._usages.append(usage)
+    def _finish(self, choice: int, finish: Finish, reason: str) -> bytes:
+        self._usages.append(finish.usage)
         self._open.remove(choice)
         return self._chunk(choice, {}, finish_reason=reason)
 

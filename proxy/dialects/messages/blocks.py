@@ -1,4 +1,4 @@
-"""The content blocks of one Anthropic message, as messages of ours."""
+"""Reads the content blocks of one Anthropic message."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -44,10 +44,10 @@ class Block(Struct):
 def read_blocks(
     role: Literal["user", "assistant", "system"], content: str | list[Block], place: str, toolbox: MessagesToolbox
 ) -> list[Message]:
-    """Tool results, which are messages of their own, come first."""
+    """Each tool result becomes a message of its own, ahead of the message with the other blocks."""
     if isinstance(content, str):
         return [Message(role, content)]
-    runs: list[list[Piece]] = [[]]  # the assistant's text, parted where a hosted tool ran
+    runs: list[list[Piece]] = [[]]  # the assistant's text, split where a hosted tool ran
     thoughts, calls, results = [], [], []
     loads: list[Tool] = []
     for index, block in enumerate(content):

@@ -1,4 +1,4 @@
-"""POST /v1/messages, Anthropic's API, read."""
+"""Reads a request to POST /v1/messages, Anthropic's API."""
 
 import re
 from typing import Annotated, Any, Literal

@@ -9,7 +9,7 @@ from proxy.core.errors import RequestError
 from proxy.core.schemas import Schema
 from proxy.core.wire import Json
 from proxy.dialects.base import encode
-from proxy.dialects.toolbox import Toolbox, needs_a_screen, object_of, string
+from proxy.dialects.toolbox import Toolbox, computer_use_error, object_of, string
 
 
 class AnthropicTool(Struct):
@@ -28,10 +28,10 @@ class MessagesToolbox(Toolbox):
         self.offer(one for index, tool in enumerate(tools) for one in self.read(tool, f"tools[{index}]"))
 
     def read(self, tool: AnthropicTool, place: str) -> Iterator[Tool]:
-        """Nothing, for a hosted tool."""
+        """Yield the tool as a function. A hosted tool is only noted in `hosted`."""
         type = tool.type or "custom"
         if type.startswith(("computer", "browser")):
-            raise needs_a_screen(type, place)
+            raise computer_use_error(type, place)
         definition = (tool.description, tool.input_schema) if type == "custom" else _built_in(type)
         if not definition:
             self.hosted.append(type)

@@ -1,12 +1,12 @@
-"""Events as the Messages API's content blocks."""
+"""Writes events as the Messages API's content blocks."""
 
 import msgspec
 
 from proxy.core.answers import joined
 from proxy.core.errors import RequestError
-from proxy.core.events import Arguments, CallAborted, CallEnd, CallStart, Event, Finish, Reasoning, Text, Usage
+from proxy.core.events import Arguments, CallEnd, CallStart, Event, Finish, Reasoning, Text, Usage
 from proxy.core.wire import Json
-from proxy.dialects.base import named_event, new_id, wording
+from proxy.dialects.base import Writer, error_message, named_event, new_id
 from proxy.settings import ModelSettings
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -14,8 +14,8 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
-    413: "request_too_large",
     429: "rate_limit_error",
     504: "timeout_error",
 }
@@ -23,10 +23,10 @@ _ERROR_TYPES = {
 
 def anthropic_error(error: RequestError) -> Json:
     type = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": type, "message": wording(error), "code": error.code}}
+    return {"type": "error", "error": {"type": type, "message": error_message(error), "code": error.code}}
 
 
-class MessagesWriter:
+class MessagesWriter(Writer):
     def __init__(self, model: str, settings: ModelSettings) -> None:
         self._message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model, "content": []}
         self._index = -1
@@ -42,22 +42,15 @@ class MessagesWriter:
         for event in events:
             match event:
                 case Text():
-                    sent += self._ensure(event), self._delta("text_delta", text=event.text)
+                    sent += self._open_block_for(event), self._delta("text_delta", text=event.text)
                 case Reasoning():
-                    sent += self._ensure(event), self._delta("thinking_delta", thinking=event.text)
+                    sent += self._open_block_for(event), self._delta("thinking_delta", thinking=event.text)
                 case CallStart():
                     sent.append(self._start(_block(event)))
                 case Arguments():
                     sent.append(self._delta("input_json_delta", partial_json=event.text))
                 case CallEnd():
                     sent.append(self._stop())
-                case CallAborted(cut=True):
-                    self._open = ""  # a block that never stops is not run, and the stop reason tells why
-                case CallAborted():
-                    # Clients mend half a JSON object and run it, and this API has no way to take a block back.
-                    raise RequestError(
-                        "The model's tool call turned out malformed", status=502, code="malformed_tool_call"
-                    )
                 case Finish():
                     self._finished = True
                     sent += (
@@ -86,7 +79,7 @@ class MessagesWriter:
         assert isinstance(finish, Finish)
         return self._message | {"content": content, **_ending(finish), "usage": _usage(finish.usage)}
 
-    def _ensure(self, event: Text | Reasoning) -> bytes:
+    def _open_block_for(self, event: Text | Reasoning) -> bytes:
         return b"" if self._open == ("text" if type(event) is Text else "thinking") else self._start(_block(event))
 
     def _start(self, block: Json) -> bytes:

@@ -16,7 +16,11 @@ def page(items: list[Json], response_id: str, query: Mapping[str, str]) -> Json:
     if order not in ("asc", "desc"):
         raise RequestError("order: expected asc or desc", param="order")
     stem = hashlib.blake2b(response_id.encode(), digest_size=9).hexdigest()
-    listed = [(item.get("id") or f"item_{stem}{at:06x}", item) for at, item in enumerate(items)]
+    by_id: dict[str, Json] = {}
+    for at, item in enumerate(items):
+        id = item.get("id")  # clients page by id, so an item whose id is missing or repeated gets one of ours
+        by_id[id if id and id not in by_id else f"item_{stem}{at:06x}"] = item
+    listed = [*by_id.items()]
     if order == "desc":
         listed.reverse()
     if after is not None:
@@ -30,7 +34,7 @@ def page(items: list[Json], response_id: str, query: Mapping[str, str]) -> Json:
 
 
 def _in_full(item: Json) -> Json:
-    """A request may shorten a message, and a listing may not."""
+    """Fill in the fields that a request may leave out but a listing must have."""
     item = item | {"type": item.get("type") or "message", "status": item.get("status") or "completed"}
     if item["type"] == "message" and isinstance(text := item.get("content"), str):
         part: Json = (

@@ -1,5 +1,6 @@
-"""POST /v1/responses, read. What it names of stored responses has been put into its input by now."""
+"""Reads a request to POST /v1/responses. The server has already resolved its item references."""
 
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -32,7 +33,6 @@ from proxy.dialects.base import (
     unsupported,
 )
 from proxy.dialects.content import Part, compose, paragraphs, pieces_of
-from proxy.dialects.responses.codex import CodexWriter, is_codex
 from proxy.dialects.responses.tools import BUILT_IN, CUSTOM_INPUT, ResponsesTool, ResponsesToolbox, ToolUpdate
 from proxy.dialects.responses.writer import ResponsesWriter
 
@@ -136,7 +136,14 @@ class ResponsesRequest(Sampling, kw_only=True):
     chat_template_kwargs: Json | None = None
 
 
-def read(body: Any) -> tuple[Chat, WriterFactory]:
+class StoredItems(Struct):
+    history: list[Item]
+
+
+def read(
+    body: Any, history: Sequence[Json] = (), writer: type[ResponsesWriter] = ResponsesWriter
+) -> tuple[Chat, WriterFactory]:
+    """`history` holds the stored items of `previous_response_id`, which come before the input."""
     request = convert(body, ResponsesRequest, refused=_REFUSED, ignored=_IGNORED)
     if "message.output_text.logprobs" in (request.include or ()):
         raise RequestError("include: logprobs are served on /v1/chat/completions only", param="include")
@@ -144,11 +151,12 @@ def read(body: Any) -> tuple[Chat, WriterFactory]:
         raise unsupported("truncation", _NO_SHORTENING)
     toolbox = ResponsesToolbox(request.tools or [])
     items = [Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
-    messages = _messages(items, toolbox)
+    earlier = convert({"history": history}, StoredItems, refused={}, ignored=()).history
+    messages = _messages([*_with_places(earlier, "history"), *_with_places(items, "input")], toolbox)
     if request.reasoning and request.reasoning.context == "current_turn":
         asked = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
         forget_reasoning(messages[:asked], turns_kept=0)
-    effort, format = _configuration(request, items)
+    effort, format = _configuration(request, earlier + items)
     choice = _choice(request.tool_choice or "auto", toolbox)
     prewarm = request.prompt_cache_options and request.prompt_cache_options.prewarm
     limit = 0 if prewarm else request.max_output_tokens
@@ -178,14 +186,11 @@ def read(body: Any) -> tuple[Chat, WriterFactory]:
         "parallel_tool_calls": chat.parallel,
         "previous_response_id": request.previous_response_id,
     }
-    if is_codex(request.client_metadata):
-        chat.overflow_in_stream = True
-        return chat, partial(CodexWriter, chat, echoed, toolbox.origins)
-    return chat, partial(ResponsesWriter, echoed, toolbox.origins)
+    return chat, partial(writer, chat, echoed, toolbox.origins)
 
 
 def _configuration(request: ResponsesRequest, items: list[Item]) -> tuple[Effort | None, TextFormat | None]:
-    """The request's own, as the updates in its history leave them."""
+    """The request's effort and format, after any configuration updates among its items."""
     effort, format = None, None
     sources: list[ResponsesRequest | Item] = [request, *(item for item in items if item.type == "configuration_update")]
     for source in sources:
@@ -194,12 +199,16 @@ def _configuration(request: ResponsesRequest, items: list[Item]) -> tuple[Effort
     return effort, format
 
 
-def _messages(items: list[Item], toolbox: ResponsesToolbox) -> list[Message]:
-    """The reasoning, text and calls that follow one another are one turn of the assistant's."""
+def _with_places(items: list[Item], name: str) -> Iterator[tuple[Item, str]]:
+    return ((item, f"{name}[{index}]") for index, item in enumerate(items))
+
+
+def _messages(items: list[tuple[Item, str]], toolbox: ResponsesToolbox) -> list[Message]:
+    """Consecutive reasoning, text and call items become one assistant message."""
     messages: list[Message] = []
     turn: list[Message] = []
-    for index, item in enumerate(items):
-        message = _message(item, f"input[{index}]", toolbox)
+    for item, place in items:
+        message = _message(item, place, toolbox)
         if message and message.role == "assistant":
             turn.append(message)
         elif message:

@@ -10,7 +10,7 @@ from proxy.core.chat import Tool, ToolName
 from proxy.core.errors import RequestError
 from proxy.core.schemas import Schema
 from proxy.core.wire import Json
-from proxy.dialects.toolbox import Toolbox, needs_a_screen, object_of, string
+from proxy.dialects.toolbox import Toolbox, computer_use_error, object_of, string
 
 CUSTOM_INPUT = "input"  # the one parameter under which the model is shown a custom tool
 MAX_FLAT_NAME = 1024
@@ -63,15 +63,15 @@ class BuiltIn(Struct, frozen=True):
     description: str
     parameters: Schema
     id_prefix: str
-    field: str  # the item's, which holds the arguments
-    implied: Json = {}  # what that field must hold besides
-    item: Json = {}  # and what the item must
+    field: str  # the item's field that holds the arguments
+    implied: Json = {}  # values that this field must hold beside the arguments
+    item: Json = {}  # further fields of the item
 
     def fields(self, arguments: str) -> Json:
         return self.item | {self.field: self.implied | msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])}
 
     def arguments(self, field: Any) -> Any:
-        """Without what we or the client's library filled in, so that the call reads as the model wrote it."""
+        """Drop the values that we or the client's library filled in, so that the call reads as the model wrote it."""
         if not isinstance(field, dict):
             return field
         return {key: value for key, value in field.items() if value is not None and value != self.implied.get(key)}
@@ -132,7 +132,7 @@ class ResponsesToolbox(Toolbox):
         self.offer(self._read(tools, None, "tools"))
 
     def change(self, tools: list[ResponsesTool] | ToolUpdate | None, place: str) -> tuple[Tool, ...]:
-        """Takes in an item's `tools`, and returns those that it loads."""
+        """Apply an item's `tools`, and return the tools that it loads."""
         if not isinstance(tools, ToolUpdate):
             return tuple(map(self.add, self._read(tools or [], None, place)))
         if tools.replace is not None:
@@ -171,7 +171,7 @@ class ResponsesToolbox(Toolbox):
         for index, tool in enumerate(tools):
             self._count()
             if tool.type.startswith("computer"):
-                raise needs_a_screen(tool.type, f"{place}[{index}]")
+                raise computer_use_error(tool.type, f"{place}[{index}]")
             if _is_hosted(tool):
                 self.hosted.append(tool.type)
                 continue

@@ -1,7 +1,4 @@
-"""Events as the Responses API's output items and their events.
-
-Agents run a call when its item is done, so one that was cut or broke is never done, and is not in the output.
-"""
+"""Writes events as the Responses API's output items and their events."""
 
 import itertools
 import time
@@ -10,17 +7,20 @@ from collections.abc import Mapping
 import msgspec
 
 from proxy.core.answers import joined
-from proxy.core.errors import RequestError
-from proxy.core.events import Arguments, CallAborted, CallEnd, CallStart, Event, Finish, Reasoning, Text
+from proxy.core.chat import Chat
+from proxy.core.errors import OVERFLOW, RequestError
+from proxy.core.events import Arguments, CallEnd, CallStart, Event, Finish, Reasoning, Text
 from proxy.core.wire import Json
-from proxy.dialects.base import named_event, new_id, wording
+from proxy.dialects.base import Writer, error_message, is_transient, named_event, new_id, openai_error
 from proxy.dialects.responses.tools import BUILT_IN, Origin
 from proxy.settings import ModelSettings
 
 
-class ResponsesWriter:
-    def __init__(self, echoed: Json, origins: Mapping[str, Origin], model: str, settings: ModelSettings) -> None:
-        self._origins = origins
+class ResponsesWriter(Writer):
+    def __init__(
+        self, chat: Chat, echoed: Json, origins: Mapping[str, Origin], model: str, settings: ModelSettings
+    ) -> None:
+        self._chat, self._origins = chat, origins
         self.response: Json = echoed | {
             "id": new_id("resp_"),
             "object": "response",
@@ -35,7 +35,7 @@ class ResponsesWriter:
         }
         self._numbers = itertools.count()
         self._index = -1
-        self._item: Json = {}  # the open one
+        self._item: Json = {}  # the open item
         self._pieces: list[str] = []
         self._call = Origin(""), ""  # the last call's tool and id
         self._sent: list[bytes] = []
@@ -60,30 +60,27 @@ class ResponsesWriter:
                         self._send_about_item("function_call_arguments.delta", delta=event.text)
                 case CallEnd():
                     self._end_call()
-                case CallAborted():
-                    self._item = {}
                 case Finish():
                     self._finish(event)
         return self._flush()
 
     def keep_alive(self) -> bytes:
-        """A real event, since Codex does not count comments as life. Without the echoed tools, which can be large."""
+        """Repeat `response.in_progress`, without the tools and instructions, which can be large."""
         if self.response["status"] == "in_progress":
             self._send("in_progress", response=self.response | {"tools": [], "instructions": None, "output": []})
         return self._flush()
 
     def end(self) -> bytes:
-        """The last event waits for this, so that the response can be stored before it says that it is."""
+        """Send the last event. It is held until now so that the response can be stored first."""
         self._send(self.response["status"], response=self.response)
         return self._flush()
 
     def fail(self, error: RequestError) -> bytes:
-        self.response |= {
-            "status": "failed",
-            "store": False,
-            "error": {"code": error.code or "server_error", "message": wording(error)},
-        }
-        return self.end()
+        """Codex reads the error in the response. OpenAI's SDKs raise only if the event has an `error` of its own."""
+        failure = {"code": _response_error_code(error), "message": error_message(error)}
+        self.response |= {"status": "failed", "store": False, "error": failure}
+        self._send("failed", response=self.response, **openai_error(error))
+        return self._flush()
 
     def whole(self, choices: list[list[Event]]) -> Json:
         self.write(0, joined(choices[0]))
@@ -189,8 +186,17 @@ class ResponsesWriter:
         return b"".join(sent)
 
 
+def _response_error_code(error: RequestError) -> str:
+    """A code from the SDK's fixed list. Codex retries any but `invalid_prompt`, and needs an overflow named."""
+    if error.code == OVERFLOW:
+        return OVERFLOW
+    if not is_transient(error):
+        return "invalid_prompt"
+    return "rate_limit_exceeded" if error.status == 429 else "server_error"
+
+
 def _unwrapped(arguments: str) -> str:
-    """The one string that the model gave. If it gave anything else, the tool gets all of it, and can say so."""
+    """A custom tool's input: the one string argument. Any other arguments go to the tool whole, so it can complain."""
     try:
         (text,) = msgspec.json.decode(arguments, type=dict[str, str]).values()
     except ValueError:

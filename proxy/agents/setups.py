@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from proxy.agents.interruptions import CUT_NOTE, MAX_CUTS
 from proxy.core.wire import Json
-from proxy.dialects.interruptions import CUT_NOTE, MAX_CUTS
 
 _PROVIDER = "toolcall-proxy"
 # Files name the key's variable and not the key, which some agents would expand or even run as a command.

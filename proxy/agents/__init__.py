@@ -1,0 +1,1 @@
+"""What particular coding agents need: their configuration, and answers that keep them working."""

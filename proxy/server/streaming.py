@@ -1,0 +1,88 @@
+"""An answer as a stream of server-sent events."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from functools import cached_property
+
+from sse_starlette.sse import AppStatus, EventSourceResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from proxy.core.errors import OVERFLOW, RequestError
+from proxy.dialects.base import Writer
+from proxy.generation.job import Job
+
+# On SIGTERM sse-starlette would end every stream at once, with no error. Service.drain lets them finish instead.
+AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
+
+Ending = Callable[[Writer, Exception | None], Awaitable[bytes]]
+
+
+class EventStream:
+    """Runs a job and streams its events. `ending` returns the last bytes, given the failure if there was one.
+
+    The headers wait for the backend's first event, or for the first keep-alive event. A failure before that is
+    raised to the caller, so that it keeps its HTTP status.
+    """
+
+    def __init__(
+        self, job: Job, make_writer: Callable[[], Writer], ending: Ending, interval: float, headers: dict[str, str]
+    ) -> None:
+        self._job, self._make_writer, self._ending = job, make_writer, ending
+        self._interval, self._headers = interval, headers
+        self._head: Message = {}
+        self._idle = False
+        self._started = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        keep_alive = asyncio.create_task(self._keep_alive())
+        try:
+            # The library's pings are off: they are comments, and some clients time out unless they get real events.
+            await EventSourceResponse(self._frames(), headers=self._headers, ping=0)(scope, receive, self._forward)
+        finally:
+            keep_alive.cancel()
+
+    @cached_property
+    def _writer(self) -> Writer:
+        """Made as late as possible, since the model's name may be unknown until its backend answers."""
+        return self._make_writer()
+
+    async def _frames(self) -> AsyncGenerator[bytes]:
+        failure = None
+        try:
+            await self._job.prepare()
+            async with aclosing(self._job.run()) as batches:
+                async for choice, events in batches:
+                    if events or not self._started:
+                        yield self._beginning() + self._writer.write(choice, events)
+        except Exception as error:
+            overflow = isinstance(error, RequestError) and error.code == OVERFLOW
+            if not self._started and not (overflow and self._writer.streams_overflow):
+                raise
+            failure = error
+        yield self._beginning() + await self._ending(self._writer, failure)
+
+    async def _keep_alive(self) -> None:
+        """Send a keep-alive event if the stream is idle. Checking twice an interval needs no timer for each token."""
+        while True:
+            self._idle = True
+            await asyncio.sleep(self._interval / 2)
+            if self._idle and (body := self._beginning() + self._writer.keep_alive()):
+                await self._forward({"type": "http.response.body", "body": body, "more_body": True})
+
+    def _beginning(self) -> bytes:
+        """The answer's opening events the first time, and nothing after that."""
+        started, self._started = self._started, True
+        return b"" if started else self._writer.begin()
+
+    async def _forward(self, message: Message) -> None:
+        """Send an ASGI message, but hold the headers back until there is a body to send with them."""
+        if message["type"] == "http.response.start":
+            self._head = message
+            return
+        self._idle = False
+        if self._head:
+            head, self._head = self._head, {}
+            await self._send(head)
+        await self._send(message)

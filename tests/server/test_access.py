@@ -1,0 +1,59 @@
+"""With no key, the proxy serves local programs but not web pages."""
+
+import pytest
+
+from tests.support.proxy import HELLO, serving
+
+PAGE = {"Host": "pages.example", "Origin": "https://pages.example"}
+
+
+def status(proxy, **headers):
+    return proxy.http.post("/v1/chat/completions", json={"messages": HELLO}, headers=headers).status_code
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        PAGE,
+        *({"Host": host} for host in ("localhost.example", "127.0.0.1.example:80", "notlocalhost", "internal", "[")),
+        *({"Origin": origin} for origin in ("null", "https://pages.example", "HTTP://localhost:1", "http://127.0.0.1")),
+    ],
+    ids=str,
+)
+def test_a_request_that_a_page_could_have_sent_is_refused(proxy, backend, headers):
+    assert status(proxy, **headers) == 403 and not backend.requests
+    assert {proxy.http.get(path, headers=headers).status_code for path in ("/v1/models", "/metrics")} == {403}
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        *(
+            {"Host": host}
+            for host in ("LocalHost.:80", "a.localhost", "host.docker.internal:1", "[::1]:80", "10.0.0.1")
+        ),
+        {"Origin": "vscode-webview://1a2b"},
+        {"Host": "localhost:8090", "Origin": "http://localhost:8090"},
+    ],
+    ids=str,
+)
+def test_local_programs_and_our_own_pages_are_served(proxy, backend, headers):
+    assert status(proxy, **headers) == 200
+
+
+def test_the_refusal_names_the_remedy_in_the_apis_own_shape(proxy):
+    error = proxy.http.post("/v1/messages", headers=PAGE).json()["error"]
+    assert error["type"] == "permission_error" and "--allow-anonymous" in error["message"]
+
+
+@pytest.mark.parametrize("allowed", ["https://App.test/", "*"])
+def test_an_allowed_origin_is_served_but_only_under_a_local_name(backend, allowed):
+    with serving(backend, allowed_origins=[allowed]) as proxy:
+        assert status(proxy, Origin="https://app.test") == 200
+        assert status(proxy, Origin="https://app.test", Host="app.test") == 403
+
+
+@pytest.mark.parametrize("flags", [{"api_key": ["secret"]}, {"allow_anonymous": True}], ids=str)
+def test_a_key_or_allow_anonymous_lifts_the_checks(backend, flags):
+    with serving(backend, **flags) as proxy:
+        assert status(proxy, **PAGE, Authorization="bearer secret") == 200
