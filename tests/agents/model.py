@@ -7,6 +7,7 @@ tokenizers, and so are four other characters. Agents reckon four for digits too,
 import json
 import re
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -38,6 +39,7 @@ class Model:
     def __init__(self):
         self.port, self.prompts, self.summaries, self.overflows, self.cuts = 0, [], 0, 0, 0
         self.failure, self.finished, self._script, self._timer = None, False, None, None
+        self.pause = 0  # seconds between two events
         self._lock = threading.Lock()
         self._start()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -123,7 +125,10 @@ class _Handler(BaseHTTPRequestHandler):
         if not isinstance(answer, Crash):
             events.append({"choices": [{"text": "", "finish_reason": "length" if cut else "stop"}]})
             events.append({"choices": [], "usage": {"prompt_tokens": used, "completion_tokens": len(pieces)}})
-        self._send(200, "".join(f"data: {json.dumps(event)}\n\n" for event in events), "text/event-stream")
+        self._send(200, "", "text/event-stream")
+        for event in events:
+            self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+            time.sleep(model.pause)
         if isinstance(answer, Crash):
             model.go_down(answer.seconds)
 

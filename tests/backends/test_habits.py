@@ -2,6 +2,7 @@
 
 import json
 
+import httpx
 import huggingface_hub
 import pytest
 
@@ -144,9 +145,11 @@ def test_a_broken_generation_config_is_named_and_left_out(folder, tmp_path, capl
 
 @pytest.mark.parametrize("engine", ["tgi", "sglang"])
 def test_the_hub_is_asked_for_the_revision_that_is_served(folder, tmp_path, monkeypatch, engine):
+    not_found = httpx.Response(404, request=httpx.Request("GET", "/"))
+
     def download(model, name, revision):
         if (model, revision) != ("maker/model", "abc123") or not (tmp_path / name).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(name)
+            raise huggingface_hub.errors.RemoteEntryNotFoundError(name, response=not_found)
         return tmp_path / name
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)

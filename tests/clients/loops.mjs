@@ -31,6 +31,11 @@ const loops = {
       tools: { weather: { inputSchema: jsonSchema(parameters), execute: weather } },
       stopWhen: stepCountIs(3),
       maxRetries: 0,
+      // This client reports an error as a part of the stream, and throws nothing.
+      onError: ({ error }) => {
+        console.error(error.message);
+        process.exitCode = 1;
+      },
     }).text,
 };
 

@@ -11,6 +11,8 @@ import agents
 import openai
 import pydantic_ai
 import pytest
+from langchain.agents import create_agent
+from langchain_anthropic import ChatAnthropic
 from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
@@ -98,6 +100,16 @@ def langchain(proxy, weather):
         )
 
 
+def langchain_agent(api, proxy, weather):
+    options = {"model": "any", "api_key": "unused", "max_retries": 0, "streaming": True}
+    if api == "messages":
+        model = ChatAnthropic(base_url=proxy.url, **options)
+    else:
+        model = ChatOpenAI(base_url=f"{proxy.url}/v1", use_responses_api=api == "responses", **options)
+    *_, (_, state) = create_agent(model, [weather]).stream({"messages": [QUESTION]}, stream_mode=["messages", "values"])
+    return state["messages"][-1].text
+
+
 def pydantic(model_class, proxy, weather):
     async def run():
         model = model_class("any", provider=OpenAIProvider(base_url=f"{proxy.url}/v1", api_key="unused"))
@@ -141,6 +153,7 @@ LOOPS = {
     "openai-agents chat": partial(openai_agents, agents.OpenAIChatCompletionsModel),
     "openai-agents responses": partial(openai_agents, agents.OpenAIResponsesModel),
     "langchain-openai": langchain,
+    **{f"langchain agent {api}": partial(langchain_agent, api) for api in ("chat", "responses", "messages")},
     "pydantic-ai chat": partial(pydantic, OpenAIChatModel),
     "pydantic-ai responses": partial(pydantic, OpenAIResponsesModel),
     "anthropic": anthropic_stream,
@@ -148,7 +161,13 @@ LOOPS = {
     "npm ai": partial(npm, "ai"),
 }
 # The others drop past reasoning, or send it back only for certain models.
-SEND_REASONING_BACK = LOOPS.keys() - {"openai create", "openai-agents chat", "langchain-openai", "npm openai"}
+SEND_REASONING_BACK = LOOPS.keys() - {
+    "openai create",
+    "openai-agents chat",
+    "langchain-openai",
+    "langchain agent chat",
+    "npm openai",
+}
 
 
 def tool(cities):
@@ -168,6 +187,16 @@ def test_a_two_turn_loop_with_reasoning(proxy, backend, client):
     assert cities == ["Tromsø"] and len(backend.requests) == 2
     assert f"{call('Tromsø')}<|im_end|>\n<|im_start|>tool\nCold" in backend.prompt
     assert "Look it up." in backend.prompt or client not in SEND_REASONING_BACK
+
+
+@pytest.mark.parametrize("finish", ["length", "stop"], ids=["cut", "broken"])
+@pytest.mark.parametrize("client", LOOPS)
+def test_by_default_every_client_raises_our_error_and_runs_no_half_call(proxy, backend, client, finish):
+    backend.say(call("Tromsø")[:-18], finish=finish, pause=0.01)  # the model repeats its slip
+    cities = []
+    with pytest.raises(Exception, match="and was not run"):
+        LOOPS[client](proxy, tool(cities))
+    assert cities == [] and len({headers["X-Request-Id"] for headers in backend.headers}) == 1
 
 
 @pytest.fixture(scope="module")

@@ -46,7 +46,7 @@ def failure(ask, proxy):
 def test_half_a_call_is_an_error_that_invites_a_retry_only_where_one_can_help(
     proxy, backend, ask, text, finish, code, retry
 ):
-    backend.say(text, finish=finish, pause=0.002)
+    backend.say(text, finish=finish, pause=0.01)
     status, error = failure(ask, proxy)
     assert (status, error["code"], "try again" in error["message"]) == (200, code, retry)
     assert (error["type"] == "invalid_request_error") != retry
