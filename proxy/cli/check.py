@@ -15,6 +15,7 @@ from proxy.generation.job import Job
 from proxy.generation.stats import RequestStats
 from proxy.models.render_pool import RenderPool
 from proxy.models.served import ServedModel
+from proxy.prompting.rendering import hidden_schema_kinds
 from proxy.settings import ModelSettings, Settings
 
 _TOOL = Tool(
@@ -57,8 +58,8 @@ async def _check(settings: ModelSettings, server: Settings, catalogue: Catalogue
         step = "backend"
         backend = await model.loader.wake(model.http)
         context = f", context {backend.facts.context} tokens" if backend.facts.context else ""
-        sight = ", sees images" if backend.facts.sees else ", text only"
-        yield Step(step, "ok", f"{backend.name} at {model.http.address}, model {backend.card.id}{context}{sight}")
+        images = ", sees images" if backend.facts.sees else ", text only"
+        yield Step(step, "ok", f"{backend.name} at {model.http.address}, model {backend.card.id}{context}{images}")
         step = "template"
         template = await model.loader.template(backend)
         yield Step(step, "ok", template.source.origin)
@@ -67,6 +68,10 @@ async def _check(settings: ModelSettings, server: Settings, catalogue: Catalogue
         yield Step(step, "ok", f"{loaded.profile.format.name} ({loaded.profile.choice.reason})")
         for warning in loaded.warnings():
             yield Step(step, "warning", warning)
+        step, chat = "schemas", model.with_defaults(Chat(messages=[Message("user")]))
+        if kinds := await asyncio.to_thread(hidden_schema_kinds, loaded.profile, chat):
+            remedy = "The proxy rewrites such tools, so that the model sees every field and enum value."
+            yield Step(step, "ok", f"the template alone would hide or refuse: {', '.join(kinds)}.\n{remedy}")
         if loaded.obstacle:
             yield Step("images", "warning", f"they cannot reach the model: {loaded.obstacle}")
         elif loaded.sees or backend.facts.sees:
@@ -95,9 +100,9 @@ async def _call(model: ServedModel, server: Settings) -> Step:
         return Step("call", "ok", f"{answer.calls[0].name} {answer.calls[0].arguments}{repairs}")
     raw = stats.turns[0].last_try
     if answer.finish.reason == "length":
-        mend = "It ran into the length limit; try with thinking turned off in --chat-template-kwargs."
+        remedy = "It ran into the length limit; try with thinking turned off in --chat-template-kwargs."
     elif _TOOL.name in raw:
-        mend = "If that is a call, --tool-call-parser is wrong, or the backend dropped its special tokens."
+        remedy = "If that is a call, --tool-call-parser is wrong, or the backend dropped its special tokens."
     else:
-        mend = 'The model may be too weak to call tools unaided; tool_choice: "required" forces a call.'
-    return Step("call", "failed", f"the model made no call. It wrote: {raw[-600:]!r}\n{mend}")
+        remedy = 'The model may be too weak to call tools unaided; tool_choice: "required" forces a call.'
+    return Step("call", "failed", f"the model made no call. It wrote: {raw[-600:]!r}\n{remedy}")

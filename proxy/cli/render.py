@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from proxy.agents.requests import read_request
 from proxy.cli import config
 from proxy.cli.terminal import print_json
 from proxy.core.chat import Chat
@@ -21,7 +22,7 @@ from proxy.models.served import ServedModel, ServedModels
 def run(flags: Namespace) -> int:
     models = ServedModels(config.load(vars(flags), needs_backend=False))
     dialect = next(one for one in (CHAT, RESPONSES, MESSAGES) if one.name == flags.api)
-    chat, _ = dialect.read(read_body(read_text(Path(flags.file)).encode()))
+    chat, _ = read_request(dialect, read_body(read_text(Path(flags.file)).encode()))
     model = models.find(chat.model)
     prompt = asyncio.run(_render(model, model.with_defaults(chat)))
     if flags.json:

@@ -1,11 +1,11 @@
-"""A request, in no wire dialect."""
+"""A request, independent of the API in which it came."""
 
 import re
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
-from proxy.core.errors import OVERFLOW, RequestError
+from proxy.core.errors import RequestError
 from proxy.core.plan import Start
 from proxy.core.schemas import Schema
 
@@ -77,12 +77,17 @@ class Tool(Struct):
         parameters = parameters or {"type": "object", "properties": {}}
         return cls(name, description or "", parameters, bool(strict), bool(deferred))
 
+    @property
+    def size_in_memory(self) -> int:
+        """An estimate in bytes, for caches. As Python objects, a schema is many times its JSON."""
+        return 10 * len(json.encode(self))
+
 
 class Call(Struct, gc=False):
     id: str
     name: str
     arguments: str  # as the client sent them, which need not be valid JSON
-    own_id: str = ""  # the id that the proxy gave, if it was the proxy, without the dialect's prefix
+    own_id: str = ""  # the id without the dialect's prefix, if the proxy made it; else empty
 
     def __post_init__(self) -> None:
         self.own_id = found[0] if (found := _OWN_ID.fullmatch(self.id[-24:])) else ""
@@ -105,7 +110,7 @@ class RawTurn(Struct, frozen=True):
     raw: str
     start: Start
     ids: tuple[str, ...]  # of the calls, in its order and with no dialect's prefix
-    whole: bool = True  # else the calls were written again or cut short, and only the reasoning is of use
+    whole: bool = True  # false if the text holds more than was delivered: it was cut, or a call was left out
 
 
 class Message(Struct, gc=False):
@@ -117,7 +122,7 @@ class Message(Struct, gc=False):
     name: str = ""
     attachments: tuple[Attachment, ...] = ()  # in the order of their offsets
     loads: tuple[Tool, ...] = ()  # the tools that a search found here, or that the client added
-    written: RawTurn | None = None  # what the proxy remembers under its calls' ids
+    written: RawTurn | None = None  # the raw turn that the proxy remembers under these calls' ids
     forgotten: bool = False  # the client asked for its reasoning to be left out
 
 
@@ -157,7 +162,6 @@ class Chat(Struct, kw_only=True):
     delivery: Delivery | None = None
     interventions: frozenset[InterventionName] | None = None  # those that may run; None is all
     agent_mode: bool = False  # it came under /agent
-    overflow_in_stream: bool = False  # the client recovers from an overflow only if a stream reports it
 
     def __post_init__(self) -> None:
         if not self.messages:
@@ -175,11 +179,6 @@ class Chat(Struct, kw_only=True):
                 raise RequestError(f"tool_choice: {name!r} is not among the tools", param="tool_choice")
         if self.choice.mode == "required" and not self.callable_tools:
             raise RequestError("tool_choice: a call is required, but no tool may be called", param="tool_choice")
-
-    def streams(self, error: BaseException | None) -> bool:
-        """Whether an error that comes before the first event gives up its status, and is sent as an event."""
-        overflow = isinstance(error, RequestError) and error.code == OVERFLOW
-        return overflow and self.agent_mode and self.overflow_in_stream
 
     @property
     def offered_tools(self) -> list[Tool]:

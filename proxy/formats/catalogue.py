@@ -26,7 +26,7 @@ class Catalogue:
     """The user's formats come first, so one of theirs replaces a built-in one of the same name."""
 
     def __init__(self, paths: Iterable[str] = ()) -> None:
-        own = {file: _read(file) for path in map(Path, paths) for file in _files(path)}
+        own = {file: _read(file) for path in paths for file in _files(Path(path).expanduser())}
         tables = own | _builtin_tables()
         self.formats = [_build(file, tables) for file in tables]
 
@@ -39,15 +39,18 @@ class Catalogue:
 
     def with_reasoning(self, format: Format, name: str) -> Format:
         """`format` with the reasoning markers that `--reasoning-parser` names."""
-        if name == "auto":
+        if _plain(name) == "auto":
             return format
         if _plain(name) == "none":
             return replace(format, reasoning=())
         named = [(alias, other) for other in self.formats for alias in other.reasoning_names]
         named += [(alias, other) for other in self.formats for alias in other.names]
-        lender = _find(name, named, "reasoning parser")
-        content, message_start = lender.content or format.content, lender.message_start or format.message_start
-        return replace(format, reasoning=lender.reasoning, content=content, message_start=message_start)
+        other_format = _find(name, named, "reasoning parser")
+        content, message_start = (
+            other_format.content or format.content,
+            other_format.message_start or format.message_start,
+        )
+        return replace(format, reasoning=other_format.reasoning, content=content, message_start=message_start)
 
 
 def _plain(name: str) -> str:
@@ -63,7 +66,13 @@ def _find(name: str, named: list[tuple[str, Format]], what: str) -> Format:
 
 
 def _files(path: Path) -> list[Path]:
-    return sorted(path.glob("*.toml")) if path.is_dir() else [path]
+    """In a folder, hidden files are skipped: macOS and editors leave their own there, such as `._name.toml`."""
+    if not path.is_dir():
+        return [path]
+    files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() == ".toml")
+    if not files:
+        raise SetupError(f"{path}: this folder holds no .toml format file")
+    return files
 
 
 @functools.cache

@@ -27,7 +27,7 @@ class Loader:
     def __init__(self, settings: ModelSettings, catalogue: Catalogue) -> None:
         """Raises SetupError for every mistake that shows without the backend."""
         self._settings, self._catalogue = settings, catalogue
-        if settings.tool_call_parser != "auto":
+        if settings.tool_call_parser.lower() != "auto":
             catalogue.find(settings.tool_call_parser)
         catalogue.with_reasoning(catalogue.formats[0], settings.reasoning_parser)
         self._source = sources.load(settings.chat_template) if settings.chat_template not in (None, "backend") else None

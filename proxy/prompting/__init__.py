@@ -1,1 +1,1 @@
-"""A Chat to a Plan: the model's own template, and what must be known of it and done to a history before it renders."""
+"""What is done for each request: from a Chat to its prompt and its Plan."""

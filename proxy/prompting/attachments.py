@@ -1,5 +1,5 @@
-"""Images and files in a history. A text file becomes its text, an image goes to a model that sees, and what the model
-cannot read becomes a note that says so.
+"""Images and files in a history. A text file becomes its text, an image gets a slot if the model reads images, and
+anything else becomes a note that says that it was left out.
 
 Clients send their whole history each time, so refusing a screenshot in it would end the conversation for good.
 Only a user who has just attached something is better served by an error.
@@ -17,7 +17,7 @@ from proxy.prompting.images import MAX_IMAGES, ImageSlots, read_image, refusal
 
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
 _NOUNS = {"image": "An image", "file": "A file", "audio": "A recording", "video": "A video"}
-_FOLLOWS = "[The image is in the next user message.]"
+_IMAGE_FOLLOWS = "[The image is in the next user message.]"
 _FROM_RESULTS = "The images of the tool results above, in their order:\n"
 
 
@@ -26,7 +26,7 @@ class _Unreadable(Exception):
 
 
 def place_attachments(chat: Chat, slots: ImageSlots | None = None) -> Chat:
-    """The chat with text alone in its messages. Without `slots`, the model sees no images."""
+    """The chat with text alone in its messages. Without `slots`, the model reads no images."""
     if not any(message.attachments for message in chat.messages):
         return chat
     placer, messages = _Placer(chat, slots), list[Message]()
@@ -57,7 +57,7 @@ class _Placer:
                     raise refusal(attachment, problem, "unsupported_content") from None
                 text = _note(attachment)
             else:
-                if attachment.kind == "image" and text != _FOLLOWS:  # templates put no newlines round an image
+                if attachment.kind == "image" and text != _IMAGE_FOLLOWS:  # templates put no newlines round an image
                     pieces[-1], after = pieces[-1].removesuffix("\n"), after.removeprefix("\n")
             pieces += text, after
         return replace(message, content="".join(pieces), attachments=())
@@ -83,7 +83,7 @@ class _Placer:
         if message.role == "user" or slots.vision.in_results:
             return slots.add(image)
         self.moved.append(slots.add(image))
-        return _FOLLOWS
+        return _IMAGE_FOLLOWS
 
 
 def _unanswered(chat: Chat) -> Message | None:

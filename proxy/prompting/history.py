@@ -1,4 +1,4 @@
-"""Any history that a client sends, made into one that the template renders whole.
+"""Turns any history that a client sends into one that the template renders whole.
 
 Each repair looks only at a message and its neighbours, so a turn's prompt extends the last one's.
 """
@@ -14,8 +14,8 @@ from proxy.formats.schema import Format, fill
 from proxy.formats.writing import write_calls
 from proxy.templates.traits import Traits
 
-# Stands in for a turn that the template insists on and nobody took.
-_SILENCE = "..."
+# The text of a turn that is added only because the template wants roles to alternate.
+_FILLER = "..."
 
 
 def to_messages(history: list[Message], traits: Traits, format: Format) -> list[Json]:
@@ -23,30 +23,26 @@ def to_messages(history: list[Message], traits: Traits, format: Format) -> list[
     messages: list[Json] = []
     numbers = itertools.count()
     for turn in _turns(history):
-        calls, answers = turn[0].calls, _answers(turn)
+        calls, results = turn[0].calls, _results(turn)
         ids = [_call_id(call, next(numbers), traits, format) for call in calls]
         messages.append(_message(turn[0], ids, traits))
-        for call, result in sorted(answers.items()):
+        for call, result in sorted(results.items()):
             content = turn[result].content
             messages.append({"role": "tool", "content": content, "tool_call_id": ids[call], "name": calls[call].name})
-        if len(answers) < len(turn) - 1:
-            placed = {0, *answers.values()}
+        if len(results) < len(turn) - 1:
+            placed = {0, *results.values()}
             messages += (_message(other, [], traits) for position, other in enumerate(turn) if position not in placed)
     return messages
 
 
 def repair(messages: list[Json], instructions: list[str], traits: Traits, format: Format) -> list[Json]:
-    """The messages in the template's own shape. `instructions` are the proxy's, and join the system message."""
-    return [*map(traits.shape.given, _arranged(messages, instructions, traits, format))]
-
-
-def _arranged(messages: list[Json], instructions: list[str], traits: Traits, format: Format) -> list[Json]:
-    leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    """The messages in an order that the template accepts. The proxy's `instructions` join the system message."""
+    leading = list(itertools.takewhile(_is_system_text, messages))
     system = _join(message["content"] for message in leading + [{"content": text} for text in instructions])
     body = list(_repair_calls(messages[len(leading) :], traits, format))
     if not traits.late_system:
-        body = [message | {"role": "user"} if message["role"] == "system" else message for message in body]
-    if traits.needs_user and not any(map(_asks, body)):
+        body = [message | {"role": "user"} if _is_system_text(message) else message for message in body]
+    if traits.needs_user and not any(map(_is_question, body)):
         body.insert(0, {"role": "user", "content": ""})
     if traits.alternates:
         body = list(_alternate(body))
@@ -62,8 +58,12 @@ def _arranged(messages: list[Json], instructions: list[str], traits: Traits, for
     return body
 
 
-def _asks(message: Json) -> bool:
-    """Templates that look for the user's last question pass over results that stand as user text."""
+def _is_system_text(message: Json) -> bool:
+    return message["role"] == "system" and "tools" not in message
+
+
+def _is_question(message: Json) -> bool:
+    """Templates that look for the user's last question skip tool results that are written as user text."""
     return bool(message["role"] == "user" and not message["content"].lstrip().startswith("<tool_response>"))
 
 
@@ -78,8 +78,8 @@ def _turns(history: list[Message]) -> Iterator[list[Message]]:
     yield turn
 
 
-def _answers(turn: list[Message]) -> dict[int, int]:
-    """For each call's position, its result's. Results with unknown ids answer the calls that are left."""
+def _results(turn: list[Message]) -> dict[int, int]:
+    """Maps each call's position to its result's. Results with unknown ids answer the calls that are left."""
     waiting: dict[str, list[int]] = {}
     for position, call in reversed([*enumerate(turn[0].calls)]):
         waiting.setdefault(call.id, []).append(position)
@@ -98,6 +98,8 @@ def _message(message: Message, ids: list[str], traits: Traits) -> Json:
     written: Json = {"role": message.role, "content": message.content}
     if message.name:
         written["name"] = message.name
+    if message.loads:
+        written["tools"] = [*message.loads]
     if message.reasoning:
         written[traits.reasoning_field] = message.reasoning
     if ids:
@@ -145,7 +147,7 @@ def _repair_calls(messages: list[Json], traits: Traits, format: Format) -> Itera
 
 
 def _split(message: Json, results: list[Json], traits: Traits) -> Iterator[tuple[Json, list[Json]]]:
-    """One turn a call, for a template that takes no more."""
+    """Makes a turn of each call, if the template takes only one call in a turn."""
     if traits.parallel_calls or not traits.writes_calls:
         yield message, results
         return
@@ -176,7 +178,7 @@ def _result_as_user(*results: str) -> Json:
 
 
 def _alternate(messages: list[Json]) -> Iterator[Json]:
-    """User and assistant in turn, beginning with the user. Calls and their results do not count as a turn."""
+    """Makes user and assistant alternate, beginning with the user. Calls and their results do not count as a turn."""
     due = "user"
     for role, group in itertools.groupby(messages, lambda message: message["role"]):
         run = list(group)
@@ -184,7 +186,7 @@ def _alternate(messages: list[Json]) -> Iterator[Json]:
             yield from run
             continue
         if role != due:
-            yield {"role": due, "content": _SILENCE}
+            yield {"role": due, "content": _FILLER}
         texts: list[str] = []
         for message in run:
             texts.append(message["content"])
@@ -192,7 +194,7 @@ def _alternate(messages: list[Json]) -> Iterator[Json]:
                 yield message | {"content": _join(texts)}
                 texts = []
         if texts:
-            yield run[-1] | {"content": _join(texts) or _SILENCE}
+            yield run[-1] | {"content": _join(texts) or _FILLER}
         due = "user" if role == "assistant" and texts else "assistant"
 
 

@@ -1,8 +1,9 @@
-"""A tool loop's next prompt, made from its last one by rendering only what is new.
+"""Makes a tool loop's next prompt from its last one, by rendering only what is new.
 
-A short window of the history is rendered without the new turns and with them. If the first ends as the last prompt did,
-and the new turns changed nothing before that end, then the second's end takes its place. Else all is rendered.
-A new message of the user's always has all rendered, since templates then write the earlier turns otherwise.
+A short window of the history is rendered twice: without the new turns, and with them. If the first rendering ends as
+the last prompt did, and the new turns changed nothing before that end, then the second rendering's end replaces it.
+Otherwise the whole history is rendered. So it is after every user message, since templates then write earlier turns
+differently.
 """
 
 import datetime
@@ -18,91 +19,110 @@ from msgspec.structs import replace
 from proxy.core.chat import Call, Chat, Message, ToolChoice
 from proxy.core.errors import RequestError
 from proxy.prompting.rendering import PROBE_TOOL, cached_probe, sample, variables_of
-from proxy.prompting.replay import replayed
+from proxy.prompting.replay import render_with_replay
 from proxy.templates import probes
 from proxy.templates.guard import MAX_CHARACTERS, new_mark
 from proxy.templates.profile import Profile
 
 MIN_MESSAGES = 12  # a shorter history costs less than two windows
-_KEPT_BYTES = 64 << 20
-_KEPT_SECONDS = 1800
-_MESSAGE_BYTES = 400
-_SEAM = new_mark()
+_CACHE_BYTES = 64 << 20
+_CACHE_SECONDS = 1800
+_MESSAGE_BYTES = 200  # without its texts
+_WINDOW_START = new_mark()
 
 
-class _Last(NamedTuple):
-    setting: bytes  # all else that the prompt depends on
+class _LastPrompt(NamedTuple):
+    inputs: bytes  # all that the prompt depends on besides the messages
     messages: list[Message]
+    message_bytes: int
     text: str
-    size: int
+
+    def size(self) -> int:
+        return len(self.inputs) + self.message_bytes + sys.getsizeof(self.text)
 
 
-_kept: TTLCache[object, _Last] = TTLCache(_KEPT_BYTES, _KEPT_SECONDS, getsizeof=lambda last: last.size)
+_cache: TTLCache[object, _LastPrompt] = TTLCache(_CACHE_BYTES, _CACHE_SECONDS, getsizeof=_LastPrompt.size)
 _lock = threading.Lock()
 
 
-def grown(profile: Profile, chat: Chat) -> str:
+def render_incrementally(profile: Profile, chat: Chat) -> str:
     messages = chat.messages
     open_ended = chat.add_generation_prompt and not chat.continue_final_message
     if len(messages) < MIN_MESSAGES or messages[-1].role != "tool" or not open_ended or profile.template.remote:
-        return replayed(profile, chat)
+        return render_with_replay(profile, chat)
     key = profile, hash(tuple((one.content, one.call_id) for one in messages[:MIN_MESSAGES]))
     others = chat.tools, chat.choice.mode == "none", chat.documents, chat.answer_schema, variables_of(profile, chat)
-    setting = msgspec.json.encode([*others, datetime.date.today()])
+    inputs = msgspec.json.encode([*others, datetime.date.today()])
     with _lock:
-        last = _kept.get(key)
-    text = None
-    if (
-        last
-        and last.setting == setting
-        and last.messages == messages[: len(last.messages)]
-        and _is_local(profile, chat)
-    ):
-        text = _extended(profile, chat, len(last.messages), last.text)
+        last = _cache.get(key)
+    text, known, known_bytes = None, 0, 0
+    if last and last.inputs == inputs and last.messages == messages[: len(last.messages)]:
+        known, known_bytes = len(last.messages), last.message_bytes
+        text = _extended(profile, chat, known, last.text) if is_local(profile, chat) else None
     if text is None or len(text) > MAX_CHARACTERS:
-        text = replayed(profile, chat)
-    # The messages hold the text once more, and reasoning that the template may have left out.
-    size = len(setting) + 2 * sys.getsizeof(text) + sum([_MESSAGE_BYTES + len(one.reasoning) for one in messages])
-    if size < _KEPT_BYTES / 4:
+        text = render_with_replay(profile, chat)
+    entry = _LastPrompt(inputs, messages, known_bytes + sum(map(_bytes_of, messages[known:])), text)
+    if entry.size() < _CACHE_BYTES / 4:
         with _lock:
-            _kept[key] = _Last(setting, messages, text, size)
+            _cache[key] = entry
     return text
 
 
+def _bytes_of(message: Message) -> int:
+    """Counted in bytes, since one emoji makes Python store a whole string at four bytes a character."""
+    texts = [message.content, message.reasoning, message.call_id, message.name]
+    texts += (text for call in message.calls for text in (call.id, call.name, call.arguments))
+    if message.written:
+        texts.append(message.written.raw)
+    return _MESSAGE_BYTES + sum(map(sys.getsizeof, texts)) + sum(tool.size_in_memory for tool in message.loads)
+
+
+def _is_tool_loop(messages: list[Message]) -> bool:
+    """Whether these are only calls and their results. A result that answers no call is rendered as a user message."""
+    unanswered = 0
+    for message in messages:
+        unanswered = unanswered - 1 if message.role == "tool" else len(message.calls) or -1
+        if unanswered < 0:
+            return False
+    return True
+
+
 def _extended(profile: Profile, chat: Chat, known: int, text: str) -> str | None:
-    """`text` is the prompt of the first `known` messages."""
+    """`text` is the prompt of the first `known` messages. Returns None if the whole history must be rendered."""
     old, new = chat.messages[:known], chat.messages[known:]
     if not new:
         return text
     backwards = range(known - 1, -1, -1)
-    asked = next((at for at in backwards if old[at].role == "user"), None)
+    question = next((at for at in backwards if old[at].role == "user"), None)
     turns = [*itertools.islice((at for at in backwards if old[at].role == "assistant"), 2)]
-    if asked is None or len(turns) < 2 or new[0].role != "assistant" or old[turns[0] - 1].role != "tool":
+    if question is None or len(turns) < 2 or new[0].role != "assistant" or old[turns[0] - 1].role != "tool":
         return None
-    if not all(one.role == "tool" or one.calls for one in old[turns[1] :] + new):
+    if not _is_tool_loop(old[turns[1] :] + new):
         return None
     earlier = old[turns[1] : turns[0]]
-    earlier[1:] = (replace(result, content=_SEAM) for result in earlier[1:])
-    window = [*itertools.takewhile(lambda one: one.role == "system", old), old[asked], *earlier, *old[turns[0] :]]
+    earlier[1:] = (replace(result, content=_WINDOW_START) for result in earlier[1:])
+    window = [*itertools.takewhile(lambda one: one.role == "system", old), old[question], *earlier, *old[turns[0] :]]
     called = {call.name for one in window + new for call in one.calls}
     tools = [tool for at, tool in enumerate(chat.tools) if tool.name in called or not at]
     choice = ToolChoice("auto" if chat.offered_tools else "none")
     try:
-        (head, seam, before), (new_head, _, after) = (
-            replayed(profile, replace(chat, messages=messages, tools=tools, choice=choice)).rpartition(_SEAM)
+        (head, found, before), (new_head, _, after) = (
+            render_with_replay(profile, replace(chat, messages=messages, tools=tools, choice=choice)).rpartition(
+                _WINDOW_START
+            )
             for messages in (window, window + new)
         )
     except RequestError:
         return None
-    if not (seam and head == new_head and text.endswith(before)):
+    if not (found and head == new_head and text.endswith(before)):
         return None
-    # Nearly always the last prompt stays whole, which spares one of two copies.
+    # The last prompt nearly always stays whole, and appending to it saves a copy.
     return text + after[len(before) :] if after.startswith(before) else text.removesuffix(before) + after
 
 
 @cached_probe
-def _is_local(profile: Profile, chat: Chat) -> bool:
-    """Whether new turns leave alone those that lie further back than the window."""
+def is_local(profile: Profile, chat: Chat) -> bool:
+    """Whether the template renders the turns before the window the same, whatever turns follow."""
     messages = [Message("user", probes.QUESTION)]
     for number in range(MIN_MESSAGES + 1):
         call = Call(f"probe{number:04}", probes.TOOL, f'{{"first": "{number}"}}')
@@ -112,8 +132,8 @@ def _is_local(profile: Profile, chat: Chat) -> bool:
         )
     shorter, longer = (sample(profile, chat, some, [PROBE_TOOL]) for some in (messages[:-2], messages))
     try:
-        return _extended(profile, longer, len(shorter.messages), replayed(profile, shorter)) == replayed(
-            profile, longer
-        )
+        return _extended(
+            profile, longer, len(shorter.messages), render_with_replay(profile, shorter)
+        ) == render_with_replay(profile, longer)
     except RequestError:
         return False

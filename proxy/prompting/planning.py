@@ -14,12 +14,13 @@ from proxy.templates.vision import VisionSupport
 
 def make_plan(chat: Chat, profile: Profile, support: Support, vision: VisionSupport | None = None) -> Plan:
     if chat.agent_mode and chat.hosted_tools and not chat.tools:
-        # Such a request is a search made for an agent, which would take the model's prose for its results.
+        # An agent sends such a request to run a web search, and would take the model's prose for search results.
         names = ", ".join(dict.fromkeys(chat.hosted_tools))[:500]
         message = f"tools: the proxy runs no tools of its own, and so cannot serve {names}"
         raise RequestError(message, code="unsupported_parameter", param="tools")
     slots = ImageSlots(vision) if vision and any(message.attachments for message in chat.messages) else None
-    prompt = render(profile, place_tools(place_attachments(chat, slots)))
+    placed = place_tools(place_attachments(chat, slots), in_system_messages=profile.traits.tools_in_system)
+    prompt = render(profile, placed)
     text, images = slots.fill(prompt.text, profile.guard) if slots else (prompt.text, ())
     constraint = constrain(chat, profile.format, prompt.start, profile.thinks, support)
     return Plan(

@@ -1,7 +1,8 @@
-"""Whether a turn in a history is still the one that the model wrote, whatever a client did to its spelling."""
+"""Decides whether a turn in a history is still the one that the model wrote, however a client has respelled it."""
 
 import hashlib
 import json
+import sys
 import threading
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
@@ -17,17 +18,12 @@ from proxy.formats.schema import Format
 from proxy.parsing.parser import Parser
 from proxy.templates.guard import JOINER
 
-_KEPT_CHARACTERS = 2_000_000
-
-
-def _size(answer: Answer) -> int:
-    texts = answer.reasoning, answer.content, *(call.arguments for call in answer.calls)
-    return 1000 + sum(map(len, texts))
+_CACHE_BYTES = 4 << 20
 
 
 class Recognised(NamedTuple):
-    message: Message  # with the model's reasoning, and its order of calls
-    exact: bool  # its raw text may stand for it
+    message: Message  # with the model's reasoning and its order of calls, unless the client edited the turn
+    exact: bool  # the raw text can be rendered in the message's place
 
 
 def recognise(message: Message, format: Format, tools: Mapping[str, Schema]) -> Recognised:
@@ -38,50 +34,61 @@ def recognise(message: Message, format: Format, tools: Mapping[str, Schema]) -> 
     answer = _read(written, format, {call.name: tools.get(call.name, {}) for call in calls})
     if message.reasoning and _words(message.reasoning) != _words(answer.reasoning):
         return Recognised(message, False)
-    kept = (
-        len(calls) == len(answer.calls)
-        and _words(message.content) == _words(answer.content)
-        and all(_is_same(*pair, tools.get(pair[0].name, {})) for pair in zip(calls, answer.calls, strict=True))
-    )
-    if written.whole and not kept:
+    # What was delivered of a turn that is not whole is a part of what its text parses to, in the same order.
+    their_text, our_text, our_calls = _words(message.content), _words(answer.content), iter(answer.calls)
+    if written.whole:
+        unedited = their_text == our_text and len(calls) == len(answer.calls)
+    else:
+        our_characters = iter(our_text)
+        unedited = all(character in our_characters for character in their_text)
+    if not unedited or not all(any(_is_same(call, ours, tools) for ours in our_calls) for call in calls):
         return Recognised(message, False)
     restored = replace(message, reasoning=message.reasoning or answer.reasoning, calls=calls)
     return Recognised(restored, written.whole and not answer.repairs)
+
+
+def _size(answer: Answer) -> int:
+    texts = answer.reasoning, answer.content, *(call.arguments for call in answer.calls)
+    return 1000 + sum(map(sys.getsizeof, texts))
 
 
 def _key(written: RawTurn, format: Format, schemas: dict[str, Schema]) -> Hashable:
     return format, hashlib.blake2b(msgspec.json.encode([written, schemas])).digest()
 
 
-@cached(LRUCache(_KEPT_CHARACTERS, getsizeof=_size), _key, threading.Lock())
+@cached(LRUCache(_CACHE_BYTES, getsizeof=_size), _key, threading.Lock())
 def _read(written: RawTurn, format: Format, schemas: dict[str, Schema]) -> Answer:
-    """Kept, since each turn stands in the windows of several prompts."""
+    """Cached, since each turn is rendered again in several later prompts."""
     parser = Parser(format, schemas, written.start)
     return fold(parser.feed(written.raw) + parser.finish("stop"))
 
 
 def _words(text: str) -> str:
-    """Clients trim and join a turn's texts in their own ways. The raw text has the guard's joiners."""
+    """Without whitespace, which clients trim and add in their own ways, and without the guard's joiners."""
     return "".join(text.replace(JOINER, "").split())
 
 
-def _is_same(sent: Call, written: CompleteCall, schema: Schema) -> bool:
+def _is_same(sent: Call, written: CompleteCall, tools: Mapping[str, Schema]) -> bool:
+    if sent.name != written.name:
+        return False
     try:
         theirs, ours = (_comparable(json.loads(one.arguments.strip() or "{}")) for one in (sent, written))
     except (ValueError, RecursionError):
         return False
-    return sent.name == written.name and isinstance(theirs, dict) and _but_for_defaults(theirs, ours, schema)
+    return isinstance(theirs, dict) and _equal_but_for_defaults(theirs, ours, tools.get(sent.name))
 
 
-def _but_for_defaults(theirs: Any, ours: Any, schema: object) -> bool:
+def _equal_but_for_defaults(theirs: Any, ours: Any, schema: object) -> bool:
     schema = schema if isinstance(schema, dict) else {}
     if isinstance(theirs, list) and isinstance(ours, list) and len(theirs) == len(ours):
-        return all(_but_for_defaults(*pair, schema.get("items")) for pair in zip(theirs, ours, strict=True))
+        return all(_equal_but_for_defaults(*pair, schema.get("items")) for pair in zip(theirs, ours, strict=True))
     if not (isinstance(theirs, dict) and isinstance(ours, dict)):
         return bool(theirs == ours)
     declared = properties_of(schema)
     return ours.keys() <= theirs.keys() and all(
-        _but_for_defaults(value, ours[key], declared.get(key)) if key in ours else _is_default(value, declared.get(key))
+        _equal_but_for_defaults(value, ours[key], declared.get(key))
+        if key in ours
+        else _is_default(value, declared.get(key))
         for key, value in theirs.items()
     )
 
@@ -91,7 +98,7 @@ def _is_default(value: object, schema: object) -> bool:
 
 
 def _comparable(value: Any) -> Any:
-    """Python takes true for 1."""
+    """Wraps booleans, since Python takes True for 1, and removes the guard's joiners."""
     if isinstance(value, dict):
         return {_comparable(key): _comparable(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,7 +1,8 @@
-"""Remembered turns, put back into a prompt as the model wrote them, so that the engine's cache still holds.
+"""Puts remembered turns back into a prompt as the model wrote them, so that the engine's prefix cache still holds.
 
-Such a turn goes through the template as a stand-in with marks in it. A probe has shown what the template writes round
-those marks. Where the prompt has that text, the model's own takes its place; elsewhere the turn's values are rendered.
+Such a turn goes through the template as a stand-in: a message with marks for its reasoning, its first call's name and
+its last value. A probe shows what the template writes around those marks. Where the prompt has exactly that text, the
+raw turn replaces it. Anywhere else the turn is rendered from its values.
 """
 
 import functools
@@ -19,50 +20,53 @@ from proxy.formats.schema import Format, fill, lead
 from proxy.formats.writing import call_frame, turn_frame
 from proxy.parsing.turn import start_of
 from proxy.prompting.recognising import recognise
-from proxy.prompting.rendering import PROBE_TOOL, cached_probe, rendered, sample
+from proxy.prompting.rendering import PROBE_TOOL, cached_probe, render_once, sample
 from proxy.templates import probes
 from proxy.templates.guard import new_mark
 from proxy.templates.profile import Profile
 from proxy.templates.tokens import marker_tokens
 
-_STEM = new_mark()
+_MARK_PREFIX = new_mark()
 _THOUGHT, _NAME, _VALUE = "123"
-_MARKS = re.compile(rf"{_STEM}[1-3][0-9]{{7}}")
+_MARKS = re.compile(rf"{_MARK_PREFIX}[1-3][0-9]{{7}}")
 _CONTEXT = 8  # characters before a turn that are compared too
 
 
 class _Frame(NamedTuple):
-    """What a template writes round a stand-in."""
+    """What a template writes around a stand-in."""
 
-    before: str  # up to the first mark
-    replaced: int  # how much of that gives way
-    opening: str  # what a prompt for this turn ends with instead
+    before: str  # the text up to the first mark
+    replaced: int  # how many characters at the end of `before` are replaced
+    opening: str  # what replaces them: the end of the prompt from which the model wrote this turn
     start: Start
-    before_name: str  # from the calls' opener on; empty if the answer's text cannot stand there
+    before_name: str  # from the calls' opener to the first name; empty if no text may stand before that opener
     after: str  # from the last mark to the end of the turn
 
 
 @functools.lru_cache(maxsize=64)
 def own_markers(format: Format) -> frozenset[str]:
-    """The control tokens that may stand in a model's turn. It may begin another message only as itself."""
+    """The control tokens that may stand in a model's turn. It may begin a further message only in its own role."""
     start = format.message_start
     return frozenset(filter(None, (start, *(token for token in marker_tokens(format) if not start.startswith(token)))))
 
 
-def replayed(profile: Profile, chat: Chat) -> str:
+def render_with_replay(profile: Profile, chat: Chat) -> str:
     if not any(message.written for message in chat.messages):
-        return rendered(profile, chat)
-    tools, messages, frames = {tool.name: tool.parameters for tool in chat.tools}, [*chat.messages], dict[int, _Frame]()
+        return render_once(profile, chat)
+    loaded = [tool for message in chat.messages for tool in message.loads]
+    tools = {tool.name: tool.parameters for tool in chat.tools + loaded}
+    messages, frames = [*chat.messages], dict[int, _Frame]()
     for at, message in enumerate(chat.messages):
         if message.written:
             checkpoint()
             messages[at], exact = recognise(message, profile.format, tools)
             if exact and at and (len(message.calls) == 1 or profile.traits.parallel_calls):
                 after_result, thinks = messages[at - 1].role == "tool", bool(messages[at].reasoning)
-                frames |= {at: frame} if (frame := _frame(profile, chat, after_result, thinks)) else {}
-    while True:
+                if frame := _frame(profile, chat, after_result, thinks):
+                    frames[at] = frame
+    while True:  # each pass gives up the stand-ins that the template did not write as the probe showed
         standing = [_stand_in(one, at) if at in frames else one for at, one in enumerate(messages)]
-        text = rendered(profile, replace(chat, messages=standing))
+        text = render_once(profile, replace(chat, messages=standing))
         places = {hit[0]: hit.start() for hit in reversed([*_MARKS.finditer(text)])}
         spans = {at: _span(text, places, at, frame, messages[at], profile) for at, frame in frames.items()}
         if all(spans.values()):
@@ -76,7 +80,7 @@ def replayed(profile: Profile, chat: Chat) -> str:
 
 
 def _mark(kind: str, at: int) -> str:
-    return f"{_STEM}{kind}{at:07}"
+    return f"{_MARK_PREFIX}{kind}{at:07}"
 
 
 def _stand_in(message: Message, at: int) -> Message:
@@ -89,7 +93,7 @@ def _stand_in(message: Message, at: int) -> Message:
 def _span(
     text: str, places: dict[str, int], at: int, frame: _Frame, message: Message, profile: Profile
 ) -> tuple[int, int, str] | None:
-    """Where a stand-in stands, and what is to take its place."""
+    """The start and end of a stand-in, and the text that replaces it. None if the template wrote it unexpectedly."""
     thought, name, value = (places.get(_mark(kind, at)) for kind in (_THOUGHT, _NAME, _VALUE))
     if name is None or value is None or not text.startswith(frame.after, value := value + len(_mark(_VALUE, at))):
         return None
@@ -98,28 +102,28 @@ def _span(
     if first is not None and frame.start is message.written.start and text.endswith(frame.before, 0, first):
         return first - frame.replaced, value + len(frame.after), frame.opening + raw
     if thought is None and frame.before_name and text.endswith(frame.before_name, 0, name):
-        return name - len(frame.before_name), value + len(frame.after), _answer(raw, message, profile.format)
+        return name - len(frame.before_name), value + len(frame.after), _without_reasoning(raw, message, profile.format)
     return None
 
 
 def _cleaned(written: RawTurn, profile: Profile) -> str:
-    """Without the token that ends the turn, which the template writes, and with none that would forge another."""
+    """The raw text without its end token, which the template writes, and with other control tokens escaped."""
     raw = written.raw
-    while end := next((end for end in _enders(profile.format) if raw.rstrip().endswith(end)), None):
+    while end := next((end for end in _end_tokens(profile.format) if raw.rstrip().endswith(end)), None):
         raw = raw.rstrip().removesuffix(end)
     return profile.guard.quote(raw, own_markers(profile.format))
 
 
-def _answer(raw: str, message: Message, format: Format) -> str:
-    """For a turn whose reasoning the template leaves out."""
+def _without_reasoning(raw: str, message: Message, format: Format) -> str:
+    """The raw text after the reasoning, for a turn whose reasoning the template leaves out."""
     closers = (fill(marker).strip() for pair in format.reasoning for marker in pair.close)
     at, closer = min(((raw.find(one), one) for one in closers if one in raw), default=(0, ""))
     in_answer = closer and closer in "".join([message.content, *(call.arguments for call in message.calls)])
     return raw if in_answer and not message.reasoning else raw[at + len(closer) :].lstrip("\n")
 
 
-def _enders(format: Format) -> tuple[str, ...]:
-    """In a channel format a call's closer is one, unless a wrapper follows it."""
+def _end_tokens(format: Format) -> tuple[str, ...]:
+    """The tokens that end a turn. In a channel format a call's closer is one, unless a wrapper follows it."""
     closers = format.call[0].close if format.channels and not format.group else ()
     return *format.end, *filter(None, (fill(marker).strip() for marker in closers))
 
@@ -133,7 +137,7 @@ def _frame(profile: Profile, chat: Chat, after_result: bool, thinks: bool) -> _F
     following = [stand_in, Message("tool", probes.FOLLOW_UP, call_id=call.id)]
     try:
         asked, answered = (
-            rendered(profile, sample(profile, chat, messages, [PROBE_TOOL])).partition(earlier[-1].content)[2]
+            render_once(profile, sample(profile, chat, messages, [PROBE_TOOL])).partition(earlier[-1].content)[2]
             for messages in (earlier, earlier + following)
         )
     except RequestError:
@@ -159,7 +163,7 @@ def _frame(profile: Profile, chat: Chat, after_result: bool, thinks: bool) -> _F
 
 
 def _to_the_end_of_the_turn(tail: str, format: Format) -> str | None:
-    if ends := [tail.index(end) for end in _enders(format) if end in tail]:
+    if ends := [tail.index(end) for end in _end_tokens(format) if end in tail]:
         return tail[: min(ends)]
     closers = (fill(marker).strip() for marker in (format.group or format.call[0]).close)
     return next((tail[: tail.index(closer) + len(closer)] for closer in closers if closer and closer in tail), None)

@@ -57,7 +57,7 @@ def derive(prober: Prober) -> Format | None:
     prose = derive_prose(prober)
     candidates = (format for format in _candidates(prober, sample, prose) if not any(mistakes(format)))
     format = next((one for one in itertools.islice(candidates, _MAX_CANDIDATES) if reads_back(one, prober)), None)
-    return format and replace(format, end=tokens.turn_enders(prober, format))
+    return format and replace(format, end=tokens.turn_end_tokens(prober, format))
 
 
 def derive_from(sample: Sample) -> Format | None:
@@ -85,20 +85,19 @@ def reads_thought(format: Format, prober: Prober) -> bool:
 
 
 def derive_prose(prober: Prober) -> Format:
-    """A format with no calls yet: what stands around reasoning and the answer, and what begins a message."""
+    """A format with no call syntax yet. It has the markers of reasoning, of the answer and of a message's start."""
     answer = answer_sample(prober)
     thought = call_sample(prober, fields=prober.thought) if prober.thought else None
     later = "".join(sample.text for sample in (thought, call_sample(prober, [CALL, SIBLING])) if sample)
-    start = _MARKER.sub("", generation_prompt(prober), count=1).strip()  # less the end of the user's turn
+    start = _MARKER.sub("", generation_prompt(prober), count=1).strip()  # without the end of the user's turn
     start = start if re.search(TAG, start) and start in later else ""
     reasoning = thought and _around(THOUGHT, thought)
     format = Format(names=(NAME,), reasoning=(reasoning,) if reasoning else THINK_TAGS, message_start=start)
-    content = _around(ANSWER, answer._replace(text=_past_prose(answer.text, format)))
+    content = _around(ANSWER, answer._replace(text=_without_empty_prose(answer.text, format)))
     beside = call_sample(prober, fields={"content": ANSWER})
-    if (
-        not content and beside and probes.TOOL in beside.text.partition(ANSWER)[2]
-    ):  # some wrap only the text that stands beside calls
-        content = _around(ANSWER, beside._replace(text=_past_prose(beside.text, format)))
+    # Some templates wrap only the text that stands beside calls.
+    if not content and beside and probes.TOOL in beside.text.partition(ANSWER)[2]:
+        content = _around(ANSWER, beside._replace(text=_without_empty_prose(beside.text, format)))
     return replace(format, content=content)
 
 
@@ -115,8 +114,8 @@ def _around(mark: str, sample: Sample) -> Pair | None:
     return Pair((before.lstrip("\n"),), (closer[0],)) if found and closer and before.strip() else None
 
 
-def _past_prose(text: str, format: Format) -> str:
-    """The text less the markers of empty reasoning and an empty answer at its start."""
+def _without_empty_prose(text: str, format: Format) -> str:
+    """The text without the markers of empty reasoning and an empty answer at its start."""
     pairs = [*format.reasoning, *([format.content] if format.content and not format.channels else [])]
     for marker in (marker.strip() for pair in pairs for marker in (pair.open[0], pair.close[0])):
         if text.lstrip().startswith(marker):
@@ -125,8 +124,8 @@ def _past_prose(text: str, format: Format) -> str:
 
 
 def _candidates(prober: Prober | None, sample: Sample, prose: Format) -> Iterator[Format]:
-    text = _past_prose(sample.text, prose)
-    ends = tokens.answer_enders(prober, prose) if prober else ()
+    text = _without_empty_prose(sample.text, prose)
+    ends = tokens.answer_end_tokens(prober, prose) if prober else ()
     number = call_sample(prober, [_NUMBER]) if prober else None
     second = _bodies(text, SIBLING, "") if len(sample.calls) > 1 else itertools.repeat(None)
     for one, other in zip(_bodies(text, CALL, number.text if number else ""), second, strict=False):
@@ -188,7 +187,7 @@ def _frames(
 
 
 def _marked(call: CallSyntax, opener: str, closer: str, prose: Format) -> CallSyntax:
-    bare = not re.search(r"[<\[]", opener) and not prose.channels  # ordinary text makes no call of an unknown name
+    bare = not re.search(r"[<\[]", opener) and not prose.channels  # an opener of plain words must name an offered tool
     call = replace(call, separator=call.separator or prose.message_start)
     return replace(call, open=(opener,), close=(closer,) if closer.strip() else (), bare=bare)
 
@@ -205,7 +204,7 @@ def _closer_for(opener: str, tail: str) -> tuple[str, str]:
 
 
 def _splits(head: str, gap: str, tail: str) -> list[tuple[str, str, str]]:
-    """The gap as a closer that also begins the tail, a separator, and an opener that also ends the head."""
+    """The ways to split the gap into closer, separator and opener, with the likeliest first."""
     parts, before, after = ([token for token in TOKEN.finditer(text) if token[0].strip()] for text in (gap, head, tail))
     closing = _shared(parts, after)
     opening = len(parts) - _shared(parts[::-1], before[::-1])
@@ -254,7 +253,7 @@ def _with_wrapper(format: Format) -> Format:
 
 
 def _bodies(text: str, call: ProbeCall, with_number: str) -> Iterator[_Body]:
-    """The ways to read one call's body. `with_number` is a turn whose second argument is a number."""
+    """The possible readings of one call's body. `with_number` is a turn whose second argument is a number."""
     name, arguments = call
     first, second = arguments.values()
     objects = [*_json_objects(text)]
@@ -315,7 +314,7 @@ def _json_objects(text: str) -> Iterator[tuple[int, int, Any]]:
 
 
 def _object_spelling(holder: dict[str, Any], call: ProbeCall) -> str:
-    """The call's object with holes, and with the arguments last, since they stream. An `id` is the proxy's to give."""
+    """The call's object with holes, and with the arguments last, since they stream. Its `id` is left out."""
     name, arguments = call
     members = []
     for key, value in sorted(holder.items(), key=lambda item: item[1] == arguments):

@@ -18,8 +18,8 @@ from proxy.templates.template import Template
 from proxy.templates.traits import Traits, traits_of
 
 FALLBACK = "hermes"
-# Formats that differ only in what they do to a value's ends read the usual probe alike.
-_EDGES: probes.ProbeCall = probes.TOOL, {"first": "\n ProbeValue \n", "second": "007"}
+# Tells apart the formats that differ only in how they trim a value.
+_PADDED_CALL: probes.ProbeCall = probes.TOOL, {"first": "\n ProbeValue \n", "second": "007"}
 _DERIVED = "no built-in format fits, so this one was derived from the template; `formats --derive` prints it"
 
 
@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 
 
 class _Fit(NamedTuple):
-    """How well a format reads the probe's call. The greater is the better."""
+    """How well a format reads the probe's call. A greater value is a better fit."""
 
     clean: bool  # with no repair, and no text left over
     exact: bool  # no value is changed
@@ -48,7 +48,7 @@ def choose_format(name: str, catalogue: Catalogue, prober: Prober, traits: Trait
     fit, best = _fit(format, prober), _best(catalogue.tool_formats, prober)
     if fit and (fit.clean or not best or not best[0].clean):
         return Choice(_as_written(format, prober), "named")
-    hint = f"{best[1].name} does" if best else f"it writes {_shown(prober)!r}"
+    hint = f"{best[1].name} does" if best else f"it writes {_written_call(prober)!r}"
     return Choice(format, "named", f"the parser {name} does not read the calls that the template writes; {hint}")
 
 
@@ -61,7 +61,7 @@ def mentions(source: TemplateSource, pairs: Iterable[Pair | None]) -> bool:
 
 
 def detect_reasoning(format: Format, catalogue: Catalogue, source: TemplateSource) -> str:
-    """The name of other reasoning markers than the format's own, if the template shows those instead; else auto."""
+    """The name of the reasoning markers that the template shows, if they are not the format's own. Else auto."""
     if format.channels or mentions(source, format.reasoning):
         return "auto"
     others = (one for one in catalogue.formats if one.reasoning_names and not one.channels)
@@ -86,7 +86,7 @@ def derived_format(template: Template) -> Format:
         if format := deriving.derive(prober):
             return format
         raise _underivable(prober)
-    example = explained.example_in(prober.offer())
+    example = explained.example_in(prober.with_tool())
     if format := example and deriving.derive_from(example):
         return format
     raise SetupError(
@@ -97,16 +97,16 @@ def derived_format(template: Template) -> Format:
 def _underivable(prober: Prober) -> SetupError:
     return SetupError(
         f"{prober.source.origin}: no format reads the calls that this template writes, and none could be derived: "
-        f"{_shown(prober)!r}; describe them in a file for --format-file"
+        f"{_written_call(prober)!r}; describe them in a file for --format-file"
     )
 
 
 def _detect(catalogue: Catalogue, prober: Prober, traits: Traits) -> Choice:
-    written = _written(catalogue, prober) if traits.writes_calls else None
-    instructions, source = prober.offer(), prober.source
+    written = _by_past_calls(catalogue, prober) if traits.writes_calls else None
+    instructions, source = prober.with_tool(), prober.source
     if written and (written.format.group or written.format.channels or not written.format.call[0].unmarked):
         return written
-    # Past calls with no marker may just lack it, and then the model follows its instructions.
+    # A template that writes past calls with no marker may still ask for one, and the model follows that.
     if traits.lists_tools and (format := explained.named_in(instructions, catalogue.tool_formats, FALLBACK)):
         return Choice(format, "the template's instructions name this format's markers")
     if written:
@@ -123,7 +123,7 @@ def _detect(catalogue: Catalogue, prober: Prober, traits: Traits) -> Choice:
     return Choice(catalogue.find(FALLBACK), reason, explained=False)
 
 
-def _written(catalogue: Catalogue, prober: Prober) -> Choice | None:
+def _by_past_calls(catalogue: Catalogue, prober: Prober) -> Choice | None:
     """A known format has more spellings than a derived one, so it wins unless it reads the template worse."""
     fit, format = _best(catalogue.tool_formats, prober) or (None, None)
     if not (fit and fit.clean and fit.exact) and (derived := deriving.derive(prober)):
@@ -150,17 +150,17 @@ def _reads(format: Format, sample: Sample) -> bool:
 
 
 def _likely(formats: list[Format], text: str) -> Iterable[Format]:
-    """Compiling every format's markers would take seconds, and one look rules most of them out."""
+    """The formats whose openers are in the text. Compiling every format's markers would take seconds."""
     likely = (one for one in formats if any(lead(marker) in text for call in one.call for marker in call.open))
     return (one for one in likely if not one.group or any(lead(marker) in text for marker in one.group.open))
 
 
 def _best(formats: list[Format], prober: Prober) -> tuple[_Fit, Format] | None:
-    fits = [(fit, format) for format in _likely(formats, _shown(prober)) if (fit := _fit(format, prober))]
+    fits = [(fit, format) for format in _likely(formats, _written_call(prober)) if (fit := _fit(format, prober))]
     return max(fits, key=lambda pair: pair[0], default=None)
 
 
-def _shown(prober: Prober) -> str:
+def _written_call(prober: Prober) -> str:
     sample = call_sample(prober)
     return sample.text if sample else prober.tool_turn()
 
@@ -175,11 +175,11 @@ def _fit(format: Format, prober: Prober) -> _Fit | None:
     if not sample or not sample.has_calls_of(sample.read_by(format)):
         return None
     source = prober.source
-    ends = (*tokens.answer_enders(prober, format), *tokens.turn_enders(prober, format))
+    ends = (*tokens.answer_end_tokens(prober, format), *tokens.turn_end_tokens(prober, format))
     answer = sample.read_by(replace(format, end=ends))
     left = answer.content.strip()
-    edges = _sample(prober, format, _EDGES) if format.argument else None
-    exact = not edges or edges.has_calls_of(edges.read_by(format))
+    padded = _sample(prober, format, _PADDED_CALL) if format.argument else None
+    exact = not padded or padded.has_calls_of(padded.read_by(format))
     wrapped = 0 if not format.content else 1 if mentions(source, [format.content]) else -1
     canonical = write_calls(format, [probes.CALL]).strip() in sample.text
     evidence = {"example": 0, "template": 1, "fixtures": 1}[format.checked]
@@ -191,7 +191,7 @@ def _fit(format: Format, prober: Prober) -> _Fit | None:
 def _as_written(format: Format, prober: Prober) -> Format:
     """The format with this template's spelling first, so that forced calls are ones that the model knows."""
     sample = _sample(prober, format)
-    if format.channels or not sample:  # there, templates write a past call's header otherwise than models do
+    if format.channels or not sample:  # in channel formats, templates write a call's header differently from models
         return format
     for call in format.call:
         for opener in filter(str.strip, call.open):

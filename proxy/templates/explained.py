@@ -1,4 +1,4 @@
-"""The call syntax that a template explains to the model, which is all there is where it writes no past calls."""
+"""Finds the call syntax in a template's instructions to the model, for templates that write no past calls."""
 
 import re
 
@@ -16,7 +16,7 @@ _OPENER = re.compile(rf"""(?P<opener>{TAG}|```\w*|\{{\s*"\w+"\s*:)?\s*(?P<list>\
 
 
 def named_in(text: str, formats: list[Format], favourite: str) -> Format | None:
-    """The format most of whose markers stand in the text, with none missing. Exact whitespace breaks ties."""
+    """Of the formats whose markers are all in the text, the one with the most. Exact whitespace breaks ties."""
 
     def rank(format: Format) -> tuple[int, int, bool]:
         spelled = (marker for marker in _markers(format) if re.search(_exactly(marker), text))
@@ -31,7 +31,7 @@ def _is_named_in(text: str, format: Format) -> bool:
 
 
 def example_in(instructions: str) -> Sample | None:
-    """The probe's call, written as the instructions' own example of a JSON or Python call is."""
+    """The probe's call, in the syntax of the JSON or Python example that the instructions give."""
     if example := _JSON_CALL.search(instructions):
         key = next((key for key in example.groups() if key != "name"), "arguments")
         call, start = write_json({"name": probes.TOOL, key: probes.ARGUMENTS}), example.start()

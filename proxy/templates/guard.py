@@ -1,10 +1,12 @@
-"""Keeps control tokens in users' text from being read as tokens, and gives the text back as it was typed.
+"""The guard escapes control tokens in users' text, so that the model reads them as text.
 
-A word joiner goes after the token's first character, which needs no tokenizer and so suits every backend.
-A spelling that already holds joiners gets one more, so that it too comes back as typed.
+A word joiner (U+2060) goes after the token's first character. That needs no tokenizer, and so suits every backend. The
+parser takes it out of the output again. A spelling that already holds joiners gets one more, so it too comes back as
+typed.
 
-A template may also make a token of a user's text, by adding brackets or taking something out. So whatever could be
-a part of one is marked before rendering. In the finished prompt, a token with a mark in it is broken like the others.
+A template may also make a token of a user's text, by adding brackets or removing something. So whatever could be part
+of a token is marked before rendering. In the finished prompt, each token that holds a mark is escaped, and the marks
+are removed.
 """
 
 import bisect
@@ -53,9 +55,9 @@ class Guard:
         self._beginning = re.compile(f"({spelled})|[{re.escape(''.join(self._firsts)) or chr(0)}](?!{_REST_OF_TAG})")
         self.tokens = frozenset(tokens)
         self._longest = max(map(len, tokens), default=0)
-        self._tails = "".join(f"{token[1:]}\0" for token in tokens)
-        self._last = re.compile(f"[{re.escape(''.join({token[-1] for token in tokens})) or chr(0)}]")
-        self._cores = frozenset(re.sub(r"^\W+|\W+$", "", token) for token in tokens) - _KEYWORDS
+        self._endings = "".join(f"{token[1:]}\0" for token in tokens)
+        self._last_character = re.compile(f"[{re.escape(''.join({token[-1] for token in tokens})) or chr(0)}]")
+        self._bare_words = frozenset(re.sub(r"^\W+|\W+$", "", token) for token in tokens) - _KEYWORDS
         # Inside a call's arguments the model may write the joiner as a JSON escape.
         self.guarded = Markers(
             token=[
@@ -65,25 +67,30 @@ class Guard:
         )
 
     def marked(self, text: str, room: int) -> str:
-        """With its tokens broken, and a mark wherever it may hold a part of one."""
+        """The text with its tokens escaped and its possible parts of tokens marked. It may take `room` characters."""
         beginnings = sum(map(text.count, self._firsts))
         if len(text) + beginnings * len(_MARK) > room:
             message = f"The request holds more than {MAX_CHARACTERS:,} characters of text, which exceeds the context"
             raise RequestError(message, code=OVERFLOW, param="messages")
         if beginnings:
-            text = self._beginning.sub(_broken_or_marked, text)
+            text = self._beginning.sub(_escaped_or_marked, text)
+        elif text.isalnum() and text not in self._bare_words and not self._last_character.search(text):
+            return text  # most keys and many values are plain words
+        # A template's brackets can complete a text that begins with a token's ending, or that is a token's middle.
         start = len(text) - len(text.lstrip()) if text[:1].isspace() else 0
         head = text[start : start + self._longest]
-        if any(f"{head[: last.end()]}\0" in self._tails for last in self._last.finditer(head)):
+        if any(f"{head[: last.end()]}\0" in self._endings for last in self._last_character.finditer(head)):
             return text[:start] + _MARK + text[start:]
         if len(head) < self._longest or text[start + self._longest :].isspace():
             whole = head.rstrip()
-            if whole and (whole in self._cores or (not whole.replace("_", "").isalnum() and whole in self._tails)):
+            if whole and (
+                whole in self._bare_words or (not whole.replace("_", "").isalnum() and whole in self._endings)
+            ):
                 return text[: start + len(whole)] + _MARK + text[start + len(whole) :]
         return text
 
     def sealed(self, prompt: str) -> str:
-        """The prompt without its marks, and with each token broken that had one in it."""
+        """The finished prompt: each token that holds a mark is escaped, and the marks are removed."""
         if _MARK not in prompt:
             return prompt
         pieces = prompt.split(_MARK)
@@ -94,18 +101,18 @@ class Guard:
             ends = range(marks[following] + 1, at + self._longest + 1) if following < len(marks) else ()
             if any(text[at:end] in self.tokens for end in ends if end <= len(text)):
                 forged.append(at)
-        return _broken_at(text, forged)
+        return _escaped_at(text, forged)
 
     def quote(self, text: str, markers: Collection[str]) -> str:
-        """A model's own output, fit to be sent back: with every token broken but its format's `markers`."""
+        """Escapes every control token but the format's own `markers`, so that a model's output can be sent back."""
         own = tuple(markers)
-        return _broken_at(
+        return _escaped_at(
             text, [hit.start() for hit in self._token.finditer(text) if not text.startswith(own, hit.start())]
         )
 
 
-class Guarding:
-    """One request's values on their way into a template."""
+class RequestGuard:
+    """Marks one request's values before they enter the template, and limits their total size."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard, self._room = guard, MAX_CHARACTERS
@@ -124,15 +131,16 @@ class Guarding:
 
 
 def restore(guarded: str) -> str:
+    """An escaped token without its joiner."""
     return guarded[0] + (guarded[2:] if guarded[1] == JOINER else guarded[1:].removeprefix("\\u2060"))
 
 
-def _broken_or_marked(beginning: re.Match[str]) -> str:
+def _escaped_or_marked(beginning: re.Match[str]) -> str:
     checkpoint()
     return beginning[0] + (JOINER if beginning[1] else _MARK)
 
 
-def _broken_at(text: str, starts: list[int]) -> str:
+def _escaped_at(text: str, starts: list[int]) -> str:
     cuts = [0, *(start + 1 for start in starts), len(text)]
     return JOINER.join(text[start:end] for start, end in itertools.pairwise(cuts))
 

@@ -1,4 +1,4 @@
-"""Small conversations whose marks show what a template does with each part of a history."""
+"""Probes: small test conversations, whose telltale words show what a template does with each part of a history."""
 
 from collections.abc import Sequence
 
@@ -20,10 +20,9 @@ CALL: ProbeCall = TOOL, ARGUMENTS
 SIBLING: ProbeCall = "probe_sibling", {"first": "ProbeThird", "second": "ProbeFourth"}
 
 
-def tool(call: ProbeCall = CALL, type: object = None) -> Json:
+def tool(call: ProbeCall = CALL) -> Json:
     name, arguments = call
     properties = {key: _schema(value) | {"description": key} for key, value in arguments.items()}
-    properties = {key: schema | {"type": type or schema["type"]} for key, schema in properties.items()}
     parameters = {"type": "object", "properties": properties, "required": [*arguments]}
     return {"type": "function", "function": {"name": name, "description": DESCRIPTION, "parameters": parameters}}
 
@@ -39,7 +38,7 @@ def say(role: str, content: str) -> Json:
 
 
 def calling(calls: Sequence[ProbeCall], fields: Json | None = None, id: str = ID) -> list[Json]:
-    """The assistant's message with these calls and further `fields`, then their results. `id` may have holes."""
+    """A message with these calls and `fields`, then their results. `id` may hold `{index}` and its like."""
     ids = [fill(id, name=name, index=index, ordinal=index + 1) for index, (name, _) in enumerate(calls)]
     written = [
         {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -52,20 +51,20 @@ def calling(calls: Sequence[ProbeCall], fields: Json | None = None, id: str = ID
 
 
 class Prober:
-    """Renders probes. `traits_of` sets it up to give them as the template wants them."""
+    """Renders probes. `traits_of` sets its fields to what the template wants."""
 
     def __init__(self, template: Template) -> None:
         self.template = template
         self.source = template.source
-        self.refusal = ""  # the last one's message
+        self.refusal = ""  # the message of the last refusal
         self.shape = MessageShape(string_arguments=template.remote)
         self.no_tools: list[Json] | None = None
         self.thought: Json = {}  # the field that shows past reasoning, if any does
-        self.thinking: Json = {}  # the variables that it takes to show it
+        self.thinking: Json = {}  # the template variables that are needed to show it
         self._rendered: dict[str, str] = {}  # a backend that renders takes a round trip for each
 
     def render(self, *messages: Json, tools: list[Json] | None = None, **variables: object) -> str:
-        """The prompt, or nothing if the template refuses."""
+        """The prompt, or an empty string if the template refuses."""
         inputs = (
             [*map(self.shape.given, messages)],
             tools or self.no_tools,
@@ -81,7 +80,7 @@ class Prober:
     def chat(self, tools: list[Json] | None = None) -> str:
         return self.render(say("user", QUESTION), say("assistant", ANSWER), say("user", FOLLOW_UP), tools=tools)
 
-    def offer(self) -> str:
+    def with_tool(self) -> str:
         """A question with a tool on offer, which shows the template's own instructions."""
         return self.render(say("user", QUESTION), tools=[tool()])
 

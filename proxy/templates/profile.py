@@ -16,7 +16,7 @@ _MAX_STOPS = 4
 
 
 class Profile:
-    """`hazards` are further texts that the backend would act on if a prompt held them."""
+    """All that is found once for a model. `hazards` are further texts to guard, which the backend acts on."""
 
     def __init__(
         self,
@@ -26,6 +26,7 @@ class Profile:
         reasoning_parser: str,
         hazards: tuple[str, ...] = (),
     ) -> None:
+        parser, reasoning_parser = ("auto" if name.lower() == "auto" else name for name in (parser, reasoning_parser))
         self.template, source, prober = template, template.source, Prober(template)
         self.efforts = effort_variables(template)
         self.traits = traits_of(prober, source.origin)
@@ -35,7 +36,7 @@ class Profile:
             reasoning_parser = detect_reasoning(self.choice.format, catalogue, source)
         self.reasoning_parser = reasoning_parser
         format = catalogue.with_reasoning(self.choice.format, reasoning_parser)
-        self.format = format = replace(format, end=tokens.turn_enders(prober, format))
+        self.format = format = replace(format, end=tokens.turn_end_tokens(prober, format))
         if detected:
             self.format = format = with_shown_reasoning(format, prober)
         self.guard = Guard(tokens.forgeable(prober, source, self.format).union(hazards))

@@ -1,4 +1,4 @@
-"""What a model writes, as its template shows it: a probe's turn cut out of the prompt, and read back by a format."""
+"""Samples of what a model writes. Each is the assistant's turn, cut out of a rendered probe."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from proxy.templates import probes
 from proxy.templates.probes import ANSWER, FOLLOW_UP, QUESTION, RESULT, ProbeCall, Prober, calling, say
 
 TAG = r"<[^<>\s]{1,64}>|\[/?[A-Z_]{3,32}\]|\[\|\w{1,32}\|\]"
-# Texts are compared by these, never by characters: <tool_call> and </tool_call> share too much.
+# Texts are compared token by token, since <tool_call> and </tool_call> have too many characters in common.
 TOKEN = re.compile(rf"{TAG}|\w+|\s+|.", re.DOTALL)
 _ENDING = 20
 
@@ -26,7 +26,7 @@ class Sample(NamedTuple):
     calls: Sequence[ProbeCall] = ()
 
     def read_by(self, format: Format) -> Answer:
-        """What the format makes of the text, up to the first of its end tokens that follows all calls."""
+        """Parses the text with this format, up to the first of its end tokens that follows all calls."""
         header, text = self.header, self.text
         if format.channels and format.message_start in header:
             header, text = "", header.rpartition(format.message_start)[2] + text
@@ -47,19 +47,19 @@ def answer_sample(prober: Prober) -> Sample:
 def call_sample(
     prober: Prober, calls: Sequence[ProbeCall] = (probes.CALL,), fields: Json | None = None, id: str = probes.ID
 ) -> Sample | None:
-    """None if the template does not show all of it."""
+    """A turn with these calls and message fields. None if the template leaves any of them out."""
     variables = prober.thinking if fields == prober.thought else {}
     turn = _between(prober.tool_turn(fields, calls=calls, id=id, **variables), RESULT)
     marks = [*(fields or {}).values(), *(key for _, arguments in calls for key in arguments)]
     if not turn or any(turn.count(mark) < marks.count(mark) for mark in marks):
         return None
-    # What the template also writes when no result follows is the turn's own.
+    # The turn ends where the same rendering without results ends. What follows is the result's header.
     messages, tools = [say("user", QUESTION), calling(calls, fields, id)[0]], [*map(probes.tool, calls)]
     last = _between(prober.render(*messages, tools=tools, add_generation_prompt=False, **variables), RESULT)
     own = turn[: _shared_length(turn, last)]
     if last.rstrip().endswith(own[-_ENDING:]) and calls[-1][0] in own:
         turn = own
-    return _cut(prober, _as_meant(turn, calls), calls)._replace(calls=calls)
+    return _cut(prober, _without_misprints(turn, calls), calls)._replace(calls=calls)
 
 
 def generation_prompt(prober: Prober, calls: Sequence[ProbeCall] = (probes.CALL,)) -> str:
@@ -72,14 +72,14 @@ def _between(prompt: str, end: str) -> str:
 
 
 def _cut(prober: Prober, turn: str, calls: Sequence[ProbeCall]) -> Sample:
-    """The header is what the turn shares with the generation prompt."""
+    """Splits a turn into header and text. The header is the beginning that it shares with the generation prompt."""
     prompt = generation_prompt(prober, calls)
     length = _shared_length(turn, prompt)
     answer = _between(prober.chat([*map(probes.tool, calls)]), ANSWER)
-    # Some write no generation prompt, or one unlike their past turns. Then two past turns show the header.
+    # Some templates write no generation prompt, or one unlike their past turns. Then two past turns show the header.
     if not re.search(rf"{TAG}|\w", prompt[_shared_length(prompt, _user_end(prober)) : _shared_length(prompt, turn)]):
         length = max(length, _shared_length(turn, answer) if ANSWER not in turn else 0)
-    # One marker may be a tag, a word and a tag. The turns may part within it.
+    # One marker may be a tag, a word and a tag. If the two texts differ within it, the header ends before it.
     if prompt[_shared_length(prompt, turn) :][:1].isalpha() and (tag := re.search(rf"(?:{TAG})\Z", turn[:length])):
         length = tag.start()
     return Sample(turn[:length], turn[length:])
@@ -90,18 +90,18 @@ def _user_end(prober: Prober) -> str:
 
 
 def _shared_length(text: str, other: str) -> int:
-    """How much of `text` the other begins with too, whitespace aside."""
+    """The length in `text` of the beginning that both texts share, ignoring whitespace."""
     ours, theirs = ([token for token in TOKEN.finditer(one) if token[0].strip()] for one in (text, other))
     length = 0
-    for token, twin in zip(ours, theirs, strict=False):
-        if token[0] != twin[0]:
+    for token, other_token in zip(ours, theirs, strict=False):
+        if token[0] != other_token[0]:
             break
         length = token.end()
     return length
 
 
-def _as_meant(turn: str, calls: Sequence[ProbeCall]) -> str:
-    """Some templates misprint past arguments, which no model copies: as a Python dict, or without quotes or commas."""
+def _without_misprints(turn: str, calls: Sequence[ProbeCall]) -> str:
+    """Corrects arguments that a template prints as a Python dict, or without quotes or commas. No model does so."""
     for (name, arguments), following in zip(calls, [*calls[1:], None], strict=True):
         if arguments:
             turn = turn.replace(repr(arguments), write_json(arguments)) if f"{name}(" not in turn else turn

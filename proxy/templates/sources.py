@@ -27,7 +27,7 @@ class HubOutage(SetupError):
 
 
 class TemplateSource(Struct, frozen=True):
-    """A template's text and what its tokenizer says. Without text, it still tells of the tokens."""
+    """A template's text and its tokenizer's tokens. A backend may report the tokens with no text."""
 
     origin: str
     text: str = ""
@@ -49,7 +49,7 @@ class TemplateSource(Struct, frozen=True):
 
 
 def load(place: str, revision: str | None = None) -> TemplateSource:
-    """`place` is the value of --chat-template."""
+    """`place` is a Hub id, a model folder, a tokenizer_config.json or a Jinja file."""
     path = Path(place).expanduser()
     if fetch := _model_files(place, revision):
         source = _from_files(place, fetch)
@@ -60,9 +60,10 @@ def load(place: str, revision: str | None = None) -> TemplateSource:
         if not source.text and (path.parent / "chat_template.jinja").is_file():
             source = load(str(path.parent))
     else:
-        source = TemplateSource(place, read_text(path))
+        source = TemplateSource(place, _read_template(path))
     if not re.search(r"\{[{%]", source.text):
-        raise SetupError(f"{place}: holds no Jinja chat template; name a .jinja file, or use --chat-template backend")
+        remedy = "name a .jinja file, or serve with --chat-template backend"
+        raise SetupError(f"{place}: holds no Jinja chat template; {remedy}")
     return source
 
 
@@ -150,7 +151,7 @@ def _from_files(origin: str, fetch: Fetch) -> TemplateSource:
     config = _read_json(file) if file else {}
     if file := fetch("chat_template.jinja"):
         tool_file = fetch("additional_chat_templates/tool_use.jinja")
-        config["chat_template"] = {"default": read_text(file), "tool_use": tool_file and read_text(tool_file)}
+        config["chat_template"] = {"default": _read_template(file), "tool_use": tool_file and _read_template(tool_file)}
     elif not config.get("chat_template") and (file := fetch("chat_template.json")):
         config |= _read_json(file)
     if config and "added_tokens_decoder" not in config:  # then transformers looks in these two as well
@@ -159,6 +160,12 @@ def _from_files(origin: str, fetch: Fetch) -> TemplateSource:
         if file := fetch("tokenizer.json"):
             config["added_tokens"] = _read_json(file).get("added_tokens")
     return from_config(origin, config)
+
+
+def _read_template(path: Path) -> str:
+    """Without the blank lines that an editor leaves after the last tag, which would end up in every prompt."""
+    text = read_text(path)
+    return text.rstrip() if text.rstrip().endswith(("%}", "}}", "#}")) else text
 
 
 def _read_json(path: Path) -> dict[str, Any]:

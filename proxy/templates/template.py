@@ -52,17 +52,19 @@ class JinjaTemplate:
             raise Refusal(str(error)) from error
 
 
-class _Paced(NodeTransformer):
-    """Puts a checkpoint where each loop begins, so that a template can be stopped."""
+class _LoopCheckpoints(NodeTransformer):
+    """Puts a checkpoint at the start of each loop, so that a template that runs too long can be stopped."""
 
     def visit_For(self, node: For) -> Node:
         self.generic_visit(node)
-        node.iter = Filter(node.iter, "paced", [], [], None, None, lineno=node.lineno, environment=node.environment)
+        node.iter = Filter(
+            node.iter, "checkpoint", [], [], None, None, lineno=node.lineno, environment=node.environment
+        )
         return node
 
 
-@jinja2.pass_context  # which keeps the compiler from running it once, for a constant
-def _paced(context: Context, items: Any) -> Any:
+@jinja2.pass_context  # this keeps the compiler from folding the filter away on a constant list
+def _checkpoint(context: Context, items: Any) -> Any:
     checkpoint()
     return items
 
@@ -123,7 +125,7 @@ def _tojson(
 @functools.lru_cache(maxsize=64)
 def _compile(text: str) -> jinja2.Template:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"])
-    sandbox.filters |= {"tojson": _tojson, "paced": _paced}
+    sandbox.filters |= {"tojson": _tojson, "checkpoint": _checkpoint}
     sandbox.globals["raise_exception"] = _raise_exception
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return sandbox.from_string(_Paced().visit(sandbox.parse(text)))
+    return sandbox.from_string(_LoopCheckpoints().visit(sandbox.parse(text)))

@@ -1,4 +1,4 @@
-"""`reasoning_effort`, as whichever switch or effort variable the template reads. switches.toml lists them."""
+"""Maps `reasoning_effort` to the thinking variables that a template reads. switches.toml lists them."""
 
 import re
 import tomllib
@@ -34,6 +34,6 @@ def effort_variables(template: Template) -> dict[Effort, Json]:
 
 
 def _nearest(effort: Effort, levels: list[Effort]) -> str:
-    """Of two equally near, the higher."""
+    """The level nearest to `effort`. A tie goes to the higher one."""
     rank = {level: index for index, level in enumerate(_EFFORTS)}
     return min(reversed(levels), key=lambda level: abs(rank[level] - rank[effort]))

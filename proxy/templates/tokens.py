@@ -12,35 +12,35 @@ CONTROL_TAG = re.compile(r"<[|｜][^<>\s]{1,48}>|<[^<>\s]{1,48}[|｜]>|\[/?[A-Z_
 # A delimiter that is no tag, such as ]~b]
 _SYMBOLS = re.compile(r"(?<!\S)[^\w\s]{2,4}[a-z]{1,3}[^\w\s]{1,3}")
 _WORDED = re.compile(r"<\|\w+\|>[a-z]+<\|\w+\|>")  # one marker of three tokens, as in <|close|>message<|sep|>
-_SIGNS = re.compile(r"[^\w\s][a-z]{1,3}[^\w\s]{2,3}(?!\S)")  # one that ends a turn, such as [e~[
+_SIGNS = re.compile(r"[^\w\s][a-z]{1,3}[^\w\s]{2,3}(?!\S)")  # an end token that is no tag, such as [e~[
 # What a tokenizer may hold as one token within a marker: a tag, a word between bars, a prefix before a tag.
 _WITHIN_MARKER = [re.compile(pattern) for pattern in (r"<[^<>]+>", r"\[[^\[\]]+\]", r"｜[^｜]+｜", r"^.+(?=<)")]
 
 
 def marker_tokens(format: Format) -> frozenset[str]:
-    """Whatever in the format's markers may be a special token, which a backend must not drop."""
+    """The parts of the format's markers that may be special tokens, which a backend must not drop."""
     markers = (marker for marker in format.markers() if marker not in format.end)
     pieces = {piece.strip() for marker in markers for piece in HOLE.split(marker)[::2]}
     within = {token for piece in pieces for pattern in _WITHIN_MARKER for token in pattern.findall(piece)}
     return frozenset(token for token in pieces | within if len(token) > 2 and not re.search(r"\s", token))
 
 
-def answer_enders(prober: Prober, format: Format) -> tuple[str, ...]:
+def answer_end_tokens(prober: Prober, format: Format) -> tuple[str, ...]:
     """The tokens that follow an answer."""
     after = prober.chat().partition(ANSWER)[2].lstrip()
     for closer in format.content.close if format.content else ():
         after = after.removeprefix(closer.strip()).lstrip()
-    # A message's closer may end the turn or not, and what follows it already begins the next.
+    # In a channel format a message's closer need not end the turn, and the token after it begins the next message.
     token = None if format.channels else _WORDED.match(after) or _TAG.match(after) or _SIGNS.match(after)
     return tuple(dict.fromkeys(filter(None, (token and token[0], prober.source.tokens.get("eos_token")))))
 
 
-def turn_enders(prober: Prober, format: Format) -> tuple[str, ...]:
+def turn_end_tokens(prober: Prober, format: Format) -> tuple[str, ...]:
     """The tokens with which the model ends a turn of any kind."""
     turn, closers = prober.tool_turn().rpartition(QUESTION)[2], (format.group or format.call[0]).close
     _, closer, after = turn.partition(RESULT)[0].rpartition(closers[0].strip()) if closers else ("", "", "")
     token = CONTROL_TAG.match(after.lstrip()) if closer else None
-    written = [*answer_enders(prober, format), *([token[0]] if token else [])]
+    written = [*answer_end_tokens(prober, format), *([token[0]] if token else [])]
     ours = marker_tokens(format) - {*format.end, prober.source.tokens.get("eos_token")}
     # What follows an answer may also begin a call, where that is a message of its own.
     openers = [marker.strip() for pair in (format.group, *format.call) if pair for marker in pair.open]
@@ -50,14 +50,14 @@ def turn_enders(prober: Prober, format: Format) -> tuple[str, ...]:
 
 def forgeable(prober: Prober, source: TemplateSource, format: Format) -> frozenset[str]:
     """The tokens with which a message could forge a turn. Call and think markers are not among them."""
-    scaffold = prober.chat()
+    skeleton = prober.chat()
     named = [source.tokens.get(name, "") for name in ("bos_token", "eos_token")]
     pairs = [] if format.channels else [*format.reasoning, *filter(None, [format.content])]
     for text in filter(None, (*named, *(marker.strip() for pair in pairs for marker in pair.open + pair.close))):
-        scaffold = scaffold.replace(text, " ")
-    turns = scaffold[max(0, scaffold.find(QUESTION) - 60) :]  # before that, a default system text may hold markup
+        skeleton = skeleton.replace(text, " ")
+    turns = skeleton[max(0, skeleton.find(QUESTION) - 60) :]  # before that, a default system text may hold markup
     delimiters = {*_TAG.findall(turns), *_SYMBOLS.findall(_TAG.sub(" ", turns))}
-    others = {*source.special, *CONTROL_TAG.findall(scaffold + prober.tool_turn())}
+    others = {*source.special, *CONTROL_TAG.findall(skeleton + prober.tool_turn())}
     if not format.channels:
         others -= marker_tokens(format)
     return frozenset(token for token in (*named, *format.end, *delimiters, *others) if len(token) > 2)

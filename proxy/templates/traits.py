@@ -1,4 +1,4 @@
-"""What a template can render, found by trying. A history is repaired only where its template needs it."""
+"""What a template can render, found by probing it. A history is repaired only where its template needs it."""
 
 import itertools
 import re
@@ -23,37 +23,38 @@ class Traits(Struct, frozen=True, kw_only=True):
     shape: MessageShape
     needs_tool_list: bool  # it fails when `tools` is null
     lists_tools: bool
-    takes_type_lists: bool
+    tools_in_system: bool  # it lists the `tools` of a later system message, in that message's place
     writes_calls: bool
     writes_results: bool
-    short_ids: bool  # nine letters or digits
+    short_ids: bool  # a call's id must be nine letters or digits
     parallel_calls: bool
     text_beside_calls: bool
     text_beside_reasoning: bool
     reasoning_field: str
     has_system: bool
     system_before_results: bool  # it keeps the system message when the history ends in a tool's result
-    late_system: bool
-    needs_user: bool
-    alternates: bool
+    late_system: bool  # it renders a system message that is not the first, in its place
+    needs_user: bool  # it fails, or drops the system message, if no user has spoken
+    alternates: bool  # user and assistant must take turns
 
 
 def traits_of(prober: Prober, origin: str) -> Traits:
-    """Also sets `prober` up to render what this template accepts."""
+    """Also leaves `prober` with the message shape that this template accepts."""
     question, system = say("user", QUESTION), say("system", SYSTEM)
     _find_plain_shape(prober, origin)
     _find_call_shape(prober)
     field = _find_reasoning_field(prober)
     turn, tools = prober.tool_turn(), [probes.tool()]
-    lists_tools = probes.DESCRIPTION in prober.offer()
+    lists_tools = probes.DESCRIPTION in prober.with_tool()
     beside = prober.tool_turn({"content": ANSWER})
     late = prober.render(system, question, say("assistant", ANSWER), say("system", THOUGHT), say("user", FOLLOW_UP))
-    unasked = not turn or prober.render(system, *calling([probes.CALL]), tools=tools)
+    added = prober.render(question, say("assistant", ANSWER), say("system", "") | {"tools": tools}, question)
+    without_question = not turn or prober.render(system, *calling([probes.CALL]), tools=tools)
     return Traits(
         shape=prober.shape,
         needs_tool_list=prober.no_tools is not None,
         lists_tools=lists_tools,
-        takes_type_lists=not lists_tools or bool(prober.render(question, tools=[probes.tool(type=["string", "null"])])),
+        tools_in_system=lists_tools and probes.DESCRIPTION in added.partition(ANSWER)[2],
         writes_calls=_VALUE in turn,
         # A template that knows no tools may print any role, but its model has never seen this one.
         writes_results=RESULT in turn and (lists_tools or _VALUE in turn),
@@ -66,7 +67,7 @@ def traits_of(prober: Prober, origin: str) -> Traits:
         system_before_results=not turn
         or SYSTEM in prober.render(system, question, *calling([probes.CALL]), tools=tools),
         late_system=0 <= late.find(ANSWER) < late.find(THOUGHT) and SYSTEM in late,
-        needs_user=SYSTEM not in prober.render(system, tools=tools) or not unasked,
+        needs_user=SYSTEM not in prober.render(system, tools=tools) or not without_question,
         alternates=FOLLOW_UP not in prober.render(question, say("user", FOLLOW_UP)),
     )
 
@@ -79,7 +80,7 @@ def _find_plain_shape(prober: Prober, origin: str) -> None:
             break
     else:
         cause = "it leaves the user's message out" if prober.render(question) else prober.refusal
-        raise SetupError(f"{origin}: the template cannot render a plain question ({cause}); check --chat-template")
+        raise SetupError(f"{origin}: the template cannot render a plain question ({cause})")
     _find_parts(prober, "system", lambda: SYSTEM in prober.render(say("system", SYSTEM), question))
     if not _find_parts(prober, "assistant", lambda: ANSWER in prober.chat()):
         shapes = [replace(prober.shape, required_field=field) for field in _REASONING_FIELDS]

@@ -68,3 +68,11 @@ def test_a_mistake_is_reported_by_file_and_key(tmp_path, old, new, message):
     file.write_text(OWN.read_text().replace(old, new))
     with pytest.raises(SetupError, match=f"bad.toml: .*{message}"):
         Catalogue([str(file)])
+
+
+def test_a_folder_is_read_as_people_keep_it(tmp_path):
+    with pytest.raises(SetupError, match=r"holds no \.toml format file"):
+        Catalogue([str(tmp_path)])
+    (tmp_path / "M.TOML").write_text('names = "mine"\nextends = "hermes"\n')
+    (tmp_path / "._M.toml").write_bytes(b"\x00\x05\x16\x07\xff")
+    assert Catalogue([str(tmp_path)]).find("mine").call == CATALOGUE.find("hermes").call

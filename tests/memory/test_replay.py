@@ -26,9 +26,9 @@ def _backend():
         yield backend
 
 
-def next_prompt(proxy, backend, raw=RAW, *, arguments=None, then=(), headers=None, **fields):
+def next_prompt(proxy, backend, raw=RAW, *, arguments=None, then=(), headers=None, finish="stop", **fields):
     """What follows the first prompt in the second, from a client that drops reasoning and sorts keys."""
-    backend.say(raw, "Fine.")
+    backend.say(raw, "Fine.", finish=finish)
     message = proxy.choice(tools=TOOLS)["message"]
     first, calls = backend.prompt, message["tool_calls"][::-1]
     for call in calls:
@@ -70,6 +70,13 @@ def test_a_turn_comes_back_as_it_was_written(proxy, backend, raw, changes):
 def test_an_edited_turn_is_rendered_from_its_values(proxy, backend, edit):
     following = next_prompt(proxy, backend, **edit)
     assert "A plan." not in following and '"name": "edit"' in following
+
+
+@pytest.mark.parametrize("rest", ["\nAnd now", "\n" + CALL[:50], "\n" + CALL.replace("1", "2")[:-13]])
+@pytest.mark.parametrize("edit", [{}, {"arguments": {"path": "other"}}, {"content": "Other."}])
+def test_a_turn_that_was_cut_keeps_its_reasoning_unless_it_is_edited(proxy, backend, rest, edit):
+    following = next_prompt(proxy, backend, RAW + rest, finish="length", **edit)
+    assert ("A plan." in following) == (not edit) and following.count('"name": "edit"') == 1
 
 
 def test_a_turn_that_needed_a_repair_keeps_only_its_reasoning(proxy, backend):

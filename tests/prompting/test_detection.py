@@ -2,7 +2,9 @@ import pytest
 from msgspec.structs import replace
 
 from proxy.formats.writing import write_calls
+from proxy.models.loading import Loader
 from proxy.prompting.instructions import tool_instructions
+from proxy.settings import ModelSettings
 from proxy.templates.profile import Profile
 from tests.support import templates
 from tests.support.parsing import CATALOGUE, FORMATS, calls_of, parse
@@ -107,3 +109,9 @@ def test_forced_calls_use_the_spelling_that_the_template_uses():
 def test_the_backend_is_told_only_the_end_tokens_that_it_would_not_stop_at_by_itself():
     assert profile(templates.PLAIN, eos_token="<|endoftext|>").stops == ("<|im_end|>",)
     assert profile(templates.PLAIN, eos_token="<|im_end|>").stops == ()
+
+
+def test_auto_may_be_written_in_any_case(tmp_path):
+    (tmp_path / "t.jinja").write_text(templates.TOOLS)
+    settings = ModelSettings(chat_template=str(tmp_path / "t.jinja"), tool_call_parser="Auto", reasoning_parser="AUTO")
+    assert Loader(settings, CATALOGUE).own_model.format == "hermes"

@@ -188,3 +188,10 @@ def test_a_history_with_no_question_gets_an_empty_one_where_the_template_looks_f
         "{% else %}{{ raise_exception('no query') }}{% endfor %}" + templates.TOOLS
     )
     assert "R" in render(seeking, say("system", "S"), *calls, result("a", "R"), tools=TOOLS)
+
+
+def test_text_beside_calls_is_kept_where_the_template_drops_it_and_roles_must_alternate():
+    dropping = profile(templates.FUSSY.replace("{{- m.content }}[TOOL", "{{- '' }}[TOOL"), eos_token="</s>")
+    turn = calling(a='{"n": 1}') | {"content": "Wait. </s>"}
+    prompt = render(dropping, QUESTION, turn, result("a", "R"), say("assistant", "Done."), QUESTION, tools=TOOLS)
+    assert 'Wait. <\u2060/s>[TOOL_CALLS]weather[ARGS]{"n": 1}</s>' in prompt

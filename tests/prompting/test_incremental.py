@@ -1,11 +1,13 @@
 """A prompt that is made from the last one is, to the byte, what rendering the whole history gives."""
 
 import random
+import tracemalloc
 from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
 
+from proxy.core.chat import Call, Chat, Message
 from proxy.prompting.prompt import render
 from proxy.templates.template import JinjaTemplate
 from tests.support import templates
@@ -13,7 +15,7 @@ from tests.support.looping import growth_faults, loop
 from tests.support.prompting import profile
 
 _REASONING = "{% if m.reasoning_content %}"
-HABITS = {
+TEMPLATES = {
     "plain": templates.PLAIN,
     "tools": templates.TOOLS,
     "fussy": templates.FUSSY,
@@ -30,9 +32,9 @@ HABITS = {
 }
 
 
-@pytest.mark.parametrize("habit", HABITS)
-def test_the_bytes_are_those_of_a_full_rendering(habit):
-    model = profile(HABITS[habit], bos_token="<s>", eos_token="</s>")
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_bytes_are_those_of_a_full_rendering(name):
+    model = profile(TEMPLATES[name], bos_token="<s>", eos_token="</s>")
     assert [seed for seed in range(4) if growth_faults(model, seed)] == []
 
 
@@ -58,3 +60,29 @@ def test_an_edit_far_back_or_another_tool_is_seen():
     assert "Edited" in render(model, chat).text
     chat.tools = [replace(chat.tools[0], description="Changed")]
     assert "Changed" in render(model, chat).text
+
+
+def test_a_second_result_for_one_call_is_rendered_as_in_a_new_conversation():
+    """It becomes a user message, before which this template drops all reasoning."""
+    model, messages = profile(TEMPLATES["drops reasoning before the last question"]), [Message("user", "Go.")]
+    for id in "abcdefghi":
+        messages += Message("assistant", "", f"Thought {id}.", [Call(id, "f", "{}")]), Message("tool", "ok", call_id=id)
+    assert "Thought a." in render(model, Chat(messages=messages[:-2])).text
+    assert "Thought a." not in render(model, Chat(messages=[*messages, messages[-1]])).text
+
+
+def test_remembered_conversations_stay_within_the_stated_memory():
+    """The template leaves this reasoning out, and its emoji makes Python store it at four bytes a character."""
+    model = profile(templates.PLAIN)
+    tracemalloc.start()
+    try:
+        for number in range(40):
+            messages = [Message("user", f"Task {number}.")]
+            for id in "abcdef":
+                thought = "Let me think. " * 10_000 + f"{id}\U0001f642"
+                messages += Message("assistant", "", thought, [Call(id, "f", "{}")]), Message("tool", call_id=id)
+            render(model, Chat(messages=messages))
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 70 << 20

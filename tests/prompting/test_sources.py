@@ -73,3 +73,14 @@ def test_the_template_gets_every_named_token(tmp_path):
 def test_a_config_is_known_by_its_suffix_in_any_case(tmp_path):
     (tmp_path / "TOKENIZER_CONFIG.JSON").write_text(json.dumps(CONFIG))
     assert sources.load(str(tmp_path / "TOKENIZER_CONFIG.JSON")).text == "{{ bos_token }}plain"
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", ""])
+def test_blank_lines_after_the_last_tag_are_no_part_of_the_prompt(tmp_path, name):
+    for text, prompt in (
+        ("{{ 'a' }}\n\n \n", "a"),
+        ("{% if true %}a{% endif %}\r\n\r\n\r\n", "a"),
+        ("{{ 'a' }}:\n\n", "a:\n"),
+    ):
+        (tmp_path / "chat_template.jinja").write_text(text, newline="")
+        assert JinjaTemplate(sources.load(str(tmp_path / name))).render([], None, {}) == prompt

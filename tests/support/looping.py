@@ -12,7 +12,7 @@ from proxy.formats.writing import write_calls
 from proxy.generation.segments import reasoning_closer
 from proxy.prompting import incremental
 from proxy.prompting.prompt import render
-from proxy.prompting.replay import replayed
+from proxy.prompting.replay import render_with_replay
 from tests.support.prompting import profile
 
 TOOLS = [
@@ -56,14 +56,15 @@ def loop(model, dice, turns, *, remembered):
             turn.written = RawTurn(raw, prompt.start, tuple(call.own_id for call in calls))
         else:
             turn.content, turn.reasoning = dice.choice(TEXTS), dice.choice(TEXTS)
-        messages += [turn, *(Message("tool", dice.choice(TEXTS), call_id=call.id) for call in calls)]
+        answered = calls + calls[:1] * (dice.random() < 0.08)  # some clients send a result twice
+        messages += [turn, *(Message("tool", dice.choice(TEXTS), call_id=call.id) for call in answered)]
 
 
 def growth_faults(model, seed, turns=24):
     """The requests whose prompt is not what rendering all of it gives."""
     dice = random.Random(seed)
     chats = (chat for chat, _ in loop(model, dice, turns, remembered=seed % 2) if dice.random() < 0.8)
-    return [chat for chat in chats if render(model, chat).text != replayed(model, chat)]
+    return [chat for chat in chats if render(model, chat).text != render_with_replay(model, chat)]
 
 
 def extends(model, seed, turns=6):
@@ -85,7 +86,7 @@ if __name__ == "__main__":
         except SetupError:
             continue
         tried += 1
-        local += (grows := incremental._is_local(model, Chat(messages=[Message("user")])))
+        local += (grows := incremental.is_local(model, Chat(messages=[Message("user")])))
         exact += (replays := all(extends(model, seed) for seed in range(4)))
         failed += (wrong := any(growth_faults(model, seed) for seed in range(4)))
         if notes := ["renders all"] * (not grows) + ["replays by values"] * (not replays) + ["GROWS WRONGLY"] * wrong:
