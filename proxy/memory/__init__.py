@@ -1,1 +1,1 @@
-"""What is remembered of turns and responses, over one small store interface."""
+"""Remembered turns and stored responses, and the stores that hold them."""

@@ -1,49 +1,53 @@
-"""Values in a store: apart for each API key, with a version and a checksum, and never in a request's way."""
+"""Typed values in the store that --store names. A store that fails never holds a request up for long."""
 
 import asyncio
 import logging
 import time
-import zlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import msgspec
-
-from proxy.core.errors import SetupError
+from proxy.memory import shared
+from proxy.memory.entries import pack, unpack
 from proxy.memory.sqlite import IN_PROCESS, Sqlite
-from proxy.memory.store import EntryTooLarge, Store, StoreDown
+from proxy.memory.store import NoRoom, Store, StoreDown
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_VERSION = b"\x01"
-_SECONDS = 3.0  # for one use of the store
-_REST_SECONDS = 2.0  # after a failure, so that not every request waits for the next
+_TIMEOUT_SECONDS = 3.0
+_PAUSE_SECONDS = 2.0  # After a failure the store is left alone, so that not every request waits for its timeout.
+_THREADS = 8
 
 
 def open_store(place: str, lifetime: float, max_bytes: int) -> Store | None:
-    """`place` is the value of --store."""
+    """`place` is the setting `store`."""
     if place == "off":
         return None
-    if place == "memory":
-        return Sqlite(IN_PROCESS, lifetime, max_bytes)
-    scheme, is_url, rest = place.partition("://")
-    if not is_url:
-        (store := Sqlite(place, lifetime, max_bytes)).check()
-        return store
-    if scheme.lower() not in ("redis", "rediss"):
-        raise SetupError("store: expected memory, off, the path of an SQLite file, or a redis:// or rediss:// URL")
-    from proxy.memory.valkey import Valkey  # its client costs start-up time and memory
+    if place.startswith(shared.SCHEME):
+        return shared.ParentsStore(place)
+    if place.startswith(("redis://", "rediss://")):
+        from proxy.memory.valkey import Valkey  # Importing its client costs start-up time and memory.
 
-    return Valkey(f"{scheme.lower()}://{rest}", lifetime)
+        return Valkey(place, lifetime)
+    return Sqlite(IN_PROCESS if place == "memory" else place, lifetime, max_bytes)
 
 
 class Memory:
-    """`owner` stands for the API key. Reading and deleting raise StoreDown."""
+    """`owner` stands for the API key. Reading and deleting may raise StoreDown."""
 
-    def __init__(self, store: Store | None, on_failure: Callable[[], object] = lambda: None) -> None:
-        self._store, self._on_failure = store, on_failure
-        self._resting: dict[str, tuple[float, StoreDown]] = {}  # by kind of use, since a full store can still be read
+    def __init__(
+        self,
+        store: Store | None,
+        on_failure: Callable[[], object] = lambda: None,
+        on_evictions: Callable[[int], object] = lambda count: None,
+    ) -> None:
+        self._store, self._on_failure, self._on_evictions = store, on_failure, on_evictions
+        # A store in this process waits for nothing, and a thread would cost more than its work does.
+        in_process = isinstance(store, Sqlite) and store.path == IN_PROCESS
+        self._threads = None if in_process else ThreadPoolExecutor(_THREADS, "store")
+        # The end of each pause, and its cause. They are kept by operation, since a full disk can still be read.
+        self._pauses: dict[str, tuple[float, str]] = {}
 
     @property
     def on(self) -> bool:
@@ -53,56 +57,51 @@ class Memory:
         """None for what is unknown, has expired or is damaged."""
         if not (store := self._store) or not keys:
             return [None] * len(keys)
-        found = await self._using("read", lambda: store.get([f"{owner}:{key}" for key in keys]))
-        return [None if data is None else _unpacked(data, kind) for data in found]
+        found = await self._run("read", lambda: store.get(owner, keys))
+        return [None if entry is None else unpack(entry, kind) for entry in found]
 
-    async def write(self, owner: str, values: Mapping[str, object]) -> bool:
-        """Whether they are stored."""
+    async def write(self, owner: str, group: str, values: Mapping[str, object]) -> bool:
+        """Gives whether they are stored."""
         if not (store := self._store):
             return False
+        entries = {key: pack(value) for key, value in values.items()}
         try:
-            await self._using(
-                "write", lambda: store.put({f"{owner}:{key}": _packed(one) for key, one in values.items()})
-            )
-        except (StoreDown, EntryTooLarge):
+            self._on_evictions(await self._run("write", lambda: store.put(owner, group, entries)))
+        except StoreDown:
+            return False
+        except NoRoom:
+            log.warning("the store has no room for %d bytes", sum(map(len, entries.values())))
+            self._on_failure()
             return False
         return True
 
-    async def delete(self, owner: str, keys: Sequence[str]) -> None:
-        if store := self._store:
-            await self._using("delete", lambda: store.delete([f"{owner}:{key}" for key in keys]))
+    async def delete(self, owner: str, keys: Sequence[str]) -> bool:
+        """Gives whether any was there."""
+        if not (store := self._store):
+            return False
+        return await self._run("delete", lambda: store.delete(owner, keys))
 
     async def close(self) -> None:
         if self._store:
-            await self._store.close()
+            await asyncio.to_thread(self._store.close)
 
-    async def _using(self, use: str, work: Callable[[], Awaitable[T]]) -> T:
-        if (resting := self._resting.get(use)) and time.monotonic() < resting[0]:
-            raise StoreDown(*resting[1].args)
+    async def _run(self, operation: str, work: Callable[[], T]) -> T:
+        if (pause := self._pauses.get(operation)) and time.monotonic() < pause[0]:
+            raise StoreDown(pause[1])
         try:
-            async with asyncio.timeout(_SECONDS):
-                result = await work()
+            if self._threads:
+                running = asyncio.get_running_loop().run_in_executor(self._threads, work)
+                result = await asyncio.wait_for(running, _TIMEOUT_SECONDS)
+            else:
+                result = work()
         except (StoreDown, TimeoutError) as error:
-            down = StoreDown(str(error) or "it is too slow")
-            if not resting:
-                log.warning("the store failed at a %s: %s", use, down)
-            self._resting[use] = time.monotonic() + _REST_SECONDS, down
+            cause = str(error) or "it is too slow"
+            if operation not in self._pauses:
+                log.warning(
+                    "the store failed at a %s: %s", operation, "; ".join([cause, *getattr(error, "__notes__", ())])
+                )
+            self._pauses[operation] = time.monotonic() + _PAUSE_SECONDS, cause
             self._on_failure()
-            raise down from error
-        self._resting.pop(use, None)
+            raise StoreDown(cause) from error
+        self._pauses.pop(operation, None)
         return result
-
-
-def _packed(value: object) -> bytes:
-    data = msgspec.json.encode(value)
-    return _VERSION + zlib.crc32(data).to_bytes(4) + data
-
-
-def _unpacked(entry: object, kind: type[T]) -> T | None:
-    try:
-        if isinstance(entry, bytes) and entry[:5] == _VERSION + zlib.crc32(data := memoryview(entry)[5:]).to_bytes(4):
-            return msgspec.json.decode(data, type=kind)
-    except msgspec.MsgspecError:
-        pass
-    log.warning("an entry of the store is damaged, or of a later release, and is taken as missing")
-    return None

@@ -9,10 +9,11 @@ from msgspec import Raw, Struct
 
 from proxy.core.errors import OVERFLOW, RequestError
 from proxy.core.wire import Json
+from proxy.memory.entries import response_group, response_keys
 from proxy.memory.memory import Memory
 from proxy.memory.store import StoreDown
 
-_ANCESTORS = 32  # that each link names, so that a chain is read in few round trips
+_ANCESTORS = 32  # Each entry names this many, so that a chain is read in few round trips.
 _MAX_ID = 100
 _MAX_REFERENCES = 10_000
 
@@ -26,30 +27,34 @@ class ChainEntry(Struct):
 
 
 class Responses:
-    """Those of one API key. A chain's items come as one JSON array, which the caller reads within its limits."""
+    """The responses of one API key. A chain's items are given as one JSON array, for the caller to decode."""
 
     def __init__(self, memory: Memory, owner: str, max_bytes: int) -> None:
         self._memory, self._owner, self._max_bytes = memory, owner, max_bytes
 
     async def save(self, response: Json, input: list[Any], ancestors: list[str]) -> bool:
-        id, encode = response["id"], msgspec.json.encode
-        link = ChainEntry(Raw(encode(input)), Raw(encode(response["output"])), ancestors[:_ANCESTORS])
-        items = {f"item:{item['id']}": item for item in response["output"]}
-        return await self._memory.write(self._owner, {f"response:{id}": response, f"link:{id}": link, **items})
+        id, output, encode = response["id"], response["output"], msgspec.json.encode
+        link = ChainEntry(Raw(encode(input)), Raw(encode(output)), ancestors[:_ANCESTORS])
+        values = dict(zip(response_keys(id, output), [response, link, *output], strict=True))
+        return await self._memory.write(self._owner, response_group(id, output), values)
 
     async def get(self, id: str) -> Json:
         (response,) = await self._read("response", [id], dict)
         if response is None:
             raise _unknown(id)
+        with contextlib.suppress(RequestError):
+            await self._chain(id)  # This renews its ancestors, so that what can be read can also be continued.
         return dict(response)
 
     async def delete(self, id: str) -> None:
-        items = [f"item:{item['id']}" for item in (await self.get(id))["output"]]
-        with _needing_the_store():
-            await self._memory.delete(self._owner, [f"response:{id}", f"link:{id}", *items])
+        (link,) = await self._read("link", [id], ChainEntry)
+        keys = response_keys(id[:_MAX_ID], msgspec.json.decode(link.output) if link else [])
+        with _store_down_as_503():
+            if not await self._memory.delete(self._owner, keys):
+                raise _unknown(id)
 
     async def history(self, id: str) -> tuple[bytes, list[str]]:
-        """All the items up to and with this response's output, and the ancestors of a response that follows it."""
+        """All items up to the end of this response's output, and the ancestors of a response that follows it."""
         links = await self._chain(id)
         if not links:
             why = "" if self._memory.on else " The proxy stores none, since --store is off."
@@ -64,7 +69,7 @@ class Responses:
         return _joined([part for link in links for part in (link.input, link.output)][:-1])
 
     async def resolved(self, items: list[Any]) -> list[Any]:
-        """With each reference replaced by its item."""
+        """The items, with each reference replaced by the item that it names."""
         ids = {at: item["id"] for at, item in enumerate(items) if _is_reference(item)}
         if len(ids) > _MAX_REFERENCES:
             raise RequestError(f"input: at most {_MAX_REFERENCES} item references", param="input")
@@ -74,27 +79,27 @@ class Responses:
             for (at, id), item in zip(batch, await self._read("item", [id for _, id in batch], Raw), strict=True):
                 if item is None:
                     raise RequestError(f"Item with id {id[:_MAX_ID]!r} not found.", status=404, param=f"input[{at}]")
-                self._check(size := size + len(item))
+                self._check_size(size := size + len(item))
                 items[at] = msgspec.json.decode(item)
         return items
 
     async def _chain(self, id: str) -> list[ChainEntry]:
-        """The oldest first; none if any is missing, since an answer to half a history would pass for a whole one."""
+        """The chain from its oldest entry. It is empty if any is missing, so that no history is silently cut."""
         links, wanted, size = list[ChainEntry](), [id], 0
         while wanted:
             for link in await self._read("link", wanted, ChainEntry):
                 if link is None:
                     return []
-                self._check(size := size + len(link.input) + len(link.output))
+                self._check_size(size := size + len(link.input) + len(link.output))
                 links.append(link)
             wanted = links[-1].ancestors
         return links[::-1]
 
     async def _read(self, kind: str, ids: list[str], type: Any) -> list[Any]:
-        with _needing_the_store():
+        with _store_down_as_503():
             return await self._memory.read(self._owner, [f"{kind}:{id[:_MAX_ID]}" for id in ids], type)
 
-    def _check(self, size: int) -> None:
+    def _check_size(self, size: int) -> None:
         if size > self._max_bytes:
             message = f"The stored history is larger than {self._max_bytes} bytes"
             raise RequestError(message, code=OVERFLOW, param="input")
@@ -115,7 +120,7 @@ def _unknown(id: str) -> RequestError:
 
 
 @contextlib.contextmanager
-def _needing_the_store() -> Iterator[None]:
+def _store_down_as_503() -> Iterator[None]:
     try:
         yield
     except StoreDown as error:

@@ -1,4 +1,4 @@
-"""One key for all the turns of a conversation, by which a router sends them to the engine that has it cached."""
+"""The session id, by which a router sends all turns of a conversation to the engine that has it cached."""
 
 import hashlib
 import itertools
@@ -10,7 +10,7 @@ _HEADERS = ("x-session-id", "session-id", "session_id", "x-session-affinity", "x
 
 
 def session_id(owner: str, headers: Mapping[str, str], cache_key: object, chat: Chat) -> str:
-    """A hash, so that the client's text goes into no header. System text is left out, since it may hold the time."""
+    """The id is a hash, to keep the client's text out of headers. It omits system text, which may hold the time."""
     named = next(filter(None, map(headers.get, _HEADERS)), None) or cache_key
     if isinstance(named, str) and named:
         texts = [named]

@@ -1,130 +1,158 @@
-"""A store in SQLite: in a file, which several workers may share, or in this process."""
+"""A store in SQLite: in this process, or in a file that several processes may share."""
 
-import asyncio
 import contextlib
-import os
+import json
+import logging
 import sqlite3
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from proxy.core.errors import SetupError
-from proxy.memory.store import EntryTooLarge, StoreDown
+from proxy.memory import sqlite_schema
+from proxy.memory.store import GRACE, NoRoom, StoreDown, stored_size
 
-T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 IN_PROCESS = ":memory:"
-_APPLICATION = int.from_bytes(b"tcpx")
-_VERSION = 1
-_BUSY_SECONDS = 2
-_SWEEP_SECONDS = 60
-_ROW_BYTES = 200
-_SCHEMA = f"""
-    BEGIN IMMEDIATE;
-    CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, value BLOB NOT NULL);
-    -- Apart, since renewing an entry would otherwise write its whole value again.
-    CREATE TABLE IF NOT EXISTS uses (key TEXT PRIMARY KEY, at REAL NOT NULL) WITHOUT ROWID;
-    CREATE INDEX IF NOT EXISTS by_age ON uses (at);
-    CREATE TRIGGER IF NOT EXISTS forget AFTER DELETE ON uses BEGIN DELETE FROM entries WHERE key = old.key; END;
-    PRAGMA application_id = {_APPLICATION};
-    PRAGMA user_version = {_VERSION};
-    COMMIT;
+_BUSY_MILLISECONDS = 2000
+_CHECKPOINT_MILLISECONDS = 250
+_SWEEP_SECONDS = 5
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_TEMPORARY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+
+# Each request reads its whole conversation, so renewing all that is read would write quadratically. A group is renewed
+# only after its grace period, or once its owner has written a sixteenth of what it holds.
+_READ = """
+    SELECT entries.key, entries.value, groups.id, used < :stale OR written_then < written - owners.bytes / 16
+    FROM json_each(:keys) AS wanted
+    CROSS JOIN entries ON entries.key = wanted.value
+    CROSS JOIN groups ON groups.id = group_id
+    CROSS JOIN owners ON owners.name = owner
+    WHERE used > :expired
 """
-_USED_BYTES = (
-    "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
-)
+_RENEW = "UPDATE groups SET used = ?, written_then = (SELECT written FROM owners WHERE name = owner) WHERE id = ?"
+_NEXT_TO_EVICT = """
+    SELECT id FROM groups WHERE owner = (SELECT name FROM owners ORDER BY bytes DESC LIMIT 1) ORDER BY used LIMIT 1
+"""
+_USED_BYTES = """
+    SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size
+"""
+_DELETE = "DELETE FROM groups WHERE id = (SELECT group_id FROM entries WHERE key = ?) AND used > ?"
+_DELETE_EXPIRED = "DELETE FROM groups WHERE owner IN (SELECT name FROM owners) AND used <= ?"
 
 
 class Sqlite:
-    """Past `max_bytes`, what was used longest ago goes."""
-
     def __init__(self, path: str, lifetime: float, max_bytes: int) -> None:
-        self._path, self._lifetime, self._max_bytes = path, lifetime, max_bytes
-        self._thread = ThreadPoolExecutor(1, "store")
-        self._unswept, self._swept_at = 0, 0.0
+        self.path, self._lifetime, self._max_bytes = path, lifetime, max_bytes
+        self._lock, self._closed = threading.Lock(), threading.Event()
         self._database: sqlite3.Connection | None = None
-
-    def check(self) -> None:
-        """Refuse a file that is not a store of this release. A damaged one costs only what it held."""
         try:
-            os.close(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))  # it holds users' text
-            self._connect().close()
+            self._database = self._connect()
         except OSError as error:
-            raise SetupError(f"store: cannot open {self._path}: {error.strerror}") from error
+            raise SetupError(f"store: cannot open {path}: {error.strerror}") from error
         except sqlite3.Error as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
-                raise SetupError(f"store: {self._path} is not an SQLite file; name another") from error
+            if _code(error) not in _TEMPORARY:
+                raise SetupError(f"store: {error}; {self._advice(error)}") from error
+            log.warning("the store cannot be used yet: %s; %s", error, self._advice(error))
+        threading.Thread(target=self._sweep_until_closed, daemon=True).start()
 
-    async def get(self, keys: Sequence[str]) -> list[bytes | None]:
-        def read(database: sqlite3.Connection) -> list[bytes | None]:
-            now, query = time.time(), "SELECT value FROM entries JOIN uses USING (key) WHERE key = ? AND at > ?"
-            found = [(database.execute(query, (key, now - self._lifetime)).fetchone() or [None])[0] for key in keys]
-            with contextlib.suppress(sqlite3.OperationalError), database:  # on a full disk they can still be read
-                used = [(now, key) for key, value in zip(keys, found, strict=True) if value is not None]
-                database.executemany("UPDATE uses SET at = ? WHERE key = ?", used)
-            return found
+    def get(self, owner: str, keys: Sequence[str]) -> list[bytes | None]:
+        keys, now = [f"{owner}:{key}" for key in keys], time.time()
+        parameters = {
+            "keys": json.dumps(keys),
+            "stale": now - self._lifetime * GRACE,
+            "expired": _cutoff(self._lifetime),
+        }
+        with self._connection() as database:
+            rows = database.execute(_READ, parameters).fetchall()
+            if stale := {group for _, _, group, is_stale in rows if is_stale}:
+                with contextlib.suppress(sqlite3.OperationalError), database:  # A full disk can still be read.
+                    database.executemany(_RENEW, [(now, group) for group in stale])
+        found = {key: value for key, value, _, _ in rows}
+        return [found.get(key) for key in keys]
 
-        return await self._run(read)
+    def put(self, owner: str, group: str, entries: Mapping[str, bytes]) -> int:
+        size, evicted = stored_size(entries, at_most=self._max_bytes / 2), 0
+        with self._connection() as database, database:
+            added = sqlite_schema.insert(database, owner, group, entries, size, time.time())
+            while database.execute(_USED_BYTES).fetchone()[0] > self._max_bytes:
+                (oldest,) = database.execute(_NEXT_TO_EVICT).fetchone()
+                if oldest == added:
+                    raise NoRoom  # This rolls the evictions back too.
+                evicted += database.execute("DELETE FROM groups WHERE id = ?", (oldest,)).rowcount
+        return evicted
 
-    async def put(self, entries: Mapping[str, bytes]) -> None:
-        size = sum(map(len, entries.values()))
-        if size > self._max_bytes / 2:
-            raise EntryTooLarge
-
-        def write(database: sqlite3.Connection) -> None:
-            now, self._unswept = time.time(), self._unswept + size + _ROW_BYTES * len(entries)
+    def delete(self, owner: str, keys: Sequence[str]) -> bool:
+        with self._connection() as database:
             with database:
-                database.executemany("REPLACE INTO entries VALUES (?, ?)", entries.items())
-                database.executemany("REPLACE INTO uses VALUES (?, ?)", [(key, now) for key in entries])
-                if self._unswept > self._max_bytes / 100 or now > self._swept_at + _SWEEP_SECONDS:
-                    self._sweep(database, now)
+                deleted = database.executemany(_DELETE, [(f"{owner}:{key}", _cutoff(self._lifetime)) for key in keys])
+            if deleted.rowcount:
+                _empty_journal(database)
+            return deleted.rowcount > 0
 
-        await self._run(write)
+    def close(self) -> None:
+        with self._lock:
+            if self._database and not self._closed.is_set():
+                _empty_journal(self._database)
+                self._database.close()
+            self._closed.set()
 
-    def _sweep(self, database: sqlite3.Connection, now: float) -> None:
-        self._unswept, self._swept_at = 0, now
-        database.execute("DELETE FROM uses WHERE at <= ?", (now - self._lifetime,))
-        while database.execute(_USED_BYTES).fetchone()[0] > self._max_bytes * 0.99:
-            if not database.execute(
-                "DELETE FROM uses WHERE at = (SELECT min(at) FROM uses) AND at < ?", (now,)
-            ).rowcount:
-                break
+    def _sweep_until_closed(self) -> None:
+        while not self._closed.wait(min(_SWEEP_SECONDS, max(self._lifetime / 4, 0.1))):
+            with contextlib.suppress(StoreDown), self._connection() as database:  # Requests report a failing store.
+                with database:
+                    database.execute(_DELETE_EXPIRED, (_cutoff(self._lifetime),))
+                _empty_journal(database)
 
-    async def delete(self, keys: Sequence[str]) -> None:
-        def remove(database: sqlite3.Connection) -> None:
-            with database:
-                database.executemany("DELETE FROM uses WHERE key = ?", zip(keys))
-
-        await self._run(remove)
-
-    async def close(self) -> None:
-        if self._database:
-            await self._run(sqlite3.Connection.close)
-
-    async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        def connected() -> T:
-            self._database = self._database or self._connect()
-            return work(self._database)
-
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
         try:
-            if self._path == IN_PROCESS:  # it waits for nothing, and a handover costs more than it does
-                return connected()
-            return await asyncio.get_running_loop().run_in_executor(self._thread, connected)
-        except (sqlite3.Error, SetupError) as error:
-            raise StoreDown(str(error).replace(self._path, "its file")) from error
+            with self._lock:
+                self._database = self._database or self._connect()
+                yield self._database
+        except (sqlite3.Error, OSError, SetupError) as error:
+            down = StoreDown(str(error).replace(self.path, "its file"))
+            down.add_note(self._advice(error))
+            raise down from error
 
     def _connect(self) -> sqlite3.Connection:
-        database = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level="IMMEDIATE")
-        application, version, tables = database.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if tables and application != _APPLICATION:
-            raise SetupError(f"store: {self._path} is another program's database; name another file")
-        if version > _VERSION:
-            raise SetupError(f"store: {self._path} has version {version}, and this release reads version {_VERSION}")
-        # A commit then survives the death of the process without waiting for the disk.
-        database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON;")
-        if not tables:
-            database.executescript(_SCHEMA)
+        if self.path != IN_PROCESS and not Path(self.path).exists():
+            Path(self.path).touch(0o600)  # It will hold users' text.
+        with contextlib.ExitStack() as on_error:
+            database = sqlite3.connect(self.path, _BUSY_MILLISECONDS / 1000, check_same_thread=False)
+            on_error.callback(database.close)
+            database.isolation_level = "IMMEDIATE"
+            sqlite_schema.prepare(database, self.path)
+            with database:  # What has expired under the last start's lifetime must not come back under a longer one.
+                last = database.execute("SELECT seconds FROM lifetime").fetchone() or [self._lifetime]
+                database.execute(_DELETE_EXPIRED, (_cutoff(min(last[0], self._lifetime)),))
+                database.execute("REPLACE INTO lifetime (rowid, seconds) VALUES (1, ?)", (self._lifetime,))
+            _empty_journal(database)
+            on_error.pop_all()
         return database
+
+    def _advice(self, error: Exception) -> str:
+        if _code(error) in _DAMAGED:
+            return (
+                f"{self.path} is damaged or not an SQLite file; move it away to begin an empty store, or name another"
+            )
+        return f"check that {self.path} and its folder can be written, and that the disk has room"
+
+
+def _cutoff(lifetime: float) -> float:
+    """A group that was last renewed at this time, or earlier, has expired."""
+    return time.time() - lifetime * (1 + GRACE)
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _empty_journal(database: sqlite3.Connection) -> None:
+    """The write-ahead log keeps erased text in old pages. If a reader is in the way, the next sweep tries again."""
+    database.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_MILLISECONDS}")
+    with contextlib.suppress(sqlite3.OperationalError):
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    database.execute(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")

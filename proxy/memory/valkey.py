@@ -1,54 +1,110 @@
-"""A store in Valkey or Redis, for several replicas. Its size is that server's `maxmemory`."""
+"""A store in Valkey or Redis, for several replicas. valkey.lua has its layout and its operations."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import itertools
+import logging
+import math
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.resources import files
 from typing import Any
+from urllib.parse import parse_qs, urlsplit
 
-from redis import RedisError
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.client import Pipeline
-from redis.asyncio.retry import Retry
+from redis import Redis, RedisError
 from redis.backoff import NoBackoff
+from redis.exceptions import NoPermissionError
+from redis.retry import Retry
 
 from proxy.core.errors import SetupError
-from proxy.memory.store import StoreDown
+from proxy.memory.store import GRACE, NoRoom, StoreDown, stored_size
 
-_PREFIX = "toolcall-proxy:"
-_SECONDS = 1.0
+log = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 1.0
+_INFO_SECONDS = 60
+# We evict before the server does, since it knows neither owners nor groups. The rest is for its own overhead.
+_SHARE_OF_MAXMEMORY = 2 / 3
+_OPTIONS = {"db", "username", "password", "client_name", "protocol", "health_check_interval"}
+_OPTIONS |= {"socket_timeout", "socket_connect_timeout", "socket_keepalive"}
+_TLS_OPTIONS = {"ssl_ca_certs", "ssl_ca_path", "ssl_cert_reqs", "ssl_check_hostname"}
+_TLS_OPTIONS |= {"ssl_certfile", "ssl_keyfile", "ssl_password"}
+_CLUSTER = "it is a cluster, which is not supported; use a server without cluster mode"
 
 
 class Valkey:
     def __init__(self, url: str, lifetime: float) -> None:
-        self._milliseconds = max(1, round(lifetime * 1000))
+        self._client = _client(url)
+        self._script = self._client.register_script(files("proxy.memory").joinpath("valkey.lua").read_text())
+        self._lifetimes = [math.ceil(seconds * 1000) for seconds in (lifetime, lifetime * (1 + GRACE))]
+        self._max_bytes, self._info_until = 0, 0.0
         try:
-            # One more try, for a pooled connection that a restart has left dead.
-            options = {"socket_timeout": _SECONDS, "socket_connect_timeout": _SECONDS, "retry": Retry(NoBackoff(), 1)}
-            self._client = Redis.from_pool(BlockingConnectionPool.from_url(url, timeout=_SECONDS, **options))
-        except ValueError as error:
-            raise SetupError("store: expected an address such as redis://valkey:6379/0") from error
+            self._read_info()
+            self.get("", [])
+        except StoreDown as error:
+            if str(error) == _CLUSTER:
+                raise SetupError(f"store: {error}") from error
+            log.warning("the store cannot be used yet: %s", error)
 
-    async def get(self, keys: Sequence[str]) -> list[bytes | None]:
-        commands = self._client.pipeline(transaction=False)
-        for key in keys:
-            commands.getex(_PREFIX + key, px=self._milliseconds)
-        return await _run(commands)
+    def get(self, owner: str, keys: Sequence[str]) -> list[bytes | None]:
+        return list(self._run("get", owner, *keys))
 
-    async def put(self, entries: Mapping[str, bytes]) -> None:
-        commands = self._client.pipeline(transaction=True)
-        for key, value in entries.items():
-            commands.set(_PREFIX + key, value, px=self._milliseconds)
-        await _run(commands)
+    def put(self, owner: str, group: str, entries: Mapping[str, bytes]) -> int:
+        if time.monotonic() > self._info_until:
+            self._read_info()
+        # The server counts a command's bytes too, and would begin to evict by itself for a larger one.
+        size = stored_size(entries, at_most=self._max_bytes / 8 or math.inf)
+        evicted: int = self._run("put", owner, group, size, self._max_bytes, *itertools.chain(*entries.items()))
+        if evicted < 0:
+            raise NoRoom
+        return evicted
 
-    async def delete(self, keys: Sequence[str]) -> None:
-        commands = self._client.pipeline(transaction=False)
-        commands.delete(*(_PREFIX + key for key in keys))
-        await _run(commands)
+    def delete(self, owner: str, keys: Sequence[str]) -> bool:
+        return bool(self._run("delete", owner, *keys))
 
-    async def close(self) -> None:
-        await self._client.aclose()
+    def close(self) -> None:
+        self._client.close()
+
+    def _read_info(self) -> None:
+        with _as_store_down(), contextlib.suppress(NoPermissionError):  # Without INFO, eviction is left to the server.
+            info: Any = self._client.info()
+            if info.get("cluster_enabled"):
+                raise StoreDown(_CLUSTER)
+            self._max_bytes = int(info.get("maxmemory", 0) * _SHARE_OF_MAXMEMORY)
+        self._info_until = time.monotonic() + _INFO_SECONDS
+
+    def _run(self, operation: str, owner: str, *arguments: Any) -> Any:
+        with _as_store_down():
+            return self._script(args=[operation, owner, *self._lifetimes, *arguments])
 
 
-async def _run(commands: Pipeline) -> list[Any]:
+def _client(url: str) -> Redis:
+    """The client takes any URL, and then ignores a mistake or fails at its first use. No error shows the URL."""
     try:
-        return list(await commands.execute())
-    except (RedisError, OSError) as error:  # its text may quote the address, or a command with users' text
+        parts = urlsplit(url)
+        if not parts.hostname or parts.fragment or not re.fullmatch(r"/?\d*/?", parts.path):
+            raise ValueError
+        allowed = _OPTIONS | _TLS_OPTIONS if parts.scheme == "rediss" else _OPTIONS
+        if not parse_qs(parts.query, keep_blank_values=True).keys() <= allowed:
+            raise SetupError(f"store: the URL's options may be {', '.join(sorted(allowed))}; for TLS, write rediss://")
+        # One retry replaces a pooled connection that a restart of the server has left dead.
+        retry = Retry(NoBackoff(), 1)
+        client = Redis.from_url(
+            url, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS, retry=retry
+        )
+        pool = client.connection_pool
+        pool.connection_class(**pool.connection_kwargs)  # This checks the options' values, and does not connect.
+    except (ValueError, RedisError) as error:
+        raise SetupError(
+            "store: expected an address such as redis://:password@valkey:6379/0, with a number for the database, "
+            "valid options, and a percent-encoded password"
+        ) from error
+    return client
+
+
+@contextlib.contextmanager
+def _as_store_down() -> Iterator[None]:
+    try:
+        yield
+    except (RedisError, OSError) as error:  # Its message may quote the address, or a command with users' text.
         raise StoreDown(type(error).__name__) from error

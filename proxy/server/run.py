@@ -4,10 +4,10 @@ import contextlib
 import gc
 import logging
 import os
+import re
 import signal
 import socket
 import sys
-import tempfile
 from importlib.util import find_spec
 from typing import Any
 
@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 
 from proxy.core.errors import SetupError
 from proxy.generation import captures
-from proxy.server import logs
+from proxy.server import logs, workers
 from proxy.server.app import create_app
 from proxy.server.connection import Connection
 from proxy.server.metrics import SHARED_FOLDER
@@ -26,8 +26,8 @@ from proxy.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# How workers, which are new processes, get the settings.
-_HANDOVER = "_TOOLCALL_PROXY_WORKER_SETTINGS"
+# Workers are new processes, and get the settings in this variable.
+_WORKER_SETTINGS = "_TOOLCALL_PROXY_WORKER_SETTINGS"
 _OPEN_FILES = 65536
 UVICORN_OPTIONS: dict[str, Any] = {
     "http": Connection,
@@ -37,18 +37,19 @@ UVICORN_OPTIONS: dict[str, Any] = {
     "access_log": False,
     "proxy_headers": False,
     "backlog": 4096,
-    "timeout_keep_alive": 75,  # longer than a load balancer's, which would otherwise meet closed connections
-    "timeout_worker_healthcheck": 60,  # at 5, a worker that is short of CPU is killed, and so is each that replaces it
-    "timeout_graceful_shutdown": 2,  # draining comes before this
+    "timeout_keep_alive": 75,  # This outlasts a load balancer's, which would otherwise meet closed connections.
+    "timeout_worker_healthcheck": 60,  # The default of 5 kills a worker that is only short of CPU.
+    "timeout_graceful_shutdown": 2,  # Open streams have drained before this begins.
 }
 
 
 def serve(settings: Settings) -> None:
-    app = _application(settings)  # also with several workers, so that a mistake stops the start with one line
+    app = _application(settings)  # The parent of several workers does this too, to find mistakes before they start.
     if settings.capture_dir:
         captures.prepare(settings.capture_dir)
     _check_address(settings)
-    _allow_open_files()
+    _raise_open_file_limit()
+    log.info("the store is %s; API keys: %d", _without_login(settings.store), len(set(settings.api_key)))
     log.info("listening on http://%s:%d", settings.host, settings.port)
     options: dict[str, Any] = UVICORN_OPTIONS | {"host": settings.host, "port": settings.port}
     # uvicorn raises the signal again when it has stopped. Having drained, the process should exit with 0.
@@ -56,26 +57,27 @@ def serve(settings: Settings) -> None:
     if settings.workers == 1:
         uvicorn.run(app, **options)
         return
-    with tempfile.TemporaryDirectory(prefix="toolcall-proxy-") as folder:
-        if settings.store == "memory":  # the workers must share it
-            settings = msgspec.structs.replace(settings, store=os.path.join(folder, "store.sqlite"))
-        os.environ.update({SHARED_FOLDER: folder, _HANDOVER: msgspec.json.encode(settings).decode()})
+    with workers.shared_folder() as folder, workers.shared_store(settings, folder) as settings:
+        os.environ.update({SHARED_FOLDER: folder, _WORKER_SETTINGS: msgspec.json.encode(settings).decode()})
         uvicorn.run(f"{__name__}:worker_application", factory=True, workers=settings.workers, **options)
 
 
 def worker_application() -> ASGIApp:
-    return _application(msgspec.json.decode(os.environ[_HANDOVER], type=Settings))
+    workers.exit_with_parent(os.environ[SHARED_FOLDER])
+    return _application(msgspec.json.decode(os.environ[_WORKER_SETTINGS], type=Settings))
 
 
 def _application(settings: Settings) -> ASGIApp:
     logs.configure(settings.log_format, settings.log_level)
     Connection.patience = settings.client_timeout
     app = create_app(Service(settings))
-    sys.setswitchinterval(0.001)  # the event loop waits this long after each system call while a thread renders
-    bytes(4 << 20)  # having freed so much at once, glibc keeps a long prompt's pages: a twelfth of a turn's cost
-    gc.set_threshold(5000)  # at 700, a request's objects are walked several times before it ends
-    gc.freeze()  # a full collection otherwise walks every imported module, and all streams pause for it
+    sys.setswitchinterval(0.001)  # While a thread renders, the event loop waits this long after each system call.
+    gc.freeze()  # Otherwise a full collection walks every imported module, and all streams pause for it.
     return app
+
+
+def _without_login(store: str) -> str:
+    return re.sub(r"(?<=://).*@", "", store).partition("?")[0] if "://" in store else store
 
 
 def _check_address(settings: Settings) -> None:
@@ -88,7 +90,7 @@ def _check_address(settings: Settings) -> None:
         ) from error
 
 
-def _allow_open_files() -> None:
+def _raise_open_file_limit() -> None:
     """A stream takes two sockets, and the usual soft limit is 1024."""
     with contextlib.suppress(ImportError, ValueError, OSError):
         import resource

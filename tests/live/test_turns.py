@@ -1,18 +1,14 @@
 """What outlasts one generation or one request, with real servers."""
 
 import json
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import agents
 import openai
-import pytest
-import redis
 
 from examples.local import downloads, processes
 from tests.support.prompting import result, say
-from tests.support.proxy import WEATHER, Clients, call, eventually, serving
-from tests.support.valkey import valkey
+from tests.support.proxy import Clients, call, eventually
 
 NOTE = {
     "type": "object",
@@ -73,30 +69,6 @@ def test_a_client_that_reorders_arguments_costs_no_cache_while_there_is_a_store(
                 f"store {store}: {usage.prompt_tokens_details.cached_tokens} of {usage.prompt_tokens} cached, after a first turn of {first.usage.total_tokens}"
             )
     assert unread["memory"] <= 1 < unread["off"]
-
-
-def test_replicas_share_valkey_and_outlive_its_stall_and_its_death(backend):
-    with valkey() as store, serving(backend, store=store.url) as one, serving(backend, store=store.url.upper()) as two:
-        backend.say("<think>A plan.</think>" + call(), "Fine.")
-        tools = [{"type": "function", "name": "weather", "parameters": WEATHER}]
-        first = one.openai.responses.create(model="any", input="Heron", tools=tools)
-        two.openai.responses.create(model="any", input=[say("user", "Heron"), first.output[-1]], tools=tools)
-        assert "A plan." in backend.prompt
-        second = two.openai.responses.create(model="any", input="More", previous_response_id=first.id)
-        assert "Heron" in backend.prompt and one.openai.responses.retrieve(second.id) == second
-        with redis.Redis(port=store.port, host="127.0.0.1") as keys:
-            assert all(0 < keys.ttl(key) <= 86_400 for key in keys.scan_iter())
-        one.openai.responses.delete(second.id)
-        with pytest.raises(openai.NotFoundError):
-            two.openai.responses.retrieve(second.id)
-
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            store.process.send_signal(number)
-            assert one.openai.responses.create(model="any", input="Hi").store is False
-            assert one.http.get(f"/v1/responses/{first.id}").json()["error"]["code"] == "store_unavailable"
-        store.process.wait()
-        with valkey(store.port):
-            eventually(lambda: one.openai.responses.create(model="any", input="Hi").store)
 
 
 def test_the_agents_sdk_chains_its_turns(proxy, backend):

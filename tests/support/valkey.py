@@ -10,11 +10,11 @@ from tests.support.proxy import eventually
 
 
 @contextmanager
-def valkey(port=None):
+def valkey(*flags, port=None):
     program = downloads.conda_programs("valkey", "valkey-server", size="30 MB") / "valkey-server"
     port = port or processes.free_port()
     process = subprocess.Popen(
-        [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""], stdout=subprocess.DEVNULL
+        [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", *map(str, flags)], stdout=subprocess.DEVNULL
     )
     try:
         eventually(lambda: _listens(port))

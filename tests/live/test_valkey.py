@@ -1,0 +1,80 @@
+"""The store in a real Valkey."""
+
+import signal
+
+import openai
+import pytest
+import redis
+
+from examples.local.processes import free_port
+from proxy.core.errors import SetupError
+from proxy.memory.memory import open_store
+from tests.memory import test_contract, test_upgrade
+from tests.support.prompting import say
+from tests.support.proxy import WEATHER, call, eventually, serving
+from tests.support.valkey import valkey
+
+
+class TestContract(test_contract.TestContract):
+    @pytest.fixture
+    def opened(self):
+        with valkey("--maxmemory", test_contract.SIZE * 3 // 2, "--maxmemory-policy", "allkeys-lru") as server:
+            yield lambda lifetime=60: open_store(server.url, lifetime, 0)
+
+
+def test_replicas_share_valkey_and_outlive_its_stall_and_its_death(backend):
+    with valkey() as store, serving(backend, store=store.url) as one, serving(backend, store=store.url.upper()) as two:
+        backend.say("<think>A plan.</think>" + call(), "Fine.")
+        tools = [{"type": "function", "name": "weather", "parameters": WEATHER}]
+        first = one.openai.responses.create(model="any", input="Heron", tools=tools)
+        two.openai.responses.create(model="any", input=[say("user", "Heron"), first.output[-1]], tools=tools)
+        assert "A plan." in backend.prompt
+        second = two.openai.responses.create(model="any", input="More", previous_response_id=first.id)
+        assert "Heron" in backend.prompt and one.openai.responses.retrieve(second.id) == second
+        with redis.Redis(port=store.port, host="127.0.0.1") as keys:
+            assert all(0 < keys.ttl(key) <= 86_400 * 1.01 for key in keys.scan_iter())
+        one.openai.responses.delete(second.id)
+        with pytest.raises(openai.NotFoundError):
+            two.openai.responses.retrieve(second.id)
+
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            store.process.send_signal(number)
+            assert one.openai.responses.create(model="any", input="Hi").store is False
+            assert one.http.get(f"/v1/responses/{first.id}").json()["error"]["code"] == "store_unavailable"
+        store.process.wait()
+        with valkey(port=store.port):
+            eventually(lambda: one.openai.responses.create(model="any", input="Hi").store)
+
+
+def test_the_entries_of_an_earlier_release_are_read(backend, tmp_path):
+    with valkey() as store, redis.Redis(port=store.port, host="127.0.0.1") as client:
+        for key, value in test_upgrade.old_store(tmp_path / "old.db"):
+            client.set(f"toolcall-proxy:{key}", value, ex=60)
+        with test_upgrade.serving_old_key(backend, store.url) as proxy:
+            test_upgrade.assert_whole(proxy, backend)
+            assert proxy.http.delete(f"/v1/responses/{test_upgrade.FIRST}").status_code == 200
+        assert not [*client.scan_iter(f"*{test_upgrade.FIRST}")] and not [*client.scan_iter("*:item:fc_*")]
+
+
+def test_a_cluster_is_refused(tmp_path):
+    with (
+        valkey("--cluster-enabled", "yes", "--cluster-port", free_port(), "--dir", tmp_path) as server,
+        pytest.raises(SetupError, match="cluster"),
+    ):
+        open_store(server.url, 60, 0)
+
+
+def test_a_password_and_a_database_are_used_and_a_wrong_password_is_logged(caplog):
+    with valkey("--requirepass", "s3cret") as server:
+        url = server.url.replace("//", "//:s3cret@")
+        open_store(f"{url}/3", 60, 0).put("a", "group", {"key": b"value"})
+        assert [open_store(f"{url}/{db}", 60, 0).get("a", ["key"]) for db in (0, 3)] == [[None], [b"value"]]
+        open_store(url.replace("s3cret", "wr0ng"), 60, 0)
+    assert "AuthenticationError" in caplog.text and "wr0ng" not in caplog.text
+
+
+def test_a_server_that_is_full_can_still_be_read():
+    with valkey() as server, redis.Redis(port=server.port, host="127.0.0.1") as client:
+        (store := open_store(server.url, 60, 0)).put("a", "group", {"key": b"value"})
+        client.config_set("maxmemory", 1)
+        assert store.get("a", ["key"]) == [b"value"] and store.delete("a", ["key"])
