@@ -34,9 +34,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     reasoning_parser: Annotated[str, _about("other reasoning markers than the format's own; none turns them off")] = (
         "auto"
     )
-    tool_call_delivery: Annotated[
-        Delivery, _about("stream a call, send it whole, or also have a bad one written again")
-    ] = "incremental"
+    tool_call_delivery: Annotated[Delivery, _about("stream a call, send it whole, or also check and mend it first")] = (
+        "incremental"
+    )
     backend_wait: Annotated[
         Seconds | None, _about("seconds to wait for a backend that is down or loading (default: 0; 120 under /agent)")
     ] = None
@@ -62,11 +62,13 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
     version: int = 1
     models: tuple[ModelSettings, ...] = ()
 
-    host: Annotated[str, _about("the address to listen on")] = "127.0.0.1"
+    host: Annotated[
+        str, _about("the address to listen on; beyond loopback it needs --api-key or --allow-anonymous")
+    ] = "127.0.0.1"
     port: Annotated[int, _about("the port to listen on", ge=1, le=65535)] = 8090
     workers: Annotated[int, _about("processes; each uses up to one core", ge=1)] = 1
     api_key: Annotated[tuple[Key, ...], _about("a key that clients must send")] = ()
-    allow_anonymous: Annotated[bool, _about("serve without a key beyond loopback, under any host name")] = False
+    allow_anonymous: Annotated[bool, _about("serve without a key beyond loopback, and to web pages")] = False
     allowed_origins: Annotated[tuple[Key, ...], _about("an origin whose pages may call the proxy")] = ()
     format_file: Annotated[tuple[str, ...], _about("a format file of your own, or a folder of them")] = ()
     keep_alive_interval: Annotated[float, _about("seconds of silence before an empty chunk", gt=0)] = 10
@@ -77,14 +79,16 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
 
     log_format: Annotated[Literal["text", "json"], _about("the shape of a log line")] = "text"
     log_level: Annotated[Literal["info", "warning", "error"], _about("info logs a line for each request")] = "info"
-    capture_dir: Annotated[str | None, _about("save each prompt and raw output in this folder")] = None
+    capture_dir: Annotated[str | None, _about("save each prompt and raw output in this folder, or off")] = None
 
     max_body_bytes: Annotated[int, _about("the largest request body", ge=1)] = 32 << 20
     max_nesting: Annotated[int, _about("the deepest nesting in a request", ge=8, le=256)] = MAX_NESTING
     max_call_characters: Annotated[int, _about("the longest call, or other text, that the parser holds", ge=1)] = (
         16 << 20
     )
-    max_capture_bytes: Annotated[int, _about("the size of all captures; past it the oldest go", ge=1)] = 1 << 30
+    max_capture_bytes: Annotated[int, _about("the size of all captures; past it the oldest are deleted", ge=1)] = (
+        1 << 30
+    )
     max_streams: Annotated[int, _about("open backend streams in one worker", ge=1)] = 2048
     connect_timeout: Annotated[float, _about("seconds to connect to a backend", gt=0)] = 5
     backend_timeout: Annotated[float, _about("seconds that a backend may stay silent", gt=0)] = 600

@@ -170,12 +170,13 @@ def _store(text: str, place: str, folder: Path) -> str:
 
 def _read_yaml(file: Path) -> Values:
     try:
-        document = yaml.load(file.read_bytes(), _Loader)
+        document = yaml.load(content := file.read_bytes(), _Loader)
     except OSError as error:
         raise SetupError(f"{file}: {error.strerror}; check --config") from error
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
         mark = error.problem_mark
         hint = "; indent with spaces" if "\\t" in str(error.problem) else ""
+        hint += "; the file holds a no-break space, which YAML reads as text" if "\xa0".encode() in content else ""
         raise SetupError(f"{file}: line {mark.line + 1 if mark else '?'}: {error.problem}{hint}") from error
     except yaml.YAMLError as error:
         raise SetupError(f"{file}: not readable as text; save it as UTF-8") from error
@@ -263,7 +264,7 @@ def _is_url(text: str) -> bool:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which YAML would let silently replace the first."""
+    """Refuses a repeated key, which YAML would silently let replace the first."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()

@@ -1,4 +1,4 @@
-"""How the debugging commands print."""
+"""Output for the debugging commands."""
 
 import json
 import re
@@ -9,6 +9,6 @@ def print_json(value: object) -> None:
 
 
 def print_row(label: str, text: str, width: int = 12) -> None:
-    """A model's text may hold control characters, which must not reach the terminal as commands."""
+    """Print a labelled row. Control characters are escaped, so that a model's text cannot command the terminal."""
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
     print(label.ljust(width) + text.replace("\n", "\n" + " " * width))

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def read_text(path: Path, *, newline: str | None = None) -> str:
-    """`-` is standard input. `newline` is that of `open`."""
+    """Read a UTF-8 file, or standard input for `-`. `newline` is passed to `open`."""
     try:
         piped = str(path) == "-"
         with open(0 if piped else path, encoding="utf-8-sig", newline=newline, closefd=not piped) as file:
@@ -30,16 +30,16 @@ def check_version(data: dict[str, Any], source: object) -> None:
 
 
 def convert(data: object, kind: type[T], source: object) -> T:
-    """`data` as a `kind`. Text is accepted for numbers and booleans, since flags and variables are text."""
+    """Convert `data` to `kind`. Text is accepted for numbers and booleans, since flags and variables are text."""
     try:
         return msgspec.convert(data, kind, strict=False)
     except msgspec.ValidationError as error:
         problem, place = problem_and_place(error)
-        there = _type_at(kind, place)
+        expected = _type_at(kind, place)
         if unknown := re.search("unknown field '(.*)'", problem):
-            problem = f"unknown key {unknown[1]!r}{suggest(unknown[1], _fields(there))}"
-        elif (word := re.search("Invalid enum value '(.*)'", problem)) and isinstance(there, inspect.LiteralType):
-            words = [*map(str, there.values)]
+            problem = f"unknown key {unknown[1]!r}{suggest(unknown[1], _fields(expected))}"
+        elif (word := re.search("Invalid enum value '(.*)'", problem)) and isinstance(expected, inspect.LiteralType):
+            words = [*map(str, expected.values)]
             problem += suggest(word[1], words) or f"; expected one of {', '.join(words)}"
         raise SetupError(f"{source}: {place + ': ' if place else ''}{problem}") from error
 

@@ -1,7 +1,9 @@
 import argparse
+import re
 from pathlib import Path
 
 import pytest
+from msgspec import inspect
 
 from proxy.cli import config
 from proxy.core.errors import SetupError
@@ -116,6 +118,7 @@ def test_paths_start_at_the_file(tmp_path):
         (f"{URL}api_key: ${{UNSET_KEY}}", "UNSET_KEY is not set"),
         (f"{URL}interventions: none,mend", "either none or names"),
         (f"{URL}interventions: mend,lop", "did you mean 'loop'"),
+        (f"{URL}api_key:\xa0hunter2\nport: 1", "no-break space"),
         (f"{URL}version: 2", "version 2 is unknown"),
         (f"{URL}models: [{{served_model_name: a}}, {{}}]", r"models\[1\]: .*served_model_name"),
         (f"{URL}models: [{{served_model_name: a}}, {{served_model_name: a}}]", "two models are named 'a'"),
@@ -127,3 +130,14 @@ def test_a_mistake_names_its_place_and_never_a_key(tmp_path, content, message):
     with pytest.raises(SetupError, match=message) as mistake:
         load(tmp_path, content)
     assert "hunter2" not in str(mistake.value)
+
+
+def test_the_page_of_settings_has_each_with_its_default_and_its_choices():
+    rows = re.findall(r"^\| `(--[\w-]+)` \|(.*?)\|(.*)", Path("docs/settings.md").read_text(encoding="utf-8"), re.M)
+    assert [flag for flag, _, _ in rows] == [option.flag for option in config.OPTIONS.values()]
+    for (flag, default, meaning), option in zip(rows, config.OPTIONS.values(), strict=True):
+        is_plain = isinstance(option.default, str | int | float)
+        assert re.findall("^ `(.*?)`", default) == [str(option.default).lower()] * is_plain, flag
+        kind = option.type.item_type if option.repeats else option.type
+        choices = kind.values if isinstance(kind, inspect.LiteralType) else ()
+        assert [word for word in choices if f"`{word}`" not in default + meaning] == [], flag
