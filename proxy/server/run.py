@@ -4,12 +4,12 @@ import contextlib
 import gc
 import logging
 import os
-import re
 import signal
 import socket
 import sys
 from importlib.util import find_spec
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 import uvicorn
@@ -77,7 +77,10 @@ def _application(settings: Settings) -> ASGIApp:
 
 
 def _without_login(store: str) -> str:
-    return re.sub(r"(?<=://).*@", "", store).partition("?")[0] if "://" in store else store
+    if "://" not in store:
+        return store
+    url = urlsplit(store)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
 
 
 def _check_address(settings: Settings) -> None:

@@ -84,7 +84,7 @@ def test_the_folder_of_a_running_proxy_is_not_removed(tmp_path, monkeypatch):
 
 def test_the_start_names_the_store_without_its_password(backend):
     address = f"127.0.0.1:{processes.free_port()}/2"
-    flags = "--store", f"redis://me:s3cret@{address}?password=s3cret", "--api-key", "s3cret"
+    flags = "--store", f"redis://me:s3cret@{address}?password=a@s3cret", "--api-key", "s3cret"
     with processes.proxy("--backend-url", backend.url, *flags) as server:
         assert f"the store is redis://{address}; API keys: 1" in server.log and "s3cret" not in server.log
 
