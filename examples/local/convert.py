@@ -43,7 +43,7 @@ def convert(folder: Path, target: Path) -> None:
 
 
 def convert_projector(folder: Path, target: Path, side: int = 256) -> None:
-    """SmolVLM's eyes, made quick on a plain CPU: 32 bits, and one tile of `side` pixels in place of many of 512."""
+    """SmolVLM's vision encoder, shrunk for a CPU: 32 bits, and one tile of `side` pixels in place of many of 512."""
     config, preprocessor = _read(folder / "config.json"), _read(folder / "preprocessor_config.json")
     vision, writer = config["vision_config"], gguf.GGUFWriter(target, "clip")
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
