@@ -36,12 +36,12 @@ class EventStream:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        keep_alive = asyncio.create_task(self._keep_alive())
+        self._keep_alive = asyncio.create_task(self._fill_silence())
         try:
             # The library's pings are off: they are comments, and some clients time out unless they get real events.
             await EventSourceResponse(self._frames(), headers=self._headers, ping=0)(scope, receive, self._forward)
         finally:
-            keep_alive.cancel()
+            self._keep_alive.cancel()
 
     @cached_property
     def _writer(self) -> Writer:
@@ -61,9 +61,11 @@ class EventStream:
             if not self._started and not (overflow and self._writer.streams_overflow):
                 raise
             failure = error
-        yield self._beginning() + await self._ending(self._writer, failure)
+        last = self._beginning() + await self._ending(self._writer, failure)
+        self._keep_alive.cancel()  # nothing may follow the last event, however long the client takes to read it
+        yield last
 
-    async def _keep_alive(self) -> None:
+    async def _fill_silence(self) -> None:
         """Send a keep-alive event if the stream is idle. Checking twice an interval needs no timer for each token."""
         while True:
             self._idle = True
