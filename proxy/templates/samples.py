@@ -37,6 +37,9 @@ class Sample(NamedTuple):
         return fold(parser.feed(text) + parser.finish("stop"))
 
     def has_calls_of(self, answer: Answer) -> bool:
+        """A format that finds the calls only by guessing at other markers than its own does not count."""
+        if not {"foreign_call", "garbled_opener"}.isdisjoint(answer.repairs):
+            return False
         return [(call.name, json.loads(call.arguments)) for call in answer.calls] == [*self.calls]
 
 

@@ -45,11 +45,17 @@ class JinjaTemplate:
 
     def render(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
         template = self._with_tools if tools else self._plain
+        # A template with a macro leaves a reference cycle that holds its inputs until the next garbage collection.
+        # So it gets copies, which are emptied afterwards.
+        messages, tools = [*map(dict.copy, messages)], tools and [*map(dict.copy, tools)]
         try:
             given = {"documents": None, **self.source.tokens, **variables, "messages": messages, "tools": tools}
             return template.render(given)
         except Exception as error:  # a template is foreign code: it fails with whatever its expressions raise
             raise Refusal(str(error)) from error
+        finally:
+            for copy in messages + (tools or []):
+                copy.clear()
 
 
 class _LoopCheckpoints(NodeTransformer):

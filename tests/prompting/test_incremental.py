@@ -1,6 +1,8 @@
 """A prompt that is made from the last one is, to the byte, what rendering the whole history gives."""
 
+import gc
 import random
+import sys
 import tracemalloc
 from itertools import pairwise
 
@@ -9,6 +11,7 @@ from msgspec.structs import replace
 
 from proxy.core.chat import Call, Chat, Message
 from proxy.prompting.prompt import render
+from proxy.templates.sources import TemplateSource
 from proxy.templates.template import JinjaTemplate
 from tests.support import templates
 from tests.support.looping import growth_faults, loop
@@ -86,3 +89,14 @@ def test_remembered_conversations_stay_within_the_stated_memory():
     finally:
         tracemalloc.stop()
     assert held < 70 << 20
+
+
+def test_a_template_with_a_macro_holds_no_message_after_rendering():
+    template, text = JinjaTemplate(TemplateSource("test", "{% macro f() %}{% endmacro %}{{ f() }}")), "Some text."
+    gc.disable()
+    try:
+        before = sys.getrefcount(text)
+        template.render([{"content": text}], [{"function": text}], {})
+        assert sys.getrefcount(text) == before
+    finally:
+        gc.enable()
