@@ -1,4 +1,4 @@
-"""An httpx transport over aiohttp, which costs about half as much per token as httpx's own."""
+"""An httpx transport over aiohttp, which costs less per token than httpx's own and scales to more streams."""
 
 import asyncio
 import ssl

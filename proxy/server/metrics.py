@@ -38,6 +38,9 @@ class Metrics:
         self.store_failures = Counter(
             "toolcall_proxy_store_failures_total", "Failed uses of the store", registry=registry
         )
+        self.store_evictions = Counter(
+            "toolcall_proxy_store_evictions_total", "Turns and responses evicted from a full store", registry=registry
+        )
         self._tokens = counter("tokens_total", "Tokens, as the backend counts them", "kind")
         self._calls = counter("tool_calls_total", "Calls that the model began", "outcome")
         self._repairs = counter(

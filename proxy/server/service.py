@@ -26,8 +26,8 @@ class Service:
         self.draining = False
         self._streams = 0
         store = open_store(settings.store, settings.store_lifetime, settings.store_bytes)
-        self.memory = Memory(store, self.metrics.store_failures.inc)
-        self.turns = Turns(self.memory, settings.store_lifetime)
+        self.memory = Memory(store, self.metrics.store_failures.inc, self.metrics.store_evictions.inc)
+        self.turns = Turns(self.memory)
 
     def responses(self, owner: str) -> Responses:
         return Responses(self.memory, owner, self.settings.max_body_bytes)

@@ -156,9 +156,10 @@ def test_several_models_have_their_own_settings_and_fail_apart(backend, tmp_path
 
 
 def test_metrics_count_what_happened(backend):
-    backend.say(f"{call()}</tool_call><tool_call>oops{call()[:-16]}", finish="length")
+    malformed = call().replace('"Oslo"', "oops")
+    backend.say(f"{call()}</tool_call>{malformed}{call()[:-16]}", finish="length")
     with serving(backend) as proxy:
-        proxy.choice(tools=TOOLS)
+        proxy.choice(tools=TOOLS, interventions=[])
         backend.say("", error="engine died")
         proxy.post()
         eventually(lambda: "backend_errors_total{" in proxy.http.get("/metrics").text)
@@ -168,6 +169,7 @@ def test_metrics_count_what_happened(backend):
         *(f'tool_calls_total{{model="fake",outcome="{outcome}"}} 1' for outcome in ("complete", "cut", "malformed")),
         'repairs_total{kind="repeated_closer",model="fake"} 1',
         'backend_errors_total{kind="error",model="fake"} 1',
+        "store_evictions_total 0",
         'tokens_total{kind="cached",model="fake"} 3',
         'time_to_first_token_seconds_count{model="fake"} 1',
     ):
