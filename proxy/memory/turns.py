@@ -11,7 +11,7 @@ _MAX_TURNS = 5000  # Only the latest turns of a longer history are recalled.
 
 
 class Turns:
-    def __init__(self, memory: Memory, lifetime: float = 0) -> None:
+    def __init__(self, memory: Memory) -> None:
         self._memory = memory
 
     async def remember(self, owner: str, model: str, turn: RawTurn) -> None:

@@ -188,6 +188,7 @@ def test_a_chain_grows_linearly_and_what_was_used_longest_ago_makes_room(backend
             respond(proxy, "y" * 90_000)
             chain = respond(proxy, previous=chain["id"])
         assert chain["store"] and not is_stored(proxy, idle)
+        assert float(proxy.http.get("/metrics").text.split("\ntoolcall_proxy_store_evictions_total ")[1].split()[0]) > 0
 
 
 def test_a_response_that_is_only_read_can_be_continued(backend):
