@@ -14,7 +14,7 @@ from examples.local import processes
 from proxy.core.chat import Chat, Message, Tool
 from proxy.core.plan import Start
 from proxy.formats.writing import write_calls
-from proxy.generation.segments import reasoning_closer
+from proxy.generation.reasoning import reasoning_closer
 from proxy.prompting.prompt import render
 from tests.support.backend import FakeBackend
 from tests.support.prompting import profile

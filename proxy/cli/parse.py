@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from proxy.cli import config
@@ -45,9 +46,12 @@ def run(flags: Namespace) -> int:
     format = replace(format, end=capture.end_tokens or format.end)
     first, *later = (_shown(format, tools, one, flags) for one in capture.tries())
     if flags.json:
-        print_json({"format": format.name} | first | ({"tries": later} if later else {}))
+        earlier = {"tries": later, "rewinds": to_builtins(capture.rewinds)}
+        print_json({"format": format.name} | first | {key: value for key, value in earlier.items() if value})
         return 0
     print_row("format", format.name)
+    for rewind in capture.rewinds:
+        print_row("rewind", f"{rewind.cause} at {rewind.keep}, {rewind.outcome}: {rewind.written!r}")
     for shown in (first, *later):
         rows = [("again", shown.get("cause")), ("reasoning", shown["reasoning"]), ("content", shown["content"])]
         rows += [("call", f"{call['name']} {call['arguments']}") for call in shown["tool_calls"]]

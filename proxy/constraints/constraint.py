@@ -73,12 +73,6 @@ def _triggers(format: Format, start: Start, thinks: bool) -> tuple[str, ...]:
     return call_lead(format), *opening
 
 
-def call_opener(format: Format, start: Start, name: str) -> Constraint:
-    """Forces a call by writing its beginning, up to its name if none is given. Nothing binds what follows."""
-    frame = turn_frame(format).around(call_frame(format, name if _PLAIN_NAME.fullmatch(name) else _ANY_NAME))
-    return Constraint(prefill=_past_content(format, start) + frame.before.partition(_ANY_NAME)[0].rstrip(" "))
-
-
 def _takes(support: Support, schema: Schema | None) -> bool:
     return support == "schema" or (support == "properties" and "properties" in (schema or {}))
 

@@ -118,8 +118,11 @@ class ValueRules:
             value = plain.get(key)
             return [rounded(value) + step] if isinstance(value, int | float) and not isinstance(value, bool) else []
 
-        lows = bounds("minimum", math.ceil, 0) + bounds("exclusiveMinimum", math.floor, 1)
-        highs = bounds("maximum", math.floor, 0) + bounds("exclusiveMaximum", math.ceil, -1)
+        # In OpenAPI 3.0 an exclusive bound is a boolean beside the plain one.
+        above = "minimum" if plain.get("exclusiveMinimum") is True else "exclusiveMinimum"
+        below = "maximum" if plain.get("exclusiveMaximum") is True else "exclusiveMaximum"
+        lows = bounds("minimum", math.ceil, 0) + bounds(above, math.floor, 1)
+        highs = bounds("maximum", math.floor, 0) + bounds(below, math.ceil, -1)
         low, high = max([-_LARGEST, *lows]), min([_LARGEST, *highs])
         if (low, high) == (-_LARGEST, _LARGEST) or low > _LARGEST or high < -_LARGEST:
             return self._rules.either([f'"-"? {_DIGITS}'])
@@ -176,9 +179,10 @@ class ValueRules:
         return self._rules.either([*_spelled(key), '"="', self.value(schema)])
 
     def _tag(self, key: str, schema: object) -> str:
-        return self._once(f"<{key}>", schema, lambda: list(self._tags_for(key, schema)))
+        return self._once(f"<{key}>", schema, lambda: list(self.tags_for(key, schema)))
 
-    def _tags_for(self, key: str, schema: object) -> Iterator[Alternative]:
+    def tags_for(self, key: str, schema: object, written: str = "") -> Iterator[Alternative]:
+        """Each way to write the value in its tags, less the text at their start that is already `written`."""
         format = self._format
         assert format.argument
         group = format.group.close if format.group else ()
@@ -189,7 +193,7 @@ class ValueRules:
                 closer = after.strip()
                 pad, _, tail = after.partition(closer)
                 value = [*symbols, literal(pad + closer)] if symbols else self._raw_text(plain, closer, pad, banned)
-                yield [*_spelled(before), *value, literal(tail)]
+                yield [*_spelled(before.removeprefix(written)), *value, literal(tail)]
 
 
 def _spelled(text: str) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from proxy.core.events import (
+    PIECES,
     Arguments,
     CallAborted,
     CallEnd,
@@ -88,7 +89,7 @@ def joined(events: Iterable[Event]) -> list[Event]:
     """The events with each run of text pieces of one kind made one."""
     result: list[Event] = []
     for kind, run in itertools.groupby(events, type):
-        if kind in (Text, Reasoning, Arguments):
+        if kind in PIECES:
             result.append(kind("".join(piece.text for piece in run)))  # type: ignore[union-attr]
         else:
             result += run

@@ -40,6 +40,27 @@ RepairKind = Literal[
 ]
 
 
+# Why the proxy intervened in a turn.
+Cause = Literal[
+    "resume",
+    "thinking_budget",
+    "thinking_loop",
+    "malformed_call",
+    "unknown_tool",
+    "invalid_arguments",
+    "doubtful_value",
+    "no_call",
+    "invalid_answer",
+    "value_loop",
+    "content_loop",
+    "call_flood",
+    "repeated_call",
+    "unfinished_thought",
+    "empty_answer",
+    "announced_step",
+]
+
+
 class Reasoning(Struct, gc=False):
     text: str
 
@@ -50,7 +71,7 @@ class Text(Struct, gc=False):
 
 class CallStart(Struct, gc=False):
     name: str
-    id: str = ""  # given by the turn; each dialect puts its own prefix before it
+    id: str = ""  # given by the parser; each dialect puts its own prefix before it
 
 
 class Arguments(Struct, gc=False):
@@ -88,10 +109,21 @@ class Usage(Struct, frozen=True, gc=False):
     reasoning: int = 0  # a part of `completion`
 
 
+class Receipt(Struct, frozen=True):
+    """What the proxy did about one fault, and how many tokens that cost."""
+
+    cause: Cause
+    outcome: Literal["helped", "failed"]
+    tokens: int
+
+
 class Finish(Struct):
     reason: FinishReason
     usage: Usage = Usage()
     stop_string: str | None = None
+    interventions: tuple[Receipt, ...] = ()
 
 
+Piece = Text | Reasoning | Arguments
+PIECES = (Text, Reasoning, Arguments)  # to test an event's type by, which is quicker than isinstance
 Event = Reasoning | Text | CallStart | Arguments | CallEnd | CallAborted | Repair | Logprobs | Finish

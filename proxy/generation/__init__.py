@@ -1,1 +1,11 @@
-"""A turn: the generations that make one answer, and the policies and filters over them."""
+"""A turn: one text, which may take several generations, and what the client gets of it.
+
+turn            the loop: open a stream, feed the text, decide what comes next
+text            one version of the text, with its parser
+intervention    the value that a rule returns
+rules/          the rules for broken streams, long reasoning, loops and stalls
+mending/        the rules for bad calls and answers
+planning        the request to the backend for each generation
+delivery        what is sent now and what is held; `guarantees` says what must never be sent
+job             all the I/O of a request
+"""

@@ -1,25 +1,27 @@
 """A request's prompt and raw output, saved so that `toolcall-proxy parse` can replay it."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
 import secrets
 from collections import Counter
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from proxy.core.errors import SetupError
-from proxy.core.events import FinishReason
-from proxy.core.files import check_version, convert
+from proxy.core.events import Cause, FinishReason
+from proxy.core.files import convert
 from proxy.core.plan import Start
 from proxy.core.schemas import Schema
 from proxy.generation.job import Job
-from proxy.generation.segments import Cause
+from proxy.generation.transcript import Transcript
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +29,25 @@ _NAME = re.compile(r".+-[0-9a-f]{6}\.json")
 _unlisted_bytes = Counter[Path]()
 
 
+class Rewind(Struct, kw_only=True):
+    """An intervention, as an edit of the text as it stood then."""
+
+    cause: Cause
+    outcome: Literal["helped", "failed"]
+    tokens: int
+    keep: int
+    written: str  # by the proxy and the model, in place of the old text from `keep` to `resume`
+    resume: int | None = None  # None is the end of the text
+    applied: bool  # false for a try that was not accepted
+    note: str = ""  # what the model was told
+
+    def apply(self, text: str) -> str:
+        rest = "" if self.resume is None else text[self.resume :]
+        return text[: self.keep] + self.written + rest if self.applied else text
+
+
 class Later(Struct, kw_only=True):
-    """A generation beyond the first."""
+    """A generation beyond the first, in version 1. Each retry there was a whole new turn."""
 
     cause: Cause | None
     bridge: str = ""  # what the proxy wrote into the prompt to begin a new try
@@ -39,21 +58,25 @@ class Later(Struct, kw_only=True):
 
 class Capture(Struct, kw_only=True):
     capture: Literal["toolcall-proxy"] = "toolcall-proxy"
-    version: int = 1
+    version: Literal[1, 2] = 1
+    time: datetime | None = None
+    model: str = ""
     format: str
     reasoning_parser: str = "auto"
     end_tokens: tuple[str, ...] = ()
     start: Start = Start.TURN
     tools: dict[str, Schema] = {}
-    finish: FinishReason | None = None  # None if the stream was not read to its end
-    raw: str
-    later: list[Later] = []
+    finish: FinishReason | None = None  # None if the text was not read to its end
+    raw: str  # of the first generation
+    rewinds: list[Rewind] = []
+    later: list[Later] | UnsetType = UNSET
     prompt: str = ""
 
     def tries(self) -> list[Later]:
-        """Each with the generations that read on in it."""
-        tries = [Later(cause=None, start=self.start, finish=self.finish, raw=self.raw)]
-        for one in self.later:
+        """The turn's final text. In version 1, each try's text follows it."""
+        text = functools.reduce(lambda text, rewind: rewind.apply(text), self.rewinds, self.raw)
+        tries = [Later(cause=None, start=self.start, finish=self.finish, raw=text)]
+        for one in self.later or ():
             if one.start:
                 tries.append(one)
             else:
@@ -72,28 +95,8 @@ def prepare(folder: str) -> None:
 
 def save(folder: str, job: Job, max_bytes: int) -> None:
     """One file a choice, which only its owner can read: it holds users' text."""
-    profile = job.loaded.profile
-    for first, *later in job.stats.turns:
-        capture = Capture(
-            format=profile.format.name,
-            reasoning_parser=profile.reasoning_parser,
-            end_tokens=profile.format.end,
-            start=job.plan.start,
-            tools={tool.name: tool.parameters for tool in job.chat.offered_tools},
-            finish=first.finish,
-            raw=first.raw,
-            later=[
-                Later(
-                    cause=one.segment.cause,
-                    bridge=one.segment.bridge,
-                    start=one.segment.start,
-                    finish=one.finish,
-                    raw=one.raw,
-                )
-                for one in later
-            ],
-            prompt=job.plan.prompt,
-        )
+    for transcript in filter(None, job.stats.turns):
+        capture = _capture(job, transcript)
         # Clients choose request ids, and may repeat one.
         path = Path(folder, f"{job.stats.request_id}-{secrets.token_hex(3)}.json")
         part = path.with_suffix(".part")  # so that no one reads half a capture
@@ -107,6 +110,38 @@ def save(folder: str, job: Job, max_bytes: int) -> None:
                 part.unlink()
         else:
             _account(path, max_bytes)
+
+
+def _capture(job: Job, transcript: Transcript) -> Capture:
+    profile, plan = job.prompt.profile, job.prompt.plan
+    rewinds = [
+        Rewind(
+            cause=one.step.cause,
+            outcome="helped" if one.helped else "failed",
+            tokens=one.tokens,
+            keep=one.step.keep,
+            written=one.written,
+            resume=one.step.resume,
+            applied=one.kept,
+            note=one.step.note,
+        )
+        for one in transcript
+        if one.step.cause
+    ]
+    return Capture(
+        version=2,
+        time=datetime.now(UTC),
+        model=job.loaded.backend.card.id,
+        format=profile.format.name,
+        reasoning_parser=profile.reasoning_parser,
+        end_tokens=profile.format.end,
+        start=plan.start,
+        tools={tool.name: tool.parameters for tool in job.chat.offered_tools},
+        finish=transcript.reason,
+        raw=transcript[0].written,
+        rewinds=rewinds,
+        prompt=plan.prompt,
+    )
 
 
 def _account(path: Path, max_bytes: int) -> None:
@@ -139,5 +174,6 @@ def read(text: str, source: object) -> Capture | None:
         return None
     if data.get("capture") != "toolcall-proxy":
         return None
-    check_version(data, source)
+    if data.get("version", 1) not in (1, 2):
+        raise SetupError(f"{source}: version {data['version']!r} is unknown to this release, which reads 1 and 2")
     return convert(data, Capture, source)

@@ -3,45 +3,28 @@
 import bisect
 from collections.abc import Callable
 
-from proxy.core.answers import OpenCall
+from proxy.core.chat import Chat
 from proxy.core.events import (
-    Arguments,
-    CallAborted,
     CallEnd,
     CallStart,
     Event,
     Finish,
-    Logprobs,
     Reasoning,
     Repair,
     Text,
 )
-from proxy.parsing.markers import Markers
-from proxy.parsing.scanner import Reader, Scanner
-from proxy.templates.guard import restore
 
 Filter = Callable[[list[Event]], list[Event]]
-Piece = Text | Reasoning | Arguments
+
+
+def filters_for(chat: Chat) -> list[Filter]:
+    filters: list[Filter] = [Stop(chat.stop, keep=chat.include_stop)] if chat.stop else []
+    filters += [OneCall()] if chat.one_call else []
+    return filters if chat.include_reasoning else [*filters, without_reasoning]
 
 
 def without_reasoning(events: list[Event]) -> list[Event]:
     return [event for event in events if type(event) is not Reasoning]
-
-
-class Atomic:
-    """A call goes out whole, or never."""
-
-    def __init__(self) -> None:
-        self._open = OpenCall()
-
-    def __call__(self, events: list[Event]) -> list[Event]:
-        passed: list[Event] = []
-        for event in events:
-            if call := self._open.add(event):
-                passed += call.events()
-            elif not isinstance(event, CallStart | Arguments | CallAborted):
-                passed.append(event)
-        return passed
 
 
 class OneCall:
@@ -72,7 +55,7 @@ class Stop:
         for event in events:
             if type(event) is Text:
                 passed += self._read(self._held + event.text, ended=False)
-            elif self._held and not isinstance(event, Repair | Logprobs):
+            elif self._held and type(event) is not Repair:
                 passed += self._read(self._held, ended=True)
             if passed and type(passed[-1]) is Finish:
                 break
@@ -95,33 +78,3 @@ class Stop:
     def _may_begin(self, text: str) -> bool:
         following = bisect.bisect_left(self._strings, text)
         return following < len(self._strings) and self._strings[following].startswith(text)
-
-
-class Restore:
-    """Control tokens that the guard broke on their way in, as they were typed, however the text is cut."""
-
-    def __init__(self, markers: Markers) -> None:
-        self._markers = markers
-        self._passed: list[Event] = []
-        self._kind: type[Piece] | None = None  # of the run of pieces that is being read
-        self._scan = Scanner()
-
-    def __call__(self, events: list[Event]) -> list[Event]:
-        self._passed = passed = list[Event]()
-        for event in events:
-            if self._kind and type(event) not in (self._kind, Repair, Logprobs):
-                self._scan.finish()
-                self._kind = None
-            if isinstance(event, Piece):
-                if not self._kind:
-                    self._kind, self._scan = type(event), Scanner()
-                    self._scan.start(self._read(self._kind))
-                self._scan.feed(event.text)
-            else:
-                passed.append(event)
-        return passed
-
-    def _read(self, kind: type[Piece]) -> Reader[None]:
-        while hit := (yield from self._scan.until(self._markers, lambda text: self._passed.append(kind(text)))):
-            token = self._scan.take(hit)
-            self._passed.append(kind(restore(token) if kind is Arguments or token[1] != "\\" else token))

@@ -1,6 +1,7 @@
 """A request's turns, fed from the backend: the one place where generation does I/O."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
@@ -11,12 +12,15 @@ import anyio
 from msgspec.structs import replace
 
 from proxy.backends.stream import Stream
-from proxy.core.chat import Chat
-from proxy.core.errors import OVERFLOW, Outage, RequestError, StreamBroken
+from proxy.core.chat import Chat, RawTurn
+from proxy.core.errors import Outage, RequestError
 from proxy.core.events import Event
 from proxy.core.plan import Plan
+from proxy.generation.state import Limits
 from proxy.generation.stats import RequestStats
-from proxy.generation.turn import Bounds, Turn
+from proxy.generation.transcript import Transcript
+from proxy.generation.turn import Turn
+from proxy.library.prompt import Prompt
 from proxy.memory.turns import Turns
 from proxy.models.ready import ReadyModel, Served
 
@@ -40,7 +44,7 @@ class Job:
     """`wait` is the seconds for which each outage of the backend is waited out."""
 
     loaded: ReadyModel
-    plan: Plan
+    prompt: Prompt
 
     def __init__(
         self,
@@ -59,7 +63,7 @@ class Job:
         self._wait, self._max_held, self._large = wait, max_held, large
 
     async def prepare(self) -> None:
-        """Comes before all else."""
+        """Wait for the model and render the prompt. Call this first."""
 
         async def plan() -> None:
             self.loaded = await self._model.ready()
@@ -67,12 +71,13 @@ class Job:
             if caller := self._caller:
                 await caller.turns.recall(caller.owner, self.loaded.backend.card.id, self.chat)
             self._compute = self._model.compute(self.loaded, large=self._large)
-            self.plan = (await self._compute(partial(self.loaded.render, self.chat))).plan
+            self.prompt = await self._compute(partial(self.loaded.render, self.chat))
 
         await self._patiently(plan)
 
     async def count(self) -> int:
-        return await self._patiently(partial(self.loaded.backend.count, self.plan.prompt, self.plan.images))
+        plan = self.prompt.plan
+        return await self._patiently(partial(self.loaded.backend.count, plan.prompt, plan.images))
 
     def run(self) -> Batches:
         """Each choice's last event is a Finish. Closing the generator stops the backend."""
@@ -88,50 +93,30 @@ class Job:
 
     async def _choice(self, index: int) -> Batches:
         backend, stats = self.loaded.backend, self.stats
-        bounds = Bounds(backend.support, self._max_held, backend.facts.constrained_tokens)
-        turn = Turn(self.chat, self._plan_for(index), self.loaded.profile, bounds, stats)
-        broken: StreamBroken | None = None
-        while not turn.finish:
-            events: list[Event] = []
-            try:
-                async with aclosing(await self._patiently(partial(self._open, turn.plan))) as stream:
-                    stats.first_token_at, broken = stats.first_token_at or time.monotonic(), None
-                    while True:
-                        events = await turn.feed(await stream.read())
-                        if turn.over:
-                            break
-                        yield index, events
-                        events = []
-            except StreamBroken as error:
-                if not turn.resumes():
-                    raise
-                broken = error
-            except Outage as error:
-                raise broken or error from None
-            except RequestError as error:
-                if error.code != OVERFLOW or len(turn.transcript) == 1 or self.chat.agent_mode:
-                    raise
-                events = await turn.cut()
-            if not turn.finish:
-                events += await turn.advance(self._compute)
-            if events and not turn.finish:
+        limits = Limits(backend.support, self._max_held, backend.facts.constrained_tokens)
+        turn = Turn(self._prompt_for(index), limits, stats, self._compute)
+        async with aclosing(turn.run(lambda plan: self._patiently(partial(self._open, plan)))) as batches:
+            async for events in batches:
                 yield index, events
-        usage = turn.transcript.usage(await self._prompt_tokens(turn))
-        stats.usage = replace(usage, completion=stats.usage.completion + usage.completion)
-        if self.chat.agent_mode and turn.finish.reason == "length" and self._filled_context(turn):
+        text, transcript, call_ids = turn.state.text, turn.state.transcript, turn.state.delivery.call_ids
+        assert text.finish
+        transcript.prompt_tokens = await self._prompt_tokens(transcript)
+        if self.chat.agent_mode and text.finish.reason == "length" and self._filled_context(transcript):
             raise backend.overflow("The prompt leaves too little room for the answer")
-        if (
-            caller := self._caller
-        ) and turn.call_ids:  # before the client has the end, and may come back with the calls
-            await caller.turns.remember(caller.owner, backend.card.id, turn.transcript.written(turn.call_ids))
-        stats.finish = turn.finish.reason
-        yield index, [*events, replace(turn.finish, usage=usage)]
+        if self._caller and call_ids:  # before the client has the end, and may come back with the calls
+            whole = text.reason == "stop" and len(call_ids) == len(text.calls)
+            remembered = RawTurn(text.raw, self.prompt.plan.start, tuple(call_ids), whole)
+            await self._caller.turns.remember(self._caller.owner, backend.card.id, remembered)
+        stats.finish = text.finish.reason
+        yield index, [replace(text.finish, usage=transcript.usage, interventions=transcript.receipts)]
 
     async def _open(self, plan: Plan) -> Stream:
         loaded = await self._model.ready()
         if loaded.profile is not self.loaded.profile or loaded.backend.card.id != self.loaded.backend.card.id:
             raise RequestError("The backend now serves another model; ask again", status=503, code="model_not_ready")
-        return await loaded.backend.open(plan, self._headers)
+        stream = await loaded.backend.open(plan, self._headers)
+        self.stats.first_token_at = self.stats.first_token_at or time.monotonic()
+        return stream
 
     async def _patiently(self, step: Callable[[], Awaitable[T]]) -> T:
         deadline, pause = time.monotonic() + self._wait, _PAUSE_SECONDS
@@ -144,27 +129,27 @@ class Job:
             await asyncio.sleep(min(pause, left))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def _plan_for(self, index: int) -> Plan:
+    def _prompt_for(self, index: int) -> Prompt:
         """With one seed for all, the choices would be the same."""
-        sampling = self.plan.sampling
-        if not index or "seed" not in sampling:
-            return self.plan
-        return replace(self.plan, sampling=sampling | {"seed": (sampling["seed"] + index) % 2**63})
+        plan = self.prompt.plan
+        if not index or "seed" not in plan.sampling:
+            return self.prompt
+        sampling = plan.sampling | {"seed": (plan.sampling["seed"] + index) % 2**63}
+        return dataclasses.replace(self.prompt, plan=replace(plan, sampling=sampling))
 
-    async def _prompt_tokens(self, turn: Turn) -> int:
-        """Where the first generation ended before the backend could report them."""
-        first = turn.transcript[0]
-        if first.usage or first.finish or not self.chat.wants_usage:
+    async def _prompt_tokens(self, transcript: Transcript) -> int:
+        """Counts them if the first generation ended before the backend could report them."""
+        if transcript[0].usage or transcript[0].finish or not self.chat.wants_usage:
             return 0
         try:
-            return await self.loaded.backend.count(self.plan.prompt, self.plan.images)
+            return await self.loaded.backend.count(self.prompt.plan.prompt, self.prompt.plan.images)
         except RequestError:  # the answer is complete, and worth more than its count
             return 0
 
-    def _filled_context(self, turn: Turn) -> bool:
+    def _filled_context(self, transcript: Transcript) -> bool:
         """Whether it was the context that cut the answer, and no limit of the client's or the engine's."""
-        usage, context = turn.transcript[-1].usage, self.loaded.backend.facts.context
-        if not usage or not context or turn.transcript.tokens >= self.plan.sampling.get("max_tokens", context):
+        usage, context = transcript[-1].usage, self.loaded.backend.facts.context
+        if not usage or not context or transcript.tokens >= self.prompt.plan.sampling.get("max_tokens", context):
             return False
         return usage.prompt + usage.completion >= context - _CONTEXT_MARGIN
 

@@ -3,7 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from proxy.core.events import FinishReason, Usage
+from msgspec.structs import replace
+
+from proxy.core.events import FinishReason, Receipt, Usage
 from proxy.generation.transcript import Transcript
 
 
@@ -14,15 +16,26 @@ class RequestStats:
     finish: FinishReason | None = None
     calls: int = 0
     repairs: Counter[str] = field(default_factory=Counter)
-    usage: Usage = field(default_factory=Usage)
     turns: list[Transcript] = field(default_factory=list)  # one for each choice
+
+    @property
+    def usage(self) -> Usage:
+        """Of all choices, also of one that failed. The prompt counts once."""
+        usages = [turn.usage for turn in self.turns if turn]
+        most = max(usages, key=lambda usage: usage.prompt, default=Usage())
+        return replace(most, completion=sum(usage.completion for usage in usages))
+
+    @property
+    def receipts(self) -> list[Receipt]:
+        return [receipt for turn in self.turns for receipt in turn.receipts]
 
     @property
     def causes(self) -> list[str]:
         """Of the generations beyond each choice's first."""
-        return [one.segment.cause for turn in self.turns for one in turn if one.segment.cause]
+        return [one.step.cause for turn in self.turns for one in turn if one.step.cause and not one.step.finish]
 
     @property
     def cached_share(self) -> float | None:
         """Of the prompt's tokens, where the backend tells."""
-        return self.usage.cached / self.usage.prompt if self.usage.cached is not None and self.usage.prompt else None
+        usage = self.usage
+        return usage.cached / usage.prompt if usage.cached is not None and usage.prompt else None

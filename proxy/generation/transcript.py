@@ -1,73 +1,64 @@
-"""The generations of one turn: what they wrote, and what they cost."""
+"""The generations of one turn: why each was made, what it wrote, and what it cost."""
 
-from dataclasses import dataclass, field
-from itertools import pairwise, takewhile
+from collections.abc import Hashable
+from dataclasses import dataclass
 
-from proxy.core.chat import RawTurn
-from proxy.core.events import FinishReason, Usage
-from proxy.generation.segments import Segment
-from proxy.prompting.replay import own_markers
-from proxy.templates.profile import Profile
+from proxy.core.errors import RequestError
+from proxy.core.events import Cause, FinishReason, Receipt, Usage
+from proxy.generation.intervention import Intervention
 
 
 @dataclass(slots=True)
 class Generation:
-    """One stream from the backend."""
+    """One stream from the backend. An intervention that ends the turn has one too, with no stream."""
 
-    segment: Segment
-    pieces: list[str] = field(default_factory=list)  # the model's text
-    reasoning: int = 0  # how many of them
-    finish: FinishReason | None = None  # None if it was not read to its end
+    step: Intervention
+    room: int  # the tokens that it may write
+    capped: bool = False  # the room is only what the backend can keep to a schema, so the turn goes on after it
+    events: int = 0  # those of the stream that had text
+    reasoning_events: int = 0
+    finish: FinishReason | None = None  # None if the stream was not read to its end
     usage: Usage | None = None
+    error: RequestError | None = None
+    written: str = ""  # what takes the place of the old text between the step's `keep` and `resume`
+    kept: bool = True  # a try is kept only once it is accepted
 
     @property
     def tokens(self) -> int:
-        return self.usage.completion if self.usage else len(self.pieces)
+        return self.usage.completion if self.usage else self.events
 
     @property
-    def suffix(self) -> str:
-        return self.segment.constraint.suffix if self.finish == "stop" else ""
-
-    @property
-    def raw(self) -> str:
-        """What the parser read."""
-        return self.segment.constraint.prefill + "".join(self.pieces) + self.suffix
+    def helped(self) -> bool:
+        return self.kept and not self.error
 
 
 class Transcript(list[Generation]):
+    raw = ""  # the turn's text, once its loop is over
+    reason: FinishReason | None = None  # how that text ended; None if it was not read to its end
+    prompt_tokens = 0  # stands in for a count that the first generation did not bring
+
+    @property
+    def last_try(self) -> str:
+        return self.raw
+
     @property
     def tokens(self) -> int:
         return sum(one.tokens for one in self)
 
     @property
-    def last_try(self) -> str:
-        return self._try_from(max(at for at, one in enumerate(self) if one.segment.start))
-
-    def written(self, call_ids: list[str]) -> RawTurn:
-        """The try whose reasoning and text the client saw."""
-        starts = {at: one.segment.start for at, one in enumerate(self) if one.segment.start}
-        shown = max(at for at in starts if not self[at].segment.quiet)
-        whole = len(starts) == 1 and self[-1].finish == "stop"
-        return RawTurn(self._try_from(shown), starts[shown], tuple(call_ids), whole)
-
-    def _try_from(self, at: int) -> str:
-        reading_on = takewhile(lambda one: not one.segment.start, self[at + 1 :])
-        return "".join(one.raw for one in (self[at], *reading_on))
-
-    def usage(self, prompt: int) -> Usage:
-        """`prompt` stands in for a count that the first generation did not bring."""
-        first = self[0].usage or Usage(prompt)
+    def usage(self) -> Usage:
+        first = self[0].usage or Usage(self.prompt_tokens)
         # An event may hold several tokens, so reasoning gets its share of the backend's own count.
-        reasoning = sum(one.tokens * one.reasoning // len(one.pieces) for one in self if one.pieces)
+        reasoning = sum(one.tokens * one.reasoning_events // one.events for one in self if one.events)
         return Usage(first.prompt, self.tokens, first.cached, reasoning)
 
-    def continuation(self, profile: Profile) -> str:
-        """What the last generation's prompt adds to the first one's. The model's text must not forge a turn either."""
-        markers, text, said = own_markers(profile.format), "", ""
-        for before, generation in pairwise(self):
-            said += "".join(before.pieces) + before.suffix
-            if bridge := generation.segment.bridge:  # it writes the end-of-turn token, which some engines have sent
-                said = next((said.removesuffix(end) for end in profile.format.end if said.endswith(end)), said)
-                text, said = text + profile.guard.quote(said, markers) + bridge, ""
-            said += generation.segment.constraint.prefill
-        return text + profile.guard.quote(said, markers)
+    @property
+    def receipts(self) -> tuple[Receipt, ...]:
+        """One for each fault, with the outcome of its last try and the tokens of them all."""
+        receipts: dict[tuple[Cause, Hashable], Receipt] = {}
+        for one in self:
+            if cause := one.step.cause:
+                earlier = receipts.get((cause, one.step.fault))
+                tokens = one.tokens + (earlier.tokens if earlier else 0)
+                receipts[cause, one.step.fault] = Receipt(cause, "helped" if one.helped else "failed", tokens)
+        return tuple(receipts.values())

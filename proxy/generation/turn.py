@@ -1,229 +1,123 @@
-"""One answer, which may outlive a generation.
+"""The loop that writes one answer: open a stream, feed the text, decide what comes next."""
 
-A Turn opens no socket. Feed it the stream of its `plan` until that generation is `over`. Then it has its `finish`, or
-`advance` makes the next plan.
-"""
-
-import secrets
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from functools import partial
+from typing import Protocol
 
-from msgspec import Struct
-from msgspec.structs import replace
-
-from proxy.constraints.constraint import constrain
-from proxy.core.answers import joined
-from proxy.core.chat import Chat
 from proxy.core.delta import Delta
-from proxy.core.errors import RequestError, half_call_error
-from proxy.core.events import (
-    Arguments,
-    CallAborted,
-    CallEnd,
-    CallStart,
-    Event,
-    Finish,
-    FinishReason,
-    Logprobs,
-    Reasoning,
-    Repair,
-    Text,
-)
+from proxy.core.errors import OVERFLOW, Outage, RequestError, StreamBroken
+from proxy.core.events import Event, Repair
 from proxy.core.pacing import Compute
-from proxy.core.plan import Plan, Start, Support
-from proxy.generation.asking import ask_again
-from proxy.generation.attempt import Attempt
-from proxy.generation.checks import Checks
-from proxy.generation.drafts import Fault
-from proxy.generation.segments import Cause, Segment, reasoning_closer
+from proxy.core.plan import Plan
+from proxy.generation.delivery import Delivery
+from proxy.generation.feeding import Feeder
+from proxy.generation.guarantees import Validator
+from proxy.generation.intervention import Intervention
+from proxy.generation.logprobs import PendingLogprobs
+from proxy.generation.planning import plan_for
+from proxy.generation.rules import after_generation
+from proxy.generation.state import Limits, TurnState
 from proxy.generation.stats import RequestStats
-from proxy.generation.thinking import ThinkingLimit
-from proxy.generation.transcript import Generation, Transcript
-from proxy.generation.verifying import Again, Done, Verdict, Verifier
+from proxy.generation.text import TurnText
+from proxy.generation.transcript import Transcript
+from proxy.library.prompt import Prompt
 from proxy.templates.guard import JOINER
-from proxy.templates.profile import Profile
 
-MAX_RESUMES = 2
-_PIECES = (Text, Reasoning, Arguments)
-_NO_LIMIT = 2**63
+MAX_GENERATIONS = 32
 
 
-class Bounds(Struct, frozen=True):
-    support: Support
-    max_held: int  # characters in the parser
-    constrained_tokens: int | None = None  # for which the backend keeps to a schema
+class DeltaStream(Protocol):
+    async def read(self) -> list[Delta]:
+        """The deltas that have come. An empty list is the end."""
+
+    async def aclose(self) -> None: ...
 
 
 class Turn:
-    plan: Plan  # of the present generation
-    over: bool
-    _attempt: Attempt
-    _reason: FinishReason
-    _reasoning: bool
+    def __init__(self, prompt: Prompt, limits: Limits, stats: RequestStats, compute: Compute) -> None:
+        text = TurnText(prompt, guarded=prompt.plan.guarded)
+        self.state = TurnState(prompt, limits, text, Transcript(), Delivery(prompt.chat, text))
+        self._stats, self._compute = stats, compute
+        self._validator = Validator(prompt.chat, stats.request_id, stats.repairs)
+        self._logprobs = PendingLogprobs(prompt.plan.top_logprobs)
+        self._repairs = Counter[str]()
+        stats.turns.append(self.state.transcript)
 
-    def __init__(self, chat: Chat, plan: Plan, profile: Profile, bounds: Bounds, stats: RequestStats) -> None:
-        self._chat, self._first, self._profile, self._bounds, self._stats = chat, plan, profile, bounds, stats
-        self._checks = Checks(chat, stats) if Checks.needed(chat) else None
-        self._verifier = Verifier(chat, self._checks) if self._checks else None
-        self._thinking, self._resumes = ThinkingLimit(chat.thinking_budget), 0
-        self._next: Again | Cause = "resume"  # what follows a generation that is over
-        self._unsent: list[Event] = []  # those of a prefill, which wait until the backend has taken the request
-        self._unheld = 0  # so much more text cannot take the parser past its limit, which spares asking it
-        self.transcript = Transcript()
-        self.finish: Finish | None = None
-        self.call_ids: list[str] = []  # of the complete ones
-        self._open_id = ""
-        stats.turns.append(self.transcript)
-        self._begin(Segment(None, plan.constraint, start=plan.start))
+    async def run(self, open_stream: Callable[[Plan], Awaitable[DeltaStream]]) -> AsyncGenerator[list[Event]]:
+        """Yields what the client gets of each read from the backend, and at last all that was held, but no Finish."""
+        state = self.state
+        step: Intervention | None = Intervention(cause=None, keep=0, constraint=state.prompt.plan.constraint)
+        try:
+            while step:
+                feeder = Feeder(state, step, self._logprobs)
+                try:
+                    if not step.finish:
+                        async with aclosing(await open_stream(await self._plan(feeder))) as stream:
+                            while feeder.feed(await stream.read()):
+                                if len(state.text.calls) > state.text.calls_checked:
+                                    await self._validator.check(state.text)
+                                events = state.delivery.release()
+                                yield self._logprobs.take() + events if events else events
+                except RequestError as error:
+                    feeder.generation.error = error
+                await self._conclude(feeder)
+                step = await self._decide(feeder)
+            events, failure = state.delivery.settle(state.text)
+            if events := self._logprobs.take() + events:
+                yield events
+            if failure:
+                raise failure
+        finally:
+            feeder.note_written()
+            state.transcript.raw, state.transcript.reason = state.text.raw, state.text.reason
+            self._count_repairs()
+            self._stats.repairs.update(self._repairs)
+            self._stats.calls += len(state.delivery.call_ids)
 
-    async def feed(self, deltas: list[Delta]) -> list[Event]:
-        """No deltas means the end of the stream. Raises RequestError for a guarantee that is broken for good."""
-        if not deltas:
-            return await self._stream_ended()
-        generation, parser = self._generation, self._attempt.parser
-        events, self._unsent = self._unsent, []
-        for delta in deltas:
-            text = delta.text
-            if text and len(generation.pieces) >= self._room:  # some engines overshoot
-                return await self._passed(events + parser.finish("length"))
-            if delta.logprobs and (wanted := self.plan.top_logprobs) is not None:
-                events.append(Logprobs([one.entry(wanted) for one in delta.logprobs]))
-            if delta.finish or delta.usage:
-                self._reason, generation.usage = delta.finish or self._reason, delta.usage or generation.usage
-            if text:
-                generation.pieces.append(text)
-                self._unheld -= len(text)
-                events += parser.feed(text)
-                if (self._reasoning or parser.reasoning) and self._thought_enough(delta):
-                    break
-        if self._unheld < 0:
-            self._unheld = self._bounds.max_held - parser.held
-        if self._unheld < 0:
-            events += parser.finish("length")
-        elif self._attempt.plain and len(events) == 1 and type(events[0]) in _PIECES:  # the usual token
-            return events
-        return await self._passed(events)
+    async def _plan(self, feeder: Feeder) -> Plan:
+        plan = partial(plan_for, self.state, feeder.generation)
+        if not feeder.generation.step.cause:
+            return plan()
+        planned = await self._compute(plan)
+        if JOINER in planned.prompt:
+            self.state.text.restore_tokens()
+            feeder.text.restore_tokens()
+        return planned
 
-    async def cut(self) -> list[Event]:
-        """End the answer as the length limit would."""
-        return await self._passed(self._unsent + self._attempt.parser.finish("length"))
+    async def _conclude(self, feeder: Feeder) -> None:
+        """Take the new version of the text, if there is one and its rule accepts it."""
+        state, generation, step = self.state, feeder.generation, feeder.generation.step
+        text = feeder.result()
+        if text:
+            await self._validator.check(text)
+        if text is state.text:
+            return
+        fits = text and (step.overrides_sent or state.delivery.unsent(text) is not None)
+        generation.kept = bool(text and fits and (not step.accepts or step.accepts(text)))
+        if text and generation.kept:
+            self._count_repairs()
+            resume = state.text.length if step.resume is None else step.resume
+            self._logprobs.splice(step.keep, resume, len(generation.written), feeder.logprobs)
+            state.text = text
 
-    def resumes(self) -> bool:
-        """The stream has broken. Whether to go on."""
-        self._resumes += 1
-        self._next = "resume"
-        return self._resumes <= MAX_RESUMES
+    async def _decide(self, feeder: Feeder) -> Intervention | None:
+        """The next step. Raises the backend's error if the text is unfinished and nothing lets it go on."""
+        state, error = self.state, feeder.generation.error
+        refused = error and not isinstance(error, StreamBroken)
+        step = feeder.interruption or (None if refused else await self._compute(partial(after_generation, state)))
+        if step and not step.finish and (state.tokens_left <= 0 or len(state.transcript) >= MAX_GENERATIONS):
+            step = error = None
+        if not state.text.finish and (not step or step.accepts):
+            if error and (error.code != OVERFLOW or len(state.transcript) == 1 or state.chat.agent_mode):
+                # A backend that has not come back says less than the break that it caused.
+                breaks = (one.error for one in state.transcript if isinstance(one.error, StreamBroken))
+                raise next(breaks, error) if isinstance(error, Outage) else error
+            state.text.end("length")
+            await self._validator.check(state.text)
+        return step
 
-    async def advance(self, compute: Compute) -> list[Event]:
-        """Make the next plan. With no room left for one, give the answer's last events."""
-        if self._left <= 0:
-            return await self.cut()
-        if isinstance(step := self._next, Again):
-            segment = await compute(partial(ask_again, step, self._chat, self._profile, self._bounds.support))
-        elif step != "resume":
-            segment = await compute(partial(self._past_reasoning, step))
-        elif self._generation.pieces:  # a grammar would begin at its root, knowing nothing of the text so far
-            segment = Segment(step)
-        else:
-            segment = Segment(step, replace(self.plan.constraint, prefill=""))
-        self._begin(segment)
-        return []
-
-    @property
-    def _left(self) -> int:
-        return int(self._first.sampling.get("max_tokens", _NO_LIMIT)) - self.transcript.tokens
-
-    def _begin(self, segment: Segment) -> None:
-        first, later = self._first, bool(self.transcript)
-        self._generation, self._room, self.over = Generation(segment), self._left, False
-        self._reason = "length"
-        self.transcript.append(self._generation)
-        added = self.transcript.continuation(self._profile) if later else ""
-        self.plan = replace(
-            first, prompt=first.prompt + added, constraint=segment.constraint, sampling=self._sampling()
-        )
-        if segment.start:
-            self._attempt = Attempt(
-                self._chat, self._profile, segment.start, self._checks, retry=later, quiet=segment.quiet
-            )
-        if first.guarded or JOINER in added:
-            self._attempt.restore_tokens()
-        self._unsent += self._attempt.parser.feed(segment.constraint.prefill)
-        self._reasoning = self._attempt.parser.reasoning
-
-    def _sampling(self) -> dict[str, object]:
-        sampling, cap = dict(self._first.sampling), self._cap
-        if cap or "max_tokens" in sampling:
-            sampling["max_tokens"] = max(1, cap or self._room)  # with 0, the prompt is still read and cached
-        if len(self.transcript) > 1:
-            sampling.pop("min_tokens", None)
-        return sampling
-
-    @property
-    def _cap(self) -> int | None:
-        """Where the backend would lose its place in the schema, the answer is resumed without one."""
-        cap = self._bounds.constrained_tokens
-        return cap if cap and self._generation.segment.constraint.schema and cap < self._room else None
-
-    async def _stream_ended(self) -> list[Event]:
-        generation, parser = self._generation, self._attempt.parser
-        generation.finish = self._reason
-        if generation.finish == "length" and (cap := self._cap) and generation.tokens >= cap:
-            self.over, self._next = True, "resume"
-            return []
-        return await self._passed(parser.feed(generation.suffix) + parser.finish(generation.finish))
-
-    def _thought_enough(self, delta: Delta) -> bool:
-        """Counts a token of reasoning. What may be a call is first let finish."""
-        parser = self._attempt.parser
-        self._generation.reasoning += 1
-        self._thinking.add(delta.text)
-        self._reasoning = parser.reasoning
-        if self._reasoning and not parser.held and (cause := self._thinking.verdict()):
-            self.over, self._next = True, cause
-        return self.over
-
-    def _past_reasoning(self, cause: Cause) -> Segment:
-        format = self._profile.format
-        closer = reasoning_closer(format, self.plan.prompt + "".join(self._generation.pieces))
-        constraint = constrain(self._chat, format, Start.AFTER_REASONING, False, self._bounds.support)
-        return Segment(cause, replace(constraint, prefill=closer + constraint.prefill))
-
-    async def _passed(self, events: list[Event]) -> list[Event]:
-        """From the parser's events to the client's."""
-        events, gate = await self._attempt.filtered(events), self._attempt.gate
-        if gate and gate.broken:
-            raise _error(gate.broken)
-        if len(events) == 1 and type(events[0]) in _PIECES:
-            return events
-        if events and type(finish := events[-1]) is Finish:
-            events = events[:-1] + await self._judged(finish)
-        for at, event in enumerate(events):
-            if type(event) is CallStart:
-                self._open_id = secrets.token_hex(12)
-                events[at] = CallStart(event.name, self._open_id)
-            elif type(event) is CallAborted:
-                raise half_call_error(cut=event.cut, after_a_call=bool(self.call_ids))
-            elif type(event) is CallEnd:
-                self.call_ids.append(self._open_id)
-                self._stats.calls += 1
-        self._stats.repairs.update(event.kind for event in events if type(event) is Repair)
-        return joined(event for event in events if type(event) is not Repair)
-
-    async def _judged(self, finish: Finish) -> list[Event]:
-        """The try has ended. Gives what was held until now."""
-        self.over, gate = True, self._attempt.gate
-        verdict: Verdict = Done([], finish)
-        if self._verifier and gate:
-            verdict = await self._verifier.judge(gate, finish, self.transcript.last_try, has_room=self._left > 0)
-        if isinstance(verdict, Fault):
-            raise _error(verdict)
-        if isinstance(verdict, Again):
-            self._next = verdict
-            return []
-        self.finish = verdict.finish
-        return verdict.events
-
-
-def _error(fault: Fault) -> RequestError:
-    """A 502, since the fault lies behind the proxy and another request may succeed."""
-    return RequestError(f"The model failed: {fault.message}", status=502, code=fault.code)
+    def _count_repairs(self) -> None:
+        """A slip counts once, however many versions of the text hold it."""
+        self._repairs |= Counter(event.kind for event in self.state.text.events if type(event) is Repair)

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Mapping
 
-from proxy.core.events import Arguments, CallStart, Event, FinishReason, Reasoning, Repair, Text
+from proxy.core.events import Arguments, CallStart, Event, FinishReason, Piece, Repair
 from proxy.core.plan import Plan
 from proxy.core.schemas import Schema
 from proxy.parsing.parser import Parser as FormatParser
@@ -11,15 +11,14 @@ from proxy.parsing.scanner import Reader, Scanner
 from proxy.templates.guard import Guard, restore
 from proxy.templates.profile import Profile
 
-Piece = Text | Reasoning | Arguments
-
 
 class Parser:
     """Turns the text that the model writes after a prompt into events. Get one from `Prompt.parser()`."""
 
-    def __init__(self, profile: Profile, tools: Mapping[str, Schema], plan: Plan) -> None:
-        self._parser = FormatParser(profile.format, tools, plan.start)
-        self._restore = _TokenRestorer(profile.guard) if plan.guarded else None
+    def __init__(self, profile: Profile, tools: Mapping[str, Schema], plan: Plan, *, locate: bool = False) -> None:
+        self._parser = FormatParser(profile.format, tools, plan.start, locate=locate)
+        self._guard = profile.guard
+        self._restore = TokenRestorer(profile.guard) if plan.guarded else None
         self._prefill, self._suffix = plan.constraint.prefill, plan.constraint.suffix
 
     def feed(self, text: str) -> list[Event]:
@@ -38,7 +37,19 @@ class Parser:
         return self._restore(events) if self._restore else events
 
 
-class _TokenRestorer:
+class TurnParser(Parser):
+    """For the server, which looks at the parser's state to decide whether to intervene."""
+
+    @property
+    def state(self) -> FormatParser:
+        return self._parser
+
+    def restore_tokens(self) -> None:
+        """A later generation's prompt has a broken control token, which the model may copy."""
+        self._restore = self._restore or TokenRestorer(self._guard)
+
+
+class TokenRestorer:
     """Takes the guard's joiner out of the control tokens that the model copied from its prompt."""
 
     def __init__(self, guard: Guard) -> None:

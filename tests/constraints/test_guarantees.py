@@ -1,16 +1,11 @@
 """What a client is promised, whatever the backend enforces."""
 
-import asyncio
 import json
-import signal
-import subprocess
-import sys
 
 import pytest
 
-from proxy.constraints import validation
 from tests.support.backend import FakeBackend
-from tests.support.proxy import HELLO, TOOLS, WEATHER, call, eventually, serving
+from tests.support.proxy import HELLO, TOOLS, WEATHER, call, serving
 
 STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
 BOTH = [
@@ -19,10 +14,6 @@ BOTH = [
 ]
 NAMED = {"type": "function", "function": {"name": "weather"}}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "w", "schema": WEATHER}}
-
-
-def fault_in(text, schema):
-    return asyncio.run(validation.fault_in(text, schema))
 
 
 @pytest.mark.parametrize(
@@ -108,20 +99,6 @@ def test_a_backend_that_takes_nothing_gets_the_calls_opening(template_file):
         assert backend.prompt.endswith("<tool_call>\n<function=weather>\n")
 
 
-def test_validation_fetches_nothing(backend):
-    with pytest.raises(validation.Uncheckable):
-        fault_in("1", {"$ref": f"{backend.url}/schema"})
-    assert "/schema" not in backend.paths
-
-
-def test_a_pattern_that_backtracks_is_no_trouble():
-    text, pattern, dialect = "a" * 200 + "!", "^(a+)+$", {"$schema": "http://json-schema.org/draft-07/schema#"}
-    assert fault_in(json.dumps([text]), {"items": dialect | {"pattern": pattern}})[0] == "pattern"
-    closed = {"patternProperties": {pattern: {}}, "additionalProperties": False, "unevaluatedProperties": False}
-    assert fault_in(json.dumps({text: 1}), closed)[0] == "additionalProperties"
-    assert fault_in('{"aa": 1}', closed | {"type": "dict"}) is None
-
-
 def test_a_named_choice_gives_one_call(proxy, backend):
     backend.say(call("A") + call("B"))
     assert len(proxy.choice(tools=TOOLS, tool_choice=NAMED)["message"]["tool_calls"]) == 1
@@ -143,14 +120,25 @@ def test_the_other_apis_make_the_same_demands(proxy, backend, path, demand, code
     assert proxy.http.post(path, json=demand).json()["error"]["code"] == code
 
 
-def test_a_schema_that_would_take_for_ever_is_given_up_on(proxy, backend):
-    doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": {}}
-    schema = {"type": "object", "not": {"$ref": "#/$defs/d0"}, "$defs": doubling}
-    backend.say("{}")
-    assert proxy.choice(response_format=FORMAT | {"json_schema": {"schema": schema}})["message"]["content"] == "{}"
-    eventually(lambda: 'kind="unchecked_arguments"' in proxy.http.get("/metrics").text)
+DOUBLING = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": {"type": "string"}}
 
 
-def test_a_validating_process_dies_at_its_limit_of_cpu_time():
-    endless = "from proxy.constraints.validator import limits\nwith limits():\n    while True: pass"
-    assert subprocess.run([sys.executable, "-c", endless], timeout=60).returncode == -signal.SIGPROF
+@pytest.mark.parametrize(
+    ("awkward", "error"),
+    [
+        ({"not": {"$ref": "#/$defs/d0"}, "$defs": DOUBLING}, (502, "invalid_structured_output")),
+        ({"properties": {"city": {"$ref": "https://example.invalid/city"}}}, (400, "invalid_schema")),
+    ],
+    ids=["costly", "remote"],
+)
+def test_an_answer_that_cannot_be_checked_is_refused(proxy, backend, awkward, error):
+    backend.say('{"city": "Oslo"}')
+    assert proxy.error(response_format=FORMAT | {"json_schema": {"schema": {"type": "object"} | awkward}}) == error
+
+
+def test_a_strict_call_that_cannot_be_checked_is_refused_and_another_goes_out(proxy, backend):
+    backend.say(call())
+    function = {"name": "weather", "parameters": {"properties": {"city": {"$ref": "https://example.invalid/city"}}}}
+    assert proxy.error(tools=[{"function": function | {"strict": True}}]) == (400, "invalid_schema")
+    assert '"arguments":"}"' not in proxy.post(tools=[{"function": function | {"strict": True}}], stream=True).text
+    assert proxy.choice(tools=[{"function": function}], tool_call_delivery="verified")["finish_reason"] == "tool_calls"

@@ -46,7 +46,7 @@ def _read_responses(event: dict, answer: Answer) -> None:
         case "error":
             answer.error = error_name(event.get("error", event))
         case "response.failed":
-            answer.error = answer.error or error_name(event["response"]["error"])
+            answer.error = answer.error or error_name(event["error"])
 
 
 def _read_messages(event: dict, answer: Answer) -> None:

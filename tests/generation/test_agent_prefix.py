@@ -15,7 +15,7 @@ from tests.support.backend import FakeBackend, Script, tokens
 from tests.support.proxy import HELLO, TOOLS, WEATHER, Clients, call, eventually, serving
 
 CHAT = "/agent/v1/chat/completions"
-ABANDONED, REST = call("Wrong").partition("ong")[0], call().partition('"arguments":')[2]
+ABANDONED, REST = call("Wrong").partition("ong")[0], call().partition('"city":')[2]
 
 
 def cities(url, stream):
@@ -44,13 +44,13 @@ def test_a_bad_call_and_a_broken_stream_are_outlived_on_every_engine_and_api(eng
     with FakeBackend(engine) as backend, serving(backend, chat_template=template_file) as proxy:
         for stream in (False, True):
             # In pieces that are no special tokens, which `openai` would drop.
-            scripts = [Script([*ABANDONED]), Script([*REST[:12]], finish=None), Script([*REST[12:]])]
+            scripts = [Script([*ABANDONED]), Script([*REST[:4]], finish=None), Script([*REST])]
             backend.scripts = scripts * 3
             assert cities(proxy.url, stream) == ["Oslo"] * 3
 
 
 def test_reasoning_tokens_and_the_budget_are_in_every_api(proxy, backend):
-    backend.say(*[["<think>", *["hm "] * 50], ["Done."]] * 3)
+    backend.say(*[["<think>", *["hm."] * 50], ["Done."]] * 3)
     budget = {"thinking_token_budget": 5}
     chat = proxy.openai.chat.completions.create(model="any", messages=HELLO, extra_body=budget)
     response = proxy.openai.responses.create(model="any", input="Hi", extra_body=budget)
@@ -67,10 +67,10 @@ def test_reasoning_tokens_and_the_budget_are_in_every_api(proxy, backend):
 
 
 def test_an_operator_sets_a_budget_or_fixes_thinking(backend):
-    backend.say(["<think>", *["hm "] * 50], ["Done."])
+    backend.say(["<think>", *["hm."] * 50], ["Done."])
     with serving(backend, thinking_budget=3, thinking="off") as proxy:
         message = proxy.choice(reasoning_effort="high", chat_template_kwargs={"enable_thinking": True})["message"]
-    assert (message["reasoning_content"], message["content"]) == ("hm hm ", "Done.")
+    assert (message["reasoning_content"], message["content"]) == ("hm.hm.", "Done.")
     assert backend.requests[0]["prompt"].endswith("assistant\n")
     with serving(backend, thinking="on") as proxy:
         proxy.choice(reasoning_effort="none")
@@ -130,21 +130,33 @@ def test_an_agent_is_told_when_it_is_the_context_that_cuts():
 
 
 def test_each_further_generation_is_in_the_metrics_the_log_and_the_capture(backend, tmp_path, capsys):
-    backend.scripts = [Script(tokens(ABANDONED)), Script([REST[:12]], finish=None), Script([REST[12:]])]
+    backend.scripts = [Script(tokens(ABANDONED)), Script([REST[:4]], finish=None), Script([REST])]
     with processes.proxy("--backend-url", backend.url, "--capture-dir", tmp_path) as server:
         proxy = Clients(server.url)
         proxy.events(CHAT, tools=TOOLS)
         (capture,) = eventually(lambda: [*tmp_path.glob("*.json")])
-        assert "again=malformed_call,resume" in server.log
-        assert 'extra_generations_total{cause="resume",model="fake"} 1' in proxy.http.get("/metrics").text
+        assert "again=malformed_call,malformed_call" in server.log
+        assert 'extra_generations_total{cause="malformed_call",model="fake"} 2' in proxy.http.get("/metrics").text
     saved = json.loads(capture.read_text())
-    retry = saved["later"][0]
-    assert saved["prompt"] + saved["raw"] + retry["bridge"] + retry["raw"] == backend.requests[2]["prompt"]
+    assert (saved["version"], saved["model"], saved["raw"]) == (2, "fake", ABANDONED) and saved["time"]
+    assert saved["prompt"] + ABANDONED[: saved["rewinds"][1]["keep"]] == backend.requests[2]["prompt"]
     assert main(["parse", str(capture), "--json"]) == 0
     replayed = json.loads(capsys.readouterr().out)
-    assert [(one["cause"], one["tool_calls"][0]["arguments"]) for one in replayed["tries"]] == [
-        ("malformed_call", '{"city": "Oslo"}')
-    ]
+    assert replayed["tool_calls"] == [{"name": "weather", "arguments": '{"city": "Oslo"}'}]
+    assert [one["outcome"] for one in replayed["rewinds"]] == ["failed", "helped"]
+
+
+def test_a_capture_of_version_1_replays_with_its_tries(tmp_path, capsys):
+    retry = {"cause": "malformed_call", "bridge": "Again.", "start": "turn", "finish": None, "raw": call()[:20]}
+    later = [retry, {"cause": "resume", "bridge": "", "start": None, "finish": "stop", "raw": call()[20:]}]
+    capture = {"capture": "toolcall-proxy", "version": 1, "format": "hermes", "tools": {"weather": WEATHER}}
+    (tmp_path / "c.json").write_text(json.dumps(capture | {"finish": "stop", "raw": ABANDONED, "later": later}))
+    assert main(["parse", str(tmp_path / "c.json"), "--json"]) == 0
+    replayed = json.loads(capsys.readouterr().out)
+    assert (replayed["content"], [(one["cause"], one["tool_calls"]) for one in replayed["tries"]]) == (
+        ABANDONED,
+        [("malformed_call", [{"name": "weather", "arguments": '{"city": "Oslo"}'}])],
+    )
 
 
 def test_a_capture_of_one_generation_replays(tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""Generations that read on in the same try: after a broken stream, and after reasoning that was closed."""
+"""Generations with which the text goes on: after a broken stream, and after reasoning that was closed."""
 
 import pytest
 
@@ -42,11 +42,33 @@ def test_an_engine_that_would_start_its_schema_again_goes_on_without_it():
 
 
 @pytest.mark.parametrize("per_read", [1, 4, 100])
-def test_the_budget_is_exact_however_the_tokens_arrive(per_read):
-    outcome = play(["hm "] * 50, ["Done."], reasoning_effort="low", thinking_token_budget=10, per_read=per_read)
-    answer, usage = outcome.answer, outcome.answer.finish.usage
-    assert (answer.reasoning, answer.content, usage.reasoning, usage.completion) == ("hm " * 10, "Done.", 10, 11)
-    assert outcome.plans[1].prompt == outcome.plans[0].prompt + "hm " * 10 + "\n</think>\n\n"
+def test_the_budget_lets_the_sentence_end_however_the_tokens_arrive(per_read):
+    thought = ["It", " is", " 3", ".", "5", " now", "."] * 9
+    outcome = play(thought, ["Done."], reasoning_effort="low", thinking_token_budget=10, per_read=per_read)
+    answer, usage, kept = outcome.answer, outcome.answer.finish.usage, "".join(thought[:14])
+    assert (answer.reasoning, answer.content, usage.reasoning, usage.completion) == (kept, "Done.", 14, 15)
+    assert outcome.added(1) == kept + "\n</think>\n\n"
+
+
+def test_a_sentence_that_does_not_end_is_ended_for_the_model():
+    outcome = play(["hm "] * 50, ["Done."], reasoning_effort="low", thinking_token_budget=10)
+    assert outcome.added(1).startswith("hm " * 26 + "...") and outcome.added(1).endswith(".\n</think>\n\n")
+
+
+@pytest.mark.parametrize("budget", range(1, 8))
+def test_the_budget_never_splits_a_marker(budget):
+    thought = [*["hm "] * 19, "\n</", "think", ">", "Done."]
+    outcome = play(thought, ["Done."], reasoning_effort="low", thinking_token_budget=budget)
+    assert outcome.answer.content == "Done." and "<" not in outcome.answer.reasoning
+
+
+@pytest.mark.parametrize(
+    ("first", "off", "cause"),
+    [(Breaks("a"), "resume", "resume"), (["<think>", *["again and "] * 900], "loop", "thinking_loop")],
+)
+def test_an_intervention_that_is_not_named_does_not_run(first, off, cause):
+    assert play(first, "b", interventions=[off]).causes == [cause]
+    assert play(first, "b", interventions=["mend"]).causes == []
 
 
 def test_reasoning_within_its_budget_is_left_alone():
@@ -62,14 +84,16 @@ def test_a_forced_call_is_still_forced_after_the_budget():
 
 
 def test_the_budget_never_writes_into_a_call():
-    outcome = play("Hm.\n" + call(), parser="hermes", tools=TOOLS, reasoning_effort="low", thinking_token_budget=6)
-    assert (calls_of(outcome.answer), outcome.causes) == ([("weather", {"city": "Oslo"})], [])
+    outcome = play(
+        "Hm\n" + call("Oslo" * 20), parser="hermes", tools=TOOLS, reasoning_effort="low", thinking_token_budget=6
+    )
+    assert (calls_of(outcome.answer), outcome.causes) == ([("weather", {"city": "Oslo" * 20})], [])
 
 
 def test_a_channel_format_gets_its_next_message_begun():
-    thinking = ["<|channel|>analysis<|message|>", *["hm "] * 50]
+    thinking = ["<|channel|>analysis<|message|>", *["hm."] * 50]
     outcome = play(thinking, "<|channel|>final<|message|>Done.", parser="gpt_oss", thinking_token_budget=3)
-    assert outcome.answer.content == "Done." and outcome.plans[1].prompt.endswith("hm hm <|end|><|start|>assistant")
+    assert outcome.answer.content == "Done." and outcome.plans[1].prompt.endswith("hm.hm.<|end|><|start|>assistant")
 
 
 @pytest.mark.parametrize("period", [1, 7, 400])

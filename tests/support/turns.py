@@ -1,34 +1,95 @@
-"""A Turn with no socket: a scripted model whose later answers go on from where the proxy has begun them."""
+"""A Turn with no socket, over a scripted model."""
 
 import asyncio
 import functools
 from dataclasses import dataclass
 
 from proxy.core.answers import Answer, fold
-from proxy.core.delta import Delta
-from proxy.core.errors import RequestError
-from proxy.core.events import Usage
+from proxy.core.delta import Delta, Logprob
+from proxy.core.errors import RequestError, StreamBroken
+from proxy.core.events import Finish, Usage
 from proxy.dialects.chat.reader import CHAT
+from proxy.generation.state import Limits
 from proxy.generation.stats import RequestStats
-from proxy.generation.turn import Bounds, Turn
+from proxy.generation.turn import Turn
+from proxy.library.prompt import Prompt
 from proxy.prompting.planning import make_plan
 from tests.support import templates
 from tests.support.backend import tokens
+from tests.support.parsing import calls_of
 from tests.support.prompting import profile
 
-_RUNNER = asyncio.Runner()  # one loop, and so one validating process, for all tests
+RUNNER = asyncio.Runner()  # one loop, and so one validating process, for all tests
 
 
 class Breaks(str):
     """The stream breaks after this text."""
 
 
+class Cut(str):
+    """The engine's own length limit ends the stream after this text."""
+
+
+class Meant(str):
+    """The whole turn as the model means it. It writes on from wherever the prompt has begun that text."""
+
+    def after(self, written):
+        if self.startswith(written):
+            return self[len(written) :]
+        begun = next((written[-n:] for n in range(min(len(written), 200), 3, -1) if written[-n:] in self), "")
+        return self.partition(begun)[2] if begun else str(self)
+
+
+class ScriptedStream:
+    def __init__(self, answer, plan, written, per_read):
+        text = answer.after(written) if isinstance(answer, Meant) else answer
+        pieces = text if isinstance(text, list) else tokens(text.removeprefix(plan.constraint.prefill))
+        kept = pieces[: plan.sampling.get("max_tokens")]
+        reason = "length" if len(kept) < len(pieces) or isinstance(answer, Cut) else "stop"
+        self.breaks, self.closed = isinstance(answer, Breaks), False
+        deltas = [Delta(piece, (Logprob(piece, -1),) if plan.top_logprobs is not None else ()) for piece in kept]
+        deltas += [] if self.breaks else [Delta(finish=reason, usage=Usage(len(plan.prompt), len(kept)))]
+        self._reads = (deltas[at : at + per_read] for at in range(0, len(deltas), per_read))
+
+    async def read(self):
+        if not (deltas := next(self._reads, [])) and self.breaks:
+            raise StreamBroken("", status=502, code="backend_stream_broken")
+        return deltas
+
+    async def aclose(self):
+        self.closed = True
+
+
 @dataclass
 class Outcome:
     answer: Answer
+    events: list
     error: str | None
     plans: list
-    causes: list
+    stats: RequestStats
+
+    @property
+    def calls(self):
+        return calls_of(self.answer)
+
+    @property
+    def causes(self):
+        return self.stats.causes
+
+    @property
+    def receipts(self):
+        return [(one.cause, one.outcome) for one in self.stats.receipts]
+
+    @property
+    def delivered(self):
+        """All that a client can tell two answers apart by."""
+        calls = [(call.name, call.arguments) for call in self.answer.calls]
+        return self.answer.reasoning, self.answer.content, calls, self.answer.finish.reason, self.error
+
+    def added(self, number):
+        """What a later generation's prompt adds to the first one's."""
+        assert self.plans[number].prompt.startswith(self.plans[0].prompt), "the cached prefix was lost"
+        return self.plans[number].prompt.removeprefix(self.plans[0].prompt)
 
 
 @functools.cache
@@ -36,40 +97,39 @@ def model(parser):
     return profile(templates.TOOLS, parser)
 
 
-def play(*answers, parser="qwen3_xml", support="grammar", per_read=1, constrained_tokens=None, **body):
-    """The last answer is given for ever."""
+async def inline(work):
+    return work()
+
+
+def new_turn(parser="qwen3_xml", support="grammar", constrained_tokens=None, **body):
     body = {"messages": [{"role": "user", "content": "Go."}], "stream": True, "tool_call_delivery": "verified"} | body
     chat, stats = CHAT.read(body)[0], RequestStats("test")
-    bounds = Bounds(support, 1 << 20, constrained_tokens)
-    turn, events, plans = Turn(chat, make_plan(chat, model(parser), support), model(parser), bounds, stats), [], []
+    prompt = Prompt(chat, model(parser), make_plan(chat, model(parser), support))
+    return Turn(prompt, Limits(support, 1 << 22, constrained_tokens), stats, inline), stats
 
-    async def inline(work):
-        return work()
+
+def play(*answers, per_read=1, **options):
+    """Each generation gets the next answer, and the last is given for ever. An exception is raised on opening."""
+    (turn, stats), events, plans, streams = new_turn(**options), [], [], []
+
+    async def open_stream(plan):
+        answer = answers[min(len(plans), len(answers) - 1)]
+        plans.append(plan)
+        if isinstance(answer, Exception):
+            raise answer
+        written = plan.prompt.removeprefix(plans[0].prompt.removesuffix(plans[0].constraint.prefill))
+        streams.append(ScriptedStream(answer, plan, written, per_read))
+        return streams[-1]
 
     async def run():
-        while not turn.finish:
-            answer = answers[min(len(plans), len(answers) - 1)]
-            plans.append(turn.plan)
-            deltas = _deltas(answer, turn.plan)
-            reads = [deltas[at : at + per_read] for at in range(0, len(deltas), per_read)]
-            for read in reads if isinstance(answer, Breaks) else [*reads, []]:
-                events.extend([] if turn.over else await turn.feed(read))
-            if not turn.over and not turn.resumes():
-                raise RequestError("", code="backend_stream_broken")
-            if not turn.finish:
-                events.extend(await turn.advance(inline))
-        turn.finish.usage = turn.transcript.usage(0)
-        events.append(turn.finish)
+        async for batch in turn.run(open_stream):
+            events.extend(batch)
+        events.append(Finish(turn.state.text.finish.reason, turn.state.transcript.usage))
 
+    error = None
     try:
-        _RUNNER.run(run())
-    except RequestError as error:
-        return Outcome(fold(events), error.code, plans, stats.causes)
-    return Outcome(fold(events), None, plans, stats.causes)
-
-
-def _deltas(answer, plan):
-    pieces = answer if isinstance(answer, list) else tokens(answer.removeprefix(plan.constraint.prefill))
-    kept = pieces[: plan.sampling.get("max_tokens")]
-    ending = Delta(finish="length" if len(kept) < len(pieces) else "stop", usage=Usage(len(plan.prompt), len(kept)))
-    return [*map(Delta, kept), *([] if isinstance(answer, Breaks) else [ending])]
+        RUNNER.run(run())
+    except RequestError as failure:
+        error = failure.code
+    assert all(stream.closed for stream in streams)
+    return Outcome(fold(events), events, error, plans, stats)

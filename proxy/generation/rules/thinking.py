@@ -1,0 +1,50 @@
+"""Closing reasoning that has gone on long enough: at its budget, or once it has fallen into an exact loop."""
+
+import re
+
+from proxy.constraints.constraint import constrain
+from proxy.core.events import Cause
+from proxy.core.plan import Start
+from proxy.generation.intervention import Intervention, allows
+from proxy.generation.reasoning import closer_after
+from proxy.generation.rules.repeats import repeated_unit
+from proxy.generation.state import TurnState
+
+_GRACE_TOKENS = 16  # past the budget, for the sentence to end
+_SENTENCE_END = re.compile(r"""(?:(?<!\d)\.|[!?。！？\n])["'”’)*]* *\Z""")
+# Closed in the middle of a sentence, a model often loses the call that it was about to make.
+_OWN_ENDING = "... I have thought enough, and will answer now."
+_LOOP_CHARACTERS = 2000
+_WINDOW_CHARACTERS = 32_000
+_MAX_CLOSINGS = 3  # in a channel format the model may begin to reason again
+
+
+def thinking_budget(state: TurnState) -> Intervention | None:
+    budget = state.chat.thinking_budget
+    if budget is None or budget < 0 or not allows(state.chat, "budget"):
+        return None
+    over = sum(one.reasoning_events for one in state.transcript) - budget
+    if over < 0 or (over < _GRACE_TOKENS and not _ends_sentence(state)):
+        return None
+    return _close(state, "thinking_budget")
+
+
+def thinking_loop(state: TurnState) -> Intervention | None:
+    if state.text.parser.reasoning and repeated_unit(state.text.tail(_WINDOW_CHARACTERS), _LOOP_CHARACTERS):
+        return _close(state, "thinking_loop")
+    return None
+
+
+def _ends_sentence(state: TurnState) -> bool:
+    return bool(_SENTENCE_END.search(state.text.tail(8)))
+
+
+def _close(state: TurnState, cause: Cause) -> Intervention | None:
+    """Half a marker, or what may be a call, is first let finish."""
+    text = state.text
+    if not text.parser.reasoning or text.parser.held or state.tries(cause) >= _MAX_CLOSINGS:
+        return None
+    ending = "" if _ends_sentence(state) else _OWN_ENDING
+    constraint = constrain(state.chat, state.format, Start.AFTER_REASONING, False, state.limits.support)
+    add = ending + closer_after(state, text.raw + ending)
+    return Intervention(cause=cause, keep=text.length, add=add, constraint=constraint)
