@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from proxy.core.chat import Chat, InterventionName, Message
 from proxy.core.errors import OVERFLOW, RequestError, problem_and_place
-from proxy.core.events import Event
+from proxy.core.events import Event, Finish
 from proxy.core.wire import Json
 from proxy.settings import ModelSettings
 
@@ -116,6 +116,12 @@ def answer_schema(type: str, schema: Json | None, place: str) -> Json | None:
     if type == "json_schema" and schema is None:
         raise RequestError(f"{place}: json_schema needs a schema", param=place)
     return {"json_object": {"type": "object"}, "json_schema": schema}.get(type)
+
+
+def receipts_field(*finishes: Finish) -> Json:
+    """The field that tells a client about the interventions in its answer. It is left out if there were none."""
+    receipts = [receipt for finish in finishes for receipt in finish.interventions]
+    return {"toolcall_proxy": {"interventions": msgspec.to_builtins(receipts)}} if receipts else {}
 
 
 def new_id(prefix: str) -> str:

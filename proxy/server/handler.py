@@ -145,5 +145,6 @@ class RequestHandler(Response):
             completion_tokens=stats.usage.completion,
             calls=stats.calls,
             again=",".join(stats.causes) or None,
+            interventions=",".join(f"{one.cause}:{one.outcome}:{one.tokens}" for one in stats.receipts) or None,
             repairs=",".join(stats.repairs) or None,
         )

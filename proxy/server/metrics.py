@@ -47,6 +47,10 @@ class Metrics:
             "repairs_total", "Slips of the model's that were mended, dropped or let through", "kind"
         )
         self._extra_generations = counter("extra_generations_total", "Generations beyond an answer's first", "cause")
+        self._interventions = counter("interventions_total", "Faults that the proxy acted on", "cause", "outcome")
+        self._intervention_tokens = counter(
+            "intervention_tokens_total", "Tokens that interventions cost", "cause", "outcome"
+        )
         self._backend_errors = counter("backend_errors_total", "Requests that the backend failed", "kind")
 
     def record(self, api: str, model: str, outcome: str, stats: RequestStats, started: float, ended: float) -> None:
@@ -55,6 +59,9 @@ class Metrics:
             self._backend_errors.labels(model, outcome.removeprefix("backend_")).inc()
         for cause in stats.causes:
             self._extra_generations.labels(model, cause).inc()
+        for receipt in stats.receipts:
+            self._interventions.labels(model, receipt.cause, receipt.outcome).inc()
+            self._intervention_tokens.labels(model, receipt.cause, receipt.outcome).inc(receipt.tokens)
         if stats.first_token_at is None:
             return
         self._first_token.labels(model).observe(stats.first_token_at - started)

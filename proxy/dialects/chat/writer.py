@@ -10,7 +10,7 @@ from proxy.core.chat import Chat
 from proxy.core.errors import RequestError
 from proxy.core.events import Arguments, CallStart, Event, Finish, Logprobs, Reasoning, Text, Usage
 from proxy.core.wire import Json
-from proxy.dialects.base import Writer, encode, new_id, openai_error
+from proxy.dialects.base import Writer, encode, new_id, openai_error, receipts_field
 from proxy.settings import ModelSettings
 
 
@@ -90,12 +90,14 @@ class ChatWriter(Writer):
                 {"index": index, "message": message, "logprobs": logprobs, "finish_reason": answer.finish.reason}
             )
         usage = _usage([answer.finish.usage for answer in answers])
-        return self._header | {"object": "chat.completion", "choices": written, "usage": usage}
+        receipts = receipts_field(*(answer.finish for answer in answers))
+        return self._header | {"object": "chat.completion", "choices": written, "usage": usage, **receipts}
 
     def _finish(self, choice: int, finish: Finish, reason: str) -> bytes:
         self._usages.append(finish.usage)
         self._open.remove(choice)
-        return self._chunk(choice, {}, finish_reason=reason)
+        ending = {"index": choice, "delta": {}, "finish_reason": reason}
+        return self._data({"choices": [ending], **receipts_field(finish)})
 
     def _chunk(self, choice: int, delta: Json, **fields: object) -> bytes:
         return self._data({"choices": [{"index": choice, "delta": delta, "finish_reason": None, **fields}]})

@@ -6,7 +6,7 @@ from proxy.core.answers import joined
 from proxy.core.errors import RequestError
 from proxy.core.events import Arguments, CallEnd, CallStart, Event, Finish, Reasoning, Text, Usage
 from proxy.core.wire import Json
-from proxy.dialects.base import Writer, error_message, named_event, new_id
+from proxy.dialects.base import Writer, error_message, named_event, new_id, receipts_field
 from proxy.settings import ModelSettings
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -55,7 +55,7 @@ class MessagesWriter(Writer):
                     self._finished = True
                     sent += (
                         self._stop(),
-                        named_event({"type": "message_delta", "delta": _ending(event), "usage": _usage(event.usage)}),
+                        named_event({"type": "message_delta", "delta": _ending(event), **_totals(event)}),
                     )
         return b"".join(sent)
 
@@ -77,7 +77,7 @@ class MessagesWriter(Writer):
             elif isinstance(event, Arguments):
                 content[-1]["input"] = msgspec.Raw(event.text)
         assert isinstance(finish, Finish)
-        return self._message | {"content": content, **_ending(finish), "usage": _usage(finish.usage)}
+        return self._message | {"content": content, **_ending(finish), **_totals(finish)}
 
     def _open_block_for(self, event: Text | Reasoning) -> bytes:
         return b"" if self._open == ("text" if type(event) is Text else "thinking") else self._start(_block(event))
@@ -110,6 +110,10 @@ def _block(event: Text | Reasoning | CallStart, *, whole: bool = False) -> Json:
 def _ending(finish: Finish) -> Json:
     stopped = finish.stop_string if finish.reason == "stop" else None
     return {"stop_reason": "stop_sequence" if stopped else _STOP_REASONS[finish.reason], "stop_sequence": stopped}
+
+
+def _totals(finish: Finish) -> Json:
+    return {"usage": _usage(finish.usage), **receipts_field(finish)}
 
 
 def _usage(usage: Usage) -> Json:

@@ -11,7 +11,7 @@ from proxy.core.chat import Chat
 from proxy.core.errors import OVERFLOW, RequestError
 from proxy.core.events import Arguments, CallEnd, CallStart, Event, Finish, Reasoning, Text
 from proxy.core.wire import Json
-from proxy.dialects.base import Writer, error_message, is_transient, named_event, new_id, openai_error
+from proxy.dialects.base import Writer, error_message, is_transient, named_event, new_id, openai_error, receipts_field
 from proxy.dialects.responses.tools import BUILT_IN, Origin
 from proxy.settings import ModelSettings
 
@@ -150,6 +150,7 @@ class ResponsesWriter(Writer):
             "total_tokens": usage.prompt + usage.completion,
         }
         self._end(self._why_incomplete(finish), counts)
+        self.response |= receipts_field(finish)
 
     def _why_incomplete(self, finish: Finish) -> str | None:
         return "max_output_tokens" if finish.reason == "length" else None
