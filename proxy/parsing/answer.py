@@ -3,8 +3,8 @@
 from proxy.core.events import Text
 from proxy.parsing.calls import read_calls
 from proxy.parsing.markers import Hit, Markers, Pattern
-from proxy.parsing.reading import ParseState
 from proxy.parsing.scanner import Reader
+from proxy.parsing.state import ParseState
 from proxy.parsing.syntax import FENCES
 
 _FENCE = Markers(fence=FENCES)
@@ -56,7 +56,7 @@ class AnswerReader:
         turn, scan = self.turn, self.turn.scan
         if self.fence and not self.rehearsing:
             with scan.recording() as start:
-                closed = yield from AnswerReader(turn.rehearsal(), wrapped=False, fence=self.fence).read()
+                closed = yield from AnswerReader(turn.lookahead(), wrapped=False, fence=self.fence).read()
                 self.fence, self.blocks_close = "", closed
                 if closed:
                     turn.out.write(scan.text_since(start))

@@ -41,7 +41,7 @@ class ArgumentKeys:
     def member(self, key: str) -> Shape:
         return self.shape if self._held is not None and key == _WRAPPER else self.shape.member(key)
 
-    def awaits(self, key: str) -> bool:
+    def expects(self, key: str) -> bool:
         return key not in self.used and self.shape.declares(key)
 
     def resembles(self, key: str) -> bool:

@@ -13,7 +13,7 @@ _TAG = re.compile(r"<[^<>\n]+>?")
 _EDGE = 100
 
 
-class Traces:
+class MarkerDetector:
     """What a damaged call leaves in a value: the tags of the markers around calls and values, or near misses."""
 
     def __init__(self, format: Format) -> None:
@@ -23,11 +23,11 @@ class Traces:
         self.pieces = sorted(self._of_values | _pieces(frames))
         self._search = re.compile("|".join(map(re.escape, self.pieces)) or "(?!)").search
 
-    def of_a_call_in(self, text: str) -> bool:
+    def finds_call(self, text: str) -> bool:
         """Whether text between calls holds both a marker and what could be an argument."""
         return bool(self._search(text)) and ("{" in text or any(piece in text for piece in self._of_values))
 
-    def found_in(self, text: str) -> bool:
+    def finds_marker(self, text: str) -> bool:
         if self._search(text):
             return True
         # A near miss counts only where a marker would stand, since XML is full of them.

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from proxy.core.events import RepairKind
 from proxy.formats.schema import ABSENT, DEFAULT_OBJECT, HOLE, CallSyntax, Format, fill, lead
-from proxy.parsing.doubt import Traces
+from proxy.parsing.doubt import MarkerDetector
 from proxy.parsing.literals import JSON, PYTHON, PYTHON_CALL, bare_key_notation
 from proxy.parsing.markers import (
     END,
@@ -27,12 +27,12 @@ from proxy.parsing.markers import (
 _ANY_CLOSER = [Pattern(r"[}\])]"), Pattern(r"</[^<>\n]{1,64}+>")]
 
 
-def forms_of(format: Format) -> list["Form"]:
+def forms_of(format: Format) -> list["CallForm"]:
     """In the order in which they are tried. One with no opener matches anywhere, so those come last."""
     implied = [*_implied(format)]
     calls = [*((call, None) for call in format.call), *implied]
     bare = [marker for call, slip in implied if slip == "bare_call" for marker in call.open]
-    return [Form(format, call, slip, bare) for call, slip in sorted(calls, key=lambda pair: pair[0].unmarked)]
+    return [CallForm(format, call, slip, bare) for call, slip in sorted(calls, key=lambda pair: pair[0].unmarked)]
 
 
 def _implied(format: Format) -> Iterator[tuple[CallSyntax, RepairKind]]:
@@ -52,7 +52,7 @@ def _implied(format: Format) -> Iterator[tuple[CallSyntax, RepairKind]]:
             yield replace(first, open=(rest,), bare=True), "bare_call"  # without the tag it is still no prose
 
 
-class Form:
+class CallForm:
     """One way in which a call is written. `slip` is the repair that it counts as, if the format does not list it."""
 
     def __init__(self, format: Format, call: CallSyntax, slip: RepairKind | None, bare_openers: list[str]) -> None:
@@ -80,7 +80,7 @@ class Form:
         self._compile_values(format, call)
         self.notation = PYTHON if call.body == "python" else JSON
         if call.body == "bare_keys" and format.strings:
-            self.notation = bare_key_notation(format.strings.quote, call.close, tuple(Traces(format).pieces))
+            self.notation = bare_key_notation(format.strings.quote, call.close, tuple(MarkerDetector(format).pieces))
         # The keys of a call written as one object. No name key means that the name is itself the key.
         sample = json.loads(fill(call.object or DEFAULT_OBJECT, name="\\u0000", arguments="{}", index=0, ordinal=1))
         self.name_key = next((key for key, value in sample.items() if value == "\0"), None)
@@ -115,9 +115,9 @@ class Form:
         self.closer_begins_line = bool(argument.close) and argument.close[0].startswith("\n")
         self.cdata = bool(format.argument and format.argument.cdata)
         self.one_line = not any("\n" in marker for marker in argument.open[:1] + argument.close[:1])
-        traces = [*map(exactly, Traces(format).pieces)]
+        pieces = [*map(exactly, MarkerDetector(format).pieces)]
         self.in_value = Markers(
-            value=argument.close, argument=argument.open, close=call.close, group=group.close, trace=traces
+            value=argument.close, argument=argument.open, close=call.close, group=group.close, marker=pieces
         )
         self.after_early_close = Markers(
             value=argument.close, other=[*argument.open, *filter(lead, (*group.open, *call.open, format.message_start))]
@@ -125,14 +125,14 @@ class Form:
         self.value_close = Next(value=argument.close)
         self.in_cdata = Markers(value=["]]>" + marker for marker in argument.close])
         self.child = Next(argument=argument.open)
-        self.in_leaf = Markers(value=argument.close, trace=traces)
+        self.in_leaf = Markers(value=argument.close, marker=pieces)
         # Spellings that stop short of another, and so leave the value without an opener of its own.
-        short = [one for one in argument.open[1:] if any(_goes_on(other, one) for other in argument.open)]
+        short = [one for one in argument.open[1:] if any(_extends(other, one) for other in argument.open)]
         self.short_opener = tuple(HOLE.split(one.strip())[-1] for one in short)
         self.keyless = Next(keyless=_without_key_opener(argument.open) if call.body == "tagged" else ())
 
 
-def _goes_on(spelling: str, beginning: str) -> bool:
+def _extends(spelling: str, beginning: str) -> bool:
     return spelling.strip() != beginning.strip() and spelling.startswith(beginning.strip())
 
 

@@ -14,7 +14,7 @@ from json.encoder import encode_basestring
 
 from proxy.core.events import RepairKind
 from proxy.parsing.escapes import judge_escapes
-from proxy.parsing.markers import END, NAME, SPACE, Hit, Markers, Next, Pattern, exactly, key_span, signs
+from proxy.parsing.markers import END, NAME, SPACE, Hit, Markers, Next, Pattern, exactly, key_span, single_characters
 from proxy.parsing.scanner import Reader, Scanner, Sink
 from proxy.parsing.spans import NO_SPANS, Spans
 
@@ -42,8 +42,8 @@ _UNICODE_ESCAPE = (
     rf"\\u(?:[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}|[dD][0-7]{_HEX}{{2}}|[0-9a-ce-fA-CE-F]{_HEX}{{3}})"
 )
 
-AFTER_ITEM = signs(comma=[","], close=_CLOSE)
-COLON = signs(colon=[":"])
+AFTER_ITEM = single_characters(comma=[","], close=_CLOSE)
+COLON = single_characters(colon=[":"])
 AT_END = Next(end=[END])
 LINE_END = Markers(end=[Pattern(r"[ \t\r]{0,100}+\n")])
 PYTHON_CALL = Pattern(rf"(?P<name>{NAME}+)\(")
@@ -93,10 +93,10 @@ class Notation:
 class BareKeys(Notation):
     """Keys without quotes, and strings between two of one token. Models often get its punctuation wrong."""
 
-    def __init__(self, quote: str, closers: tuple[str, ...], traces: tuple[str, ...]) -> None:
+    def __init__(self, quote: str, closers: tuple[str, ...], pieces: tuple[str, ...]) -> None:
         assigned = rf"(?P<key>[\w$@.-]{{1,256}}+){SPACE}=(?!\w{{1,64}}+:)"
         key = rf"{assigned}|(?P<key>[^\s:,{{}}\[\]<\"'][^\n:,{{}}<]{{0,255}}+){SPACE}:"
-        in_string = Markers(quote=[exactly(quote)], trace=map(exactly, traces))
+        in_string = Markers(quote=[exactly(quote)], marker=map(exactly, pieces))
         super().__init__({quote: in_string} | _PYTHON_STRINGS, lenient=True, bare_key=key)
         self.value = Next(**self._values, other=[Pattern("[^,]")])
         self.colon = Next(colon=[":", "="])
@@ -205,14 +205,14 @@ class Literals:
                 scan.take(hit)
                 return
             text = scan.take(hit)
-            character = text if kind in ("escape", "trace") else _character(text)
+            character = text if kind in ("escape", "marker") else _character(text)
             unknown |= kind in ("unknown", "letter") and character == text
             if not held and (unknown or character in ("\a", "\b", "\f", "\v")):
                 write = held.append
                 sink = write if markers is _IN_JSON_STRING else sink
             if kind == "control":
                 self.repair("raw_control_character")
-            elif kind == "trace":
+            elif kind == "marker":
                 self.repair("doubtful_value")
             write(text if kind in ("escape", "rare") else escape(character))
         raise Malformed

@@ -102,7 +102,7 @@ class Markers:
     def trigger(self) -> Finder:
         """Finds, as group 1, where a marker may begin. `re` takes 0.1 µs for this, `regex` ten times that."""
         starts = {pattern.start[:_TRIGGER_LENGTH] for patterns in self._kinds.values() for pattern in patterns}
-        return re.compile(f"({'|'.join(map(_or_its_beginning, sorted(starts))) or '(?!)'})").search
+        return re.compile(f"({'|'.join(map(_or_prefix_at_end, sorted(starts))) or '(?!)'})").search
 
     def last(self, text: str) -> str | None:
         """The kind of the marker that the text ends in, whitespace aside."""
@@ -131,7 +131,7 @@ class Next(Markers):
     after_space = True
 
 
-def signs(**kinds: Iterable[str | Pattern]) -> Next:
+def single_characters(**kinds: Iterable[str | Pattern]) -> Next:
     """Markers of one character each, which are decided as soon as they are seen."""
     markers = Next(**kinds)
     markers.final = kinds.keys()
@@ -147,8 +147,8 @@ def _longest_first(markers: Iterable[str | Pattern]) -> list[str | Pattern]:
     )
 
 
-def _or_its_beginning(start: str) -> str:
-    rest = f"(?:{_or_its_beginning(start[1:])}|\\Z)" if start[1:] else ""
+def _or_prefix_at_end(start: str) -> str:
+    rest = f"(?:{_or_prefix_at_end(start[1:])}|\\Z)" if start[1:] else ""
     return re.escape(start[:1]) + rest
 
 

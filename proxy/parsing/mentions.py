@@ -3,29 +3,29 @@
 import re
 
 from proxy.parsing.markers import Markers, Pattern
-from proxy.parsing.reading import Reading
 from proxy.parsing.scanner import Reader
+from proxy.parsing.state import CallContext
 
 _AHEAD = Markers(text=[Pattern(r"[\s\S]{0,300}+")])
 _WORD_OR_PAUSE = re.compile(r"""\w+|(?<!["'\d])[,.;!?]\s""")
 _GOES_ON = re.compile(r"\w| +\w")
 
 
-def name_after_marker(reading: Reading) -> Reader[str | None]:
+def name_after_marker(context: CallContext) -> Reader[str | None]:
     """The offered tool that the broken call names, "" if it is a call that names none, or None if it is prose."""
-    scan, syntax = reading.scan, reading.syntax
+    scan, syntax = context.scan, context.syntax
     position, ran_out = scan.position, scan.ran_out
-    scan.rewind(reading.settled)
+    scan.rewind(context.after_last_call)
     ahead = yield from scan.peek(_AHEAD)
     scan.rewind(position)
     scan.ran_out, text = ran_out, ahead[0] if ahead else ""
     for word in _WORD_OR_PAUSE.finditer(text):
-        names = (name for name in reading.turn.tools if text.startswith(name, word.start()))
+        names = (name for name in context.turn.tools if text.startswith(name, word.start()))
         name = max(names, key=len, default="")
         if name and not _GOES_ON.match(text, word.start() + len(name)):
             return name
-        if word[0] in ("arguments", "parameters") and reading.begins_line:  # the name may follow them
+        if word[0] in ("arguments", "parameters") and context.begins_line:  # the name may follow them
             return ""
         if word[0] not in syntax.words and not word[0].isdigit():
-            return "" if reading.begins_line and ran_out and word.end() == len(text) and "{" in text else None
-    return "" if reading.begins_line and ran_out else None
+            return "" if context.begins_line and ran_out and word.end() == len(text) and "{" in text else None
+    return "" if context.begins_line and ran_out else None

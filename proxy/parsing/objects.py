@@ -1,7 +1,7 @@
 """Bodies in a bracket notation: JSON call objects, Python calls, and the arguments after a name."""
 
 from proxy.core.events import RepairKind
-from proxy.parsing.forms import Form
+from proxy.parsing.forms import CallForm
 from proxy.parsing.literals import (
     AFTER_ITEM,
     AT_END,
@@ -15,14 +15,14 @@ from proxy.parsing.literals import (
     to_json,
     unescape,
 )
-from proxy.parsing.markers import Markers, Next, signs
-from proxy.parsing.reading import Reading
+from proxy.parsing.markers import Markers, Next, single_characters
 from proxy.parsing.scanner import Reader
+from proxy.parsing.state import CallContext
 from proxy.parsing.values import Value
 
 _LIST_OPEN = Next(open=["["])
-_LIST_CLOSE = signs(close=["]"])
-_OBJECT = signs(open=["{"])
+_LIST_CLOSE = single_characters(close=["]"])
+_OBJECT = single_characters(open=["{"])
 _PYTHON_CALL = Next(call=[PYTHON_CALL])
 _STRAY_IN_LIST = Next(brace=["}", ")"])
 _SEPARATOR = Next(comma=[",", ";"])
@@ -30,23 +30,23 @@ _FENCE_OPEN = Next(fence=["```json", "```"])
 _FENCE_CLOSE = Next(fence=["```"])
 
 
-def read_bracketed(reading: Reading, form: Form, name: str | None, *, fenced: bool) -> Reader[None]:
+def read_bracketed(context: CallContext, form: CallForm, name: str | None, *, fenced: bool) -> Reader[None]:
     if fenced:  # held until it is known to be whole
-        yield from reading.scan.accept(_FENCE_OPEN)
-        start = reading.scan.position
-        yield from _read_body(reading.rehearsal(), form, name, fenced=True)
-        reading.scan.rewind(start)
-        reading.out.repair("fenced_call")
-    yield from _read_body(reading, form, name, fenced=fenced)
+        yield from context.scan.accept(_FENCE_OPEN)
+        start = context.scan.position
+        yield from _read_body(context.lookahead(), form, name, fenced=True)
+        context.scan.rewind(start)
+        context.out.repair("fenced_call")
+    yield from _read_body(context, form, name, fenced=fenced)
 
 
-def _read_body(reading: Reading, form: Form, name: str | None, *, fenced: bool) -> Reader[None]:
-    scan = reading.scan
+def _read_body(context: CallContext, form: CallForm, name: str | None, *, fenced: bool) -> Reader[None]:
+    scan = context.scan
     listed = name is None and bool((yield from scan.accept(_LIST_OPEN)))
     if name is None:
-        yield from _read_calls(reading, form, listed=listed)
+        yield from _read_calls(context, form, listed=listed)
     else:
-        yield from _read_arguments(reading, form, name)
+        yield from _read_arguments(context, form, name)
     if (
         listed
         and not (yield from scan.accept(_LIST_CLOSE))
@@ -55,21 +55,21 @@ def _read_body(reading: Reading, form: Form, name: str | None, *, fenced: bool) 
         raise Malformed
     if fenced and not (yield from scan.accept(_FENCE_CLOSE)):
         raise Malformed
-    yield from reading.close_call(form)
+    yield from context.close_call(form)
 
 
-def _read_calls(reading: Reading, form: Form, *, listed: bool) -> Reader[None]:
+def _read_calls(context: CallContext, form: CallForm, *, listed: bool) -> Reader[None]:
     """Calls that share one opener. Each is ended by the start of the next; the last is left open."""
-    scan = reading.scan
+    scan = context.scan
     # Models that write Python write JSON at times. With no marker either, that is text.
     python = form.call.body == "python" and bool(form.slip or not (yield from scan.peek(_OBJECT)))
     read_call, next_call = (_read_python_call, _PYTHON_CALL) if python else (_read_call_object, _OBJECT)
     # Only its closing bracket tells an unmarked Python list from prose, so its calls stand or fall together.
-    together = python and listed and reading.bare
-    yield from read_call(reading, form)
+    together = python and listed and context.bare
+    yield from read_call(context, form)
     while True:
         while listed and (yield from scan.accept(_STRAY_IN_LIST)):
-            reading.out.repair("stray_closer")
+            context.out.repair("stray_closer")
         before = scan.position
         separated = yield from scan.accept(_SEPARATOR)
         if not (listed and separated) and not (yield from scan.peek(next_call)):
@@ -77,55 +77,55 @@ def _read_calls(reading: Reading, form: Form, *, listed: bool) -> Reader[None]:
                 scan.rewind(before)
             return
         if listed and (yield from scan.peek(_LIST_CLOSE)):
-            reading.out.repair("trailing_comma")
+            context.out.repair("trailing_comma")
             return
         if together:
-            together, rest, rehearsal = False, scan.position, reading.rehearsal()
-            rehearsal.bare = False
-            yield from _read_calls(rehearsal, form, listed=True)
+            together, rest, lookahead = False, scan.position, context.lookahead()
+            lookahead.bare = False
+            yield from _read_calls(lookahead, form, listed=True)
             if not (yield from scan.peek(_LIST_CLOSE)):
                 raise Malformed
             scan.rewind(rest)
-        reading.end_call()
-        reading.bare &= not listed
-        yield from read_call(reading, form)
+        context.end_call()
+        context.bare &= not listed
+        yield from read_call(context, form)
 
 
-def _read_python_call(reading: Reading, form: Form) -> Reader[None]:
-    call = yield from reading.scan.accept(_PYTHON_CALL)
-    if not call or not (yield from reading.scan.peek(KEYWORDS)):
+def _read_python_call(context: CallContext, form: CallForm) -> Reader[None]:
+    call = yield from context.scan.accept(_PYTHON_CALL)
+    if not call or not (yield from context.scan.peek(KEYWORDS)):
         raise Malformed
-    reading.out.spans.begin_arguments(reading.scan.position - 1)
-    yield from _read_members(reading, form, call["name"], ")", KEYWORDS)
-    reading.out.spans.end_value(reading.scan.position)
+    context.out.spans.begin_arguments(context.scan.position - 1)
+    yield from _read_members(context, form, call["name"], ")", KEYWORDS)
+    context.out.spans.end_value(context.scan.position)
 
 
-def _read_call_object(reading: Reading, form: Form, known_name: str | None = None) -> Reader[None]:
+def _read_call_object(context: CallContext, form: CallForm, known_name: str | None = None) -> Reader[None]:
     """An object with the name and the arguments, in either order. Any other key would be lost, so it is malformed."""
-    scan, start = reading.scan, reading.scan.position
-    skipping = Literals(scan, JSON, lambda _: None, reading.out.repair)
+    scan, start = context.scan, context.scan.position
+    skipping = Literals(scan, JSON, lambda _: None, context.out.repair)
     name, seen = known_name, set[str]()
     yield from skipping.expect(_OBJECT)
     while (token := (yield from skipping.expect(JSON.key))).lastgroup == "quote":
         key = unescape((yield from skipping.quoted(token)))
         yield from skipping.expect(COLON)
-        role = _role(reading, form, key)
+        role = _role(context, form, key)
         if role in seen:
             raise Malformed
         if role == "name":
             name = yield from _read_name(skipping)
-            if "arguments" in seen and not reading.out.in_call:  # they were passed over, for want of the name
+            if "arguments" in seen and not context.out.in_call:  # they were passed over, for want of the name
                 scan.rewind(start)
-                yield from _read_call_object(reading, form, name)
+                yield from _read_call_object(context, form, name)
                 return
-            reading.out.spans.set_name(name)
+            context.out.spans.set_name(name)
             if key != form.name_key:
-                reading.out.repair("standard_keys")
+                context.out.repair("standard_keys")
         elif role == "both":
             seen |= {"name", "arguments"}
-            yield from _read_arguments(reading, form, name := key)
+            yield from _read_arguments(context, form, name := key)
         elif role == "arguments" and name is not None:
-            yield from _read_arguments(reading, form, name)
+            yield from _read_arguments(context, form, name)
         else:
             yield from Literals(scan, JSON, lambda _: None, lambda _: None).value()
         seen |= {role, "both"} if role != "other" else set()
@@ -134,16 +134,16 @@ def _read_call_object(reading: Reading, form: Form, known_name: str | None = Non
             break
     if token["close"] != "}" or name is None:
         raise Malformed
-    if not reading.out.in_call:
-        reading.start_call(name)
-        reading.out.spans.begin_arguments(scan.position - 1)
-        reading.out.spans.end_value(scan.position - 1)
+    if not context.out.in_call:
+        context.start_call(name)
+        context.out.spans.begin_arguments(scan.position - 1)
+        context.out.spans.end_value(scan.position - 1)
 
 
-def _role(reading: Reading, form: Form, key: str) -> str:
+def _role(context: CallContext, form: CallForm, key: str) -> str:
     """What a call object's key holds: the name, the arguments, both (the name is the key), or nothing that matters."""
     standard = "name" if key in (form.name_key, "name") else "arguments" if key in form.argument_keys else None
-    if form.name_key is None and (not standard or reading.offered(key)):
+    if form.name_key is None and (not standard or context.offered(key)):
         return "both"
     if not standard and key not in form.other_keys:
         raise Malformed
@@ -157,44 +157,44 @@ def _read_name(literals: Literals) -> Reader[str]:
     return unescape((yield from literals.quoted(token)))
 
 
-def _read_arguments(reading: Reading, form: Form, name: str) -> Reader[None]:
+def _read_arguments(context: CallContext, form: CallForm, name: str) -> Reader[None]:
     """Start the call with its arguments: an object, null, or an object encoded once more as a string."""
-    literals = Literals(reading.scan, form.notation, lambda _: None, reading.out.repair)
-    reading.out.spans.set_name(name)
-    reading.out.spans.begin_arguments(reading.scan.position)
+    literals = Literals(context.scan, form.notation, lambda _: None, context.out.repair)
+    context.out.spans.set_name(name)
+    context.out.spans.begin_arguments(context.scan.position)
     token = yield from literals.expect(form.notation.value)
     if token["open"] == "{":
-        yield from _read_members(reading, form, name, "}", form.notation.key)
+        yield from _read_members(context, form, name, "}", form.notation.key)
     elif token["open"] == "(" and isinstance(form.notation, BareKeys):
-        braced = yield from reading.scan.accept(_OBJECT)
-        yield from _read_members(reading, form, name, "}" if braced else ")", form.notation.key)
+        braced = yield from context.scan.accept(_OBJECT)
+        yield from _read_members(context, form, name, "}" if braced else ")", form.notation.key)
         if braced and (yield from literals.expect(AFTER_ITEM))["close"] != ")":
             raise Malformed
-        reading.out.repair("loose_punctuation")
+        context.out.repair("loose_punctuation")
     elif token["word"] == "null":
-        reading.start_call(name)
+        context.start_call(name)
     elif token["quote"]:
         repairs: list[RepairKind] = []  # named only once the call has begun, since doubt is about a call
         literals.repair = repairs.append
         decoded = to_json(unescape((yield from literals.quoted(token))).strip() or "{}", JSON, repairs.append)
         if not decoded or decoded[0] != "{":
             raise Malformed
-        reading.start_call(name)
+        context.start_call(name)
         for repair in ("encoded_arguments", *repairs):
-            reading.out.repair(repair)
-        reading.arguments.hold()
+            context.out.repair(repair)
+        context.arguments.hold()
         if decoded[1:-1]:
-            reading.arguments.write(decoded[1:-1])
+            context.arguments.write(decoded[1:-1])
     else:
         raise Malformed
-    reading.out.spans.end_value(reading.scan.position)
+    context.out.spans.end_value(context.scan.position)
 
 
-def _read_members(reading: Reading, form: Form, name: str, closer: str, keys: Markers) -> Reader[None]:
-    reading.start_call(name)
-    arguments, strings = reading.arguments, reading.syntax.format.strings
+def _read_members(context: CallContext, form: CallForm, name: str, closer: str, keys: Markers) -> Reader[None]:
+    context.start_call(name)
+    arguments, strings = context.arguments, context.syntax.format.strings
     literals = Literals(
-        reading.scan, form.notation, arguments.write, reading.out.repair, reading.doubt, reading.out.spans
+        context.scan, form.notation, arguments.write, context.out.repair, context.doubt, context.out.spans
     )
 
     def meant(written: str, quoted: bool) -> str:

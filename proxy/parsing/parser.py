@@ -10,10 +10,10 @@ from proxy.formats.schema import Format
 from proxy.parsing.literals import AT_END
 from proxy.parsing.markers import Markers, Next
 from proxy.parsing.output import Output
-from proxy.parsing.reading import ParseState
 from proxy.parsing.scanner import Reader, Scanner, Sink
 from proxy.parsing.shapes import Shapes
 from proxy.parsing.spans import NO_SPANS, Spans
+from proxy.parsing.state import ParseState
 from proxy.parsing.syntax import syntax_of
 from proxy.parsing.turn import read_turn
 
@@ -29,7 +29,7 @@ class Parser:
     def __init__(
         self, format: Format, tools: Mapping[str, Schema], start: Start = Start.TURN, *, locate: bool = False
     ) -> None:
-        self._inlet = self._scan = Scanner()
+        self._end_filter = self._scan = Scanner()
         self.spans = Spans(self._scan) if locate else NO_SPANS
         self._out = Output(trim_spaces=format.trim_spaces, spans=self.spans)
         turn = ParseState(self._scan, syntax_of(format, calls=bool(tools)), tools, Shapes(tools), self._out)
@@ -37,22 +37,24 @@ class Parser:
         initials = {token.strip()[:1] for token in format.end}
         self._end_initial = initials.pop() if len(initials) == 1 else ""
         if format.end:
-            self._inlet = Scanner()
-            self._inlet.start(_without_end_tokens(self._inlet, format.end, self._scan.feed))
+            self._end_filter = Scanner()
+            self._end_filter.start(_without_end_tokens(self._end_filter, format.end, self._scan.feed))
 
     def feed(self, text: str) -> list[Event]:
-        if self._end_initial not in text and self._inlet.idle and text:  # no end token begins here, as in most deltas
+        if (
+            self._end_initial not in text and self._end_filter.idle and text
+        ):  # no end token begins here, as in most deltas
             self._scan.feed(text)
         elif text:
-            self._inlet.feed(text)
+            self._end_filter.feed(text)
         out = self._out
         events, out.events = out.events, []
         return events
 
     def finish(self, reason: FinishReason) -> list[Event]:
         """The last events. The very last is a Finish."""
-        if self._inlet is not self._scan:
-            self._inlet.finish()
+        if self._end_filter is not self._scan:
+            self._end_filter.finish()
         self._scan.finish(truncated=reason == "length")
         self._out.finish()
         return [*self._out.events, Finish("tool_calls" if self._out.calls and reason == "stop" else reason)]
@@ -66,7 +68,7 @@ class Parser:
     def held(self) -> int:
         """The length of what is being kept: a call, undecided text, or an unusually long run of whitespace."""
         space = self._out.held
-        return (self._scan.held or self._inlet.held) + (space if space > _USUAL_SPACE else 0)
+        return (self._scan.held or self._end_filter.held) + (space if space > _USUAL_SPACE else 0)
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,8 +3,8 @@
 from proxy.core.events import Reasoning, Text
 from proxy.parsing.calls import read_calls
 from proxy.parsing.literals import AT_END
-from proxy.parsing.reading import ParseState
 from proxy.parsing.scanner import Reader
+from proxy.parsing.state import ParseState
 
 _CALLS = ("call", "bare", "bracket")
 _MAX_OPENERS = 8
@@ -66,19 +66,19 @@ def read_reasoning(turn: ParseState, kind: str = "any") -> Reader[None]:
 
 def _only_calls_follow(turn: ParseState) -> Reader[bool]:
     """Whether the turn ends after calls and at most the reasoning's closer. If not, the scanner is past the drafts."""
-    scan, syntax, rehearsal = turn.scan, turn.syntax, turn.rehearsal()
+    scan, syntax, lookahead = turn.scan, turn.syntax, turn.lookahead()
     in_message = False  # the last call had a message header of its own
     while (hit := (yield from scan.peek(syntax.after_draft))) and hit.lastgroup in _CALLS:
         start = scan.position
         header = (yield from scan.peek(syntax.header)) if syntax.format.channels else None
         in_message = bool(header and header.lastgroup == "call")
-        sound = yield from read_calls(rehearsal, bare=hit.lastgroup != "call")
+        sound = yield from read_calls(lookahead, bare=hit.lastgroup != "call")
         end = scan.position
         if sound and syntax.reopened.search(scan.text_since(start)):  # an unfinished draft ran into a real call
-            sound, rehearsal.barrier = False, end
+            sound, lookahead.barrier = False, end
             scan.rewind(start)
         if not sound:
-            turn.barrier = rehearsal.barrier
+            turn.barrier = lookahead.barrier
             return False
     if not hit or hit.lastgroup == "end":
         return bool(hit)

@@ -27,7 +27,7 @@ class Scanner:
         self._text = ""
         self._at = 0
         self._base = position  # the position of _text[0]
-        self._tape: list[str] = []  # the text before _text, kept while a reader may go back
+        self._kept: list[str] = []  # the text before _text, kept while a reader may go back
         self._recordings: list[int] = []
         self.idle: tuple[Finder, Sink] | None = None  # all is read, and the reader only passes text on
         self._peeked: tuple[Markers | None, str, int, Hit | None] = None, "", 0, None
@@ -41,11 +41,11 @@ class Scanner:
         passing = self.idle
         if passing and not passing[0](text):  # no marker can begin in this delta, so no reader needs to wake
             if self._recordings:
-                self._tape.append(text)
+                self._kept.append(text)
                 self._base += len(text)
             passing[1](text)
         else:
-            self._shed()
+            self._drop_read_text()
             self._text += text
             self.idle = None
             next(self._reader, None)
@@ -78,7 +78,7 @@ class Scanner:
                 self.ran_out = True
                 return None
             if stop == len(text):
-                self._shed()
+                self._drop_read_text()
                 self.idle = markers.trigger, sink
             yield
 
@@ -158,14 +158,14 @@ class Scanner:
         finally:
             self._recordings.pop()
             if not self._recordings:
-                self._tape.clear()
+                self._kept.clear()
 
     def rewind(self, position: int) -> None:
         """Go to another position within the recording, which may lie ahead if the scanner has been there."""
         if self._base > position:
-            pieces, tape, base = [self._text], self._tape, self._base
+            pieces, kept, base = [self._text], self._kept, self._base
             while base > position:
-                pieces.append(piece := tape.pop())
+                pieces.append(piece := kept.pop())
                 base -= len(piece)
             self._text, self._base = "".join(reversed(pieces)), base
         self._at = position - self._base
@@ -176,10 +176,10 @@ class Scanner:
         self._at += length
         return self._text[self._at - length : self._at]
 
-    def _shed(self) -> None:
+    def _drop_read_text(self) -> None:
         if self._at:
             if self._recordings:
-                self._tape.append(self._text[: self._at])
+                self._kept.append(self._text[: self._at])
             self._base += self._at
             self._text = self._text[self._at :]
             self._at = 0

@@ -9,7 +9,7 @@ from proxy.parsing.values import Expected
 _WORK_A_TURN = 300_000
 
 
-_JUST = {type: Expected(frozenset({type})) for type in TYPES}
+_ONLY = {type: Expected(frozenset({type})) for type in TYPES}
 _UNDESCRIBED = Expected(frozenset({"string", "array", "object"}))
 
 
@@ -35,8 +35,8 @@ class Shape:
         self._root, self._budget = root, budget
         self._inner: dict[str | tuple[str], Shape] = {}
         only = schemas[0] if len(schemas) == 1 else None
-        if isinstance(only, dict) and only.get("type") in TYPES and _says_no_more(only):  # the usual parameter
-            self._plain, self.expected, self._declared = [only], _JUST[only["type"]], properties_of(only)
+        if isinstance(only, dict) and only.get("type") in TYPES and _has_only_a_type(only):  # the usual parameter
+            self._plain, self.expected, self._declared = [only], _ONLY[only["type"]], properties_of(only)
             return
         try:
             self._plain = [plain for schema in schemas for plain in alternatives(schema, root, budget)]
@@ -74,7 +74,7 @@ class Shape:
         return self._inner[keyword,]
 
 
-def _says_no_more(schema: Schema) -> bool:
+def _has_only_a_type(schema: Schema) -> bool:
     """Whether a schema's one `type` settles how its values are read."""
     keywords = (
         "$ref",

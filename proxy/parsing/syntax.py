@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from os.path import commonprefix
 
 from proxy.formats.schema import ABSENT, HOLE, CallSyntax, Format, fill, lead
-from proxy.parsing.doubt import Traces
+from proxy.parsing.doubt import MarkerDetector
 from proxy.parsing.forms import forms_of
 from proxy.parsing.markers import END, SPACE, Markers, Next, Pattern, exactly
 
@@ -22,13 +22,13 @@ class Syntax:
     def __init__(self, format: Format, calls: bool) -> None:
         self.format = format
         self.forms = {f"form{index}": form for index, form in enumerate(forms_of(format))}
-        self.traces = Traces(format)
+        self.detector = MarkerDetector(format)
         spellings = [*format.markers(), *(call.object for call in format.call), "name type function id json"]
         self.words = frozenset(re.findall(r"\w+", " ".join(spellings)))  # those that may stand in a call's header
-        self._think = [marker for pair in format.reasoning for marker in pair.open]
-        self._thought = [marker for pair in format.reasoning for marker in pair.close]
+        self._reasoning_openers = [marker for pair in format.reasoning for marker in pair.open]
+        self._reasoning_closers = [marker for pair in format.reasoning for marker in pair.close]
         group = format.any_group or ABSENT
-        self._wrapping = group.open or [marker for call in format.call if not call.bare for marker in call.open]
+        self._outer_openers = group.open or [marker for call in format.call if not call.bare for marker in call.open]
         self._ungrouped = [form.call for form in self.forms.values() if form.slip != "json_body"]
         leads = self._call_leads() if calls else {}
         self._compile_reasoning(leads)
@@ -39,17 +39,17 @@ class Syntax:
         """Where prose may turn into a call: surely meant as one, perhaps so, or at a bracket that begins a line."""
         marked = [marker for call in self._ungrouped for marker in call.open]
         if self.format.channels:  # every header begins alike, so none is surely a call's
-            inner = [marker[marker.rindex("<") :] for marker in self._wrapping if marker.count("<") > 1]
-            return {"bare": _leads([*self._wrapping, *marked, *(inner if self.format.group else ())])}
-        return {"call": _leads(self._wrapping), "bare": _leads(marked), "bracket": _brackets(self._ungrouped)}
+            inner = [marker[marker.rindex("<") :] for marker in self._outer_openers if marker.count("<") > 1]
+            return {"bare": _leads([*self._outer_openers, *marked, *(inner if self.format.group else ())])}
+        return {"call": _leads(self._outer_openers), "bare": _leads(marked), "bracket": _brackets(self._ungrouped)}
 
     def _compile_reasoning(self, leads: dict[str, list[Pattern]]) -> None:
-        format, content, thought = self.format, self.format.content or ABSENT, self._thought
+        format, content, thought = self.format, self.format.content or ABSENT, self._reasoning_closers
         pairs = {f"pair{index}": pair for index, pair in enumerate(format.reasoning)}
         self.reasoning_open = Next(
             **{kind: pair.open for kind, pair in pairs.items()},
             stray=thought,
-            half=[half for pair in format.reasoning for half in _halves(pair.open[0], format)],
+            half=[half for pair in format.reasoning for half in _partial_openers(pair.open[0], format)],
         )
         # A block that the model opened ends with its own closer; one that the prompt opened, with any.
         closers = {kind: pair.close for kind, pair in pairs.items()} | {"any": thought}
@@ -60,7 +60,7 @@ class Syntax:
         self.any_reasoning_close = Markers(close=thought)
         self.reasoning_close = Next(close=[one for one in thought if one not in content.open])
         self.after_draft = Next(close=[*thought, *self._starts], **leads, end=[END])
-        self.reopened = re.compile(rf"(?:{_any_of(map(fill, thought))})\s*(?:{_any_of(map(lead, self._wrapping))})")
+        self.reopened = re.compile(rf"(?:{_any_of(map(fill, thought))})\s*(?:{_any_of(map(lead, self._outer_openers))})")
 
     def _compile_answer(self, leads: dict[str, list[Pattern]]) -> None:
         format, content, hidden = self.format, self.format.content or ABSENT, self.format.hidden or ABSENT
@@ -77,15 +77,17 @@ class Syntax:
         self.header = Next(
             end=[END],
             start=self._starts,
-            reasoning=self._think,
+            reasoning=self._reasoning_openers,
             # A header that is a plain word needs its newline, or it would match the start of a tool's name.
             content=[exactly(one) if one.endswith("\n") and one[:-1].isalnum() else one for one in content.open],
-            call=self._wrapping,
+            call=self._outer_openers,
             hidden=hidden.open,
             named=named,
-            close=[*self._thought, *content.close],
-            unknown=_any_kind(self._think[0], content.open[0]) if self._think and content.open else (),
-            garbled=_leads([*self._wrapping, *self._think, *content.open]),
+            close=[*self._reasoning_closers, *content.close],
+            unknown=_any_kind(self._reasoning_openers[0], content.open[0])
+            if self._reasoning_openers and content.open
+            else (),
+            garbled=_leads([*self._outer_openers, *self._reasoning_openers, *content.open]),
         )
         self.in_hidden = Markers(close=[*hidden.close, *self._starts])
         self.in_garbled = Markers(close=self._starts)
@@ -101,7 +103,7 @@ class Syntax:
         )
         self.call_header = Next(call=[marker for call in format.call for marker in call.open if marker.strip()])
         self.call_lead = Next(call=marked)
-        self.in_section = Markers(close=group.close, call=marked, other=[*_leads(group.open), *self._thought])
+        self.in_section = Markers(close=group.close, call=marked, other=[*_leads(group.open), *self._reasoning_closers])
         # How far before the fault in a malformed call the next call may begin. A JSON string that lacks its
         # closing quote ends at the next call's first quote, just past that call's opener.
         self.look_back = max(
@@ -132,7 +134,7 @@ def _brackets(calls: list[CallSyntax]) -> list[Pattern]:
     return [exactly("[" if call.list.startswith("[") else "{") for call in unmarked]
 
 
-def _halves(opener: str, format: Format) -> list[Pattern]:
+def _partial_openers(opener: str, format: Format) -> list[Pattern]:
     """The beginnings and ends of an opener that hold a word of it, and that begin no other marker."""
     text = opener.strip()
     if HOLE.search(text) or text[0].isalnum():  # half a phrase is only words

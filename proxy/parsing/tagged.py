@@ -4,37 +4,37 @@ import contextlib
 from json.encoder import encode_basestring
 
 from proxy.core.schemas import LOOSE_TYPES, TYPES
-from proxy.parsing.forms import Form
+from proxy.parsing.forms import CallForm
 from proxy.parsing.literals import AT_END, PYTHON, Literals, Malformed
 from proxy.parsing.markers import Hit, Next, key_span
-from proxy.parsing.reading import Reading
 from proxy.parsing.scanner import Reader, Scanner, Sink
+from proxy.parsing.state import CallContext
 from proxy.parsing.values import ANY_JSON, STRING, Value
 
 _CDATA = Next(open=["<![CDATA["])
 _STATED = dict.fromkeys(("false", *TYPES, *LOOSE_TYPES), ANY_JSON) | dict.fromkeys(("true", "string", "str"), STRING)
 
 
-def read_tagged(reading: Reading, form: Form, name: str, opener: Hit) -> Reader[None]:
+def read_tagged(context: CallContext, form: CallForm, name: str, opener: Hit) -> Reader[None]:
     """`opener` is the first argument's, and still unread."""
-    scan, spans = reading.scan, reading.out.spans
-    reading.start_call(name)
+    scan, spans = context.scan, context.out.spans
+    context.start_call(name)
     spans.begin_arguments(scan.position)
     spans.begin_members()
     hit: Hit | None = opener
     while hit and hit.lastgroup in ("argument", "keyless"):
-        yield from _read_argument(reading, form, hit)
-        hit = yield from _after_value(reading, form)
+        yield from _read_argument(context, form, hit)
+        hit = yield from _after_value(context, form)
     spans.end_value(scan.position)
-    yield from reading.close_call(form)
+    yield from context.close_call(form)
 
 
-def _read_argument(reading: Reading, form: Form, opener: Hit) -> Reader[None]:
-    scan, out, arguments = reading.scan, reading.out, reading.arguments
+def _read_argument(context: CallContext, form: CallForm, opener: Hit) -> Reader[None]:
+    scan, out, arguments = context.scan, context.out, context.arguments
     start = scan.position
     scan.take(opener)
     comma = ", " if arguments.used else ""
-    key = arguments.key(reading.name_in(opener, "key"))
+    key = arguments.key(context.name_in(opener, "key"))
     out.spans.begin_member(key, start, key_span(opener, start))
     out.spans.begin_value(scan.position)
     if opener.lastgroup == "keyless":
@@ -45,8 +45,8 @@ def _read_argument(reading: Reading, form: Form, opener: Hit) -> Reader[None]:
     expected = _STATED.get(opener["is_string"] or opener["type"]) or arguments.member(key).expected
     value = Value(arguments.write, expected, padded=form.padded)
     if form.cdata and (yield from scan.accept(_CDATA)):
-        yield from _read_cdata(reading, form, value)
-    elif (yield from _read_value(reading, form, value)):
+        yield from _read_cdata(context, form, value)
+    elif (yield from _read_value(context, form, value)):
         value.close(owns_newline=not form.padded)
     else:
         out.repair("missing_value_closer")
@@ -55,58 +55,58 @@ def _read_argument(reading: Reading, form: Form, opener: Hit) -> Reader[None]:
     out.spans.end_value(scan.position)
 
 
-def _after_value(reading: Reading, form: Form) -> Reader[Hit | None]:
+def _after_value(context: CallContext, form: CallForm) -> Reader[Hit | None]:
     """The next argument's opener, whole or not, or what ends the call."""
-    hit = yield from reading.scan.peek(form.after_value)
+    hit = yield from context.scan.peek(form.after_value)
     if hit and hit.lastgroup != "next":
         return hit
-    keyless = yield from reading.scan.peek(form.keyless)
-    return keyless if keyless and reading.arguments.awaits(keyless["key"]) else hit
+    keyless = yield from context.scan.peek(form.keyless)
+    return keyless if keyless and context.arguments.expects(keyless["key"]) else hit
 
 
-def _stops_short(opener: Hit, form: Form) -> bool:
+def _stops_short(opener: Hit, form: CallForm) -> bool:
     return bool(form.short_opener) and opener[0].rstrip().endswith(form.short_opener)
 
 
-def _read_cdata(reading: Reading, form: Form, value: Value) -> Reader[None]:
-    scan, start = reading.scan, reading.scan.position
+def _read_cdata(context: CallContext, form: CallForm, value: Value) -> Reader[None]:
+    scan, start = context.scan, context.scan.position
     hit = yield from scan.until(form.in_cdata, value.write)
     if not hit:
         raise Malformed
     if "<![CDATA[" in scan.text_since(start):
-        reading.out.repair("doubtful_value")
+        context.out.repair("doubtful_value")
     scan.take(hit)
     value.close(owns_newline=True)
 
 
-def _read_value(reading: Reading, form: Form, value: Value) -> Reader[bool]:
+def _read_value(context: CallContext, form: CallForm, value: Value) -> Reader[bool]:
     """Read to the value's end. False means that its closer is missing."""
-    scan, first = reading.scan, reading.scan.position
-    write = _locating(reading, value.write) if reading.out.spans.recording and not value.streams else value.write
+    scan, first = context.scan, context.scan.position
+    write = _locating(context, value.write) if context.out.spans.recording and not value.streams else value.write
     while hit := (yield from scan.until(form.in_value, write)):
         start = scan.position
         scan.take(hit)
         if hit.lastgroup == "value":
-            if (yield from _closes_value(reading, form, value)):
-                reading.doubt(scan.text_since(first)[: start - first])
+            if (yield from _closes_value(context, form, value)):
+                context.doubt(scan.text_since(first)[: start - first])
                 return True
         elif hit.lastgroup == "argument":
             placed = value.at_line_start or (form.one_line and not _stops_short(hit, form))
-            if placed and reading.arguments.awaits(reading.name_in(hit, "key").strip()):
+            if placed and context.arguments.expects(context.name_in(hit, "key").strip()):
                 scan.rewind(start)
                 return False
-        elif hit.lastgroup != "trace" and (yield from _closes_call(reading, form, value, hit)):
+        elif hit.lastgroup != "marker" and (yield from _closes_call(context, form, value, hit)):
             scan.rewind(start)
             return False
-        reading.doubt(text := scan.text_since(start))
+        context.doubt(text := scan.text_since(start))
         write(text)
     raise Malformed
 
 
-def _locating(reading: Reading, write: Sink) -> Sink:
+def _locating(context: CallContext, write: Sink) -> Sink:
     """A value may be an object or an array. Its members are located by reading its text a second time, as a literal."""
-    scan = Scanner(reading.scan.position)
-    literals = Literals(scan, PYTHON, len, len, spans=reading.out.spans.within(scan))
+    scan = Scanner(context.scan.position)
+    literals = Literals(scan, PYTHON, len, len, spans=context.out.spans.within(scan))
 
     def read() -> Reader[None]:
         with contextlib.suppress(Malformed), scan.recording():
@@ -120,29 +120,29 @@ def _locating(reading: Reading, write: Sink) -> Sink:
     return write_both
 
 
-def _closes_value(reading: Reading, form: Form, value: Value) -> Reader[bool]:
-    scan, start = reading.scan, reading.scan.position
-    hit = yield from _after_value(reading, form)
+def _closes_value(context: CallContext, form: CallForm, value: Value) -> Reader[bool]:
+    scan, start = context.scan, context.scan.position
+    hit = yield from _after_value(context, form)
     if hit:
         return hit.lastgroup != "keyless" or value.at_line_start or not form.closer_begins_line
     # Of several closers the last is the real one, unless the first stands on its own line or no string can hold it.
     if (form.padded and value.at_line_start) or not value.may_be_string:
         while (yield from scan.accept(form.value_close)):
-            if (yield from _after_value(reading, form)):
-                reading.out.repair("repeated_closer")
-                reading.out.repair("doubtful_value")  # it may end an empty value that lost its opener
+            if (yield from _after_value(context, form)):
+                context.out.repair("repeated_closer")
+                context.out.repair("doubtful_value")  # it may end an empty value that lost its opener
                 return True
         if scan.position > start:
             return False
-    strays = yield from reading.skip_strays(form)
+    strays = yield from context.skip_strays(form)
     closed = strays == {"other"} and (hit := (yield from scan.peek(form.after_value))) and hit.lastgroup != "end"
     scan.rewind(start)
     return bool(closed)
 
 
-def _closes_call(reading: Reading, form: Form, value: Value, hit: Hit) -> Reader[bool]:
+def _closes_call(context: CallContext, form: CallForm, value: Value, hit: Hit) -> Reader[bool]:
     """Whether a closer of the call, met inside a value, is real."""
-    scan, syntax = reading.scan, reading.syntax
+    scan, syntax = context.scan, context.syntax
     if value.at_line_start:  # it is, unless the value's own closer is still to come
         later = yield from scan.until(form.after_early_close, lambda _: None)
         return not later or later.lastgroup != "value"

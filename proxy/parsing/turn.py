@@ -11,9 +11,9 @@ from proxy.formats.schema import ABSENT, Format, fill
 from proxy.parsing.answer import AnswerReader
 from proxy.parsing.calls import read_calls
 from proxy.parsing.markers import NAME, Markers
-from proxy.parsing.reading import ParseState
 from proxy.parsing.reasoning import read_opener, read_reasoning
 from proxy.parsing.scanner import Reader
+from proxy.parsing.state import ParseState
 
 
 class States(NamedTuple):
@@ -40,20 +40,20 @@ _CHANNELS = States(
     first={
         Start.TURN: "header",
         Start.AFTER_REASONING: "header",
-        Start.REASONING: "thought",
+        Start.REASONING: "reasoning",
         Start.WRAPPED: "wrapped",
         Start.MIDWAY: "wrapped",
     },
     next={
         "header": {
-            "reasoning": "thought",
+            "reasoning": "reasoning",
             "content": "wrapped",
             "calls": "header",
             "hidden": "hidden",
             "garbled": "garbled",
             "end": "end",
         },
-        "thought": "header",
+        "reasoning": "header",
         "wrapped": "header",
         "hidden": "header",  # a message to a built-in tool
         "garbled": "header",  # one whose header cannot be read is content, header and all
@@ -124,7 +124,7 @@ _READERS: dict[str, Callable[[ParseState], Reader[object]]] = {
     "answer": lambda turn: AnswerReader(turn, wrapped=False).read(),
     "wrapped": lambda turn: AnswerReader(turn, wrapped=True).read(),
     "header": _read_header,
-    "thought": read_reasoning,
+    "reasoning": read_reasoning,
     "hidden": lambda turn: turn.scan.until(turn.syntax.in_hidden, lambda _: None),
     "garbled": lambda turn: turn.scan.until(turn.syntax.in_garbled, turn.out.write),
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from proxy.core.schemas import Schema
 from proxy.formats.schema import fill
 from proxy.parsing.arguments import ArgumentKeys
-from proxy.parsing.forms import Form
+from proxy.parsing.forms import CallForm
 from proxy.parsing.literals import LINE_END, Malformed
 from proxy.parsing.markers import Hit, Markers
 from proxy.parsing.output import Output
@@ -26,7 +26,7 @@ class ParseState:
     out: Output
     barrier: int = 0  # no call opens before this position: it lies inside a malformed call
 
-    def rehearsal(self) -> "ParseState":
+    def lookahead(self) -> "ParseState":
         """The same text with events that go nowhere, for reading what is held until its meaning is sure."""
         return replace(self, out=Output())
 
@@ -42,7 +42,7 @@ class ParseState:
 
 
 @dataclass(slots=True)
-class Reading:
+class CallContext:
     """One attempt at calls, with the steps that begin and end each of them."""
 
     turn: ParseState
@@ -52,16 +52,16 @@ class Reading:
     bare: bool  # the call in hand has no wrapper, so its name must be an offered tool's
     opening: int  # where the first marker stands
     begins_line: bool
-    settled: int  # where the last complete call ended; a malformed one is text from here on
+    after_last_call: int  # where the last complete call ended; a malformed one is text from here on
     arguments: ArgumentKeys = field(init=False)
 
     @classmethod
-    def of(cls, turn: ParseState, *, bare: bool) -> "Reading":
+    def of(cls, turn: ParseState, *, bare: bool) -> "CallContext":
         at = turn.scan.position
         return cls(turn, turn.scan, turn.syntax, turn.out, bare, at, turn.out.indent is not None, at)
 
-    def rehearsal(self) -> "Reading":
-        return Reading.of(self.turn.rehearsal(), bare=self.bare)
+    def lookahead(self) -> "CallContext":
+        return CallContext.of(self.turn.lookahead(), bare=self.bare)
 
     def name_in(self, hit: Hit, hole: str) -> str:
         name: str = hit[hole]
@@ -88,20 +88,20 @@ class Reading:
         self.arguments = ArgumentKeys(self.out, offered or name, self.turn.shapes[offered or name])
 
     def begin_header(self) -> None:
-        first = self.settled == self.opening
+        first = self.after_last_call == self.opening
         self.out.spans.begin_call(self.syntax.format, self.opening if first else self.scan.position)
 
     def end_call(self) -> None:
         self.arguments.close()
         self.out.end_call()
-        self.settled = self.scan.position
+        self.after_last_call = self.scan.position
 
     def doubt(self, value: str) -> None:
         """Note a value, as the model wrote it, that holds a trace of the format's own markers."""
-        if self.syntax.traces.found_in(value):
+        if self.syntax.detector.finds_marker(value):
             self.out.repair("doubtful_value")
 
-    def close_call(self, form: Form) -> Reader[None]:
+    def close_call(self, form: CallForm) -> Reader[None]:
         """End a call whose values are complete, if what follows may follow one."""
         scan = self.scan
         hit = yield from scan.peek(form.after_value)
@@ -124,7 +124,7 @@ class Reading:
         if form.call.close:
             yield from self.turn.skip_repeats(form.close)
 
-    def empty_call(self, form: Form, name: str) -> Reader[None]:
+    def empty_call(self, form: CallForm, name: str) -> Reader[None]:
         """End a call that is only its opener. With no closer either, prose that mentions a marker looks the same."""
         start = self.scan.position
         hit = yield from self.scan.peek(form.after_value)
@@ -141,7 +141,7 @@ class Reading:
             self.out.repair("doubtful_value")
         yield from self.close_call(form)
 
-    def skip_strays(self, form: Form) -> Reader[set[str | None]]:
+    def skip_strays(self, form: CallForm) -> Reader[set[str | None]]:
         """Pass closers that close nothing, if the call ends after them. Gives their kinds."""
         scan, start, kinds = self.scan, self.scan.position, set[str | None]()
         for _ in range(_MAX_STRAYS):
