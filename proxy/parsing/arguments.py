@@ -1,25 +1,27 @@
-"""The keys of one call, whatever the notation of its body, and the slips that concern them."""
+"""Tracks the keys of one call in any notation, and repairs padded keys and needlessly wrapped arguments."""
 
 import itertools
 
 import msgspec
 
+from proxy.parsing.literals import Malformed
 from proxy.parsing.output import Output
 from proxy.parsing.scanner import Sink
 from proxy.parsing.shapes import Shape
 
+MAX_NAME = 256  # The longest name of a tool or of an argument.
 _WRAPPER = "arguments"
 _MAX_COMPARED = 100
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class ArgumentKeys:
-    """A reader names each key to `key`, then gives `write` the JSON for it and its value."""
+    """A reader passes each key to `key`, and then the JSON of the key and its value to `write`."""
 
-    __slots__ = ("_held", "_name", "_out", "shape", "used", "write")
+    __slots__ = ("_branch", "_held", "_name", "_out", "shape", "used", "write")
 
-    def __init__(self, out: Output, name: str, shape: Shape) -> None:
-        self._out, self._name, self.shape = out, name, shape
+    def __init__(self, out: Output, name: str, shape: Shape, branch: Shape | None) -> None:
+        self._out, self._name, self.shape, self._branch = out, name, shape, branch
         self._held: list[str] | None = None
         self.used: set[str] = set()
         self.write: Sink = out.arguments
@@ -32,14 +34,26 @@ class ArgumentKeys:
                 key = key.strip()
                 self._out.repair("padded_key")
             if not self.used and key in ("name", _WRAPPER) and not shape.declares(key):
-                self.hold()
+                self._hold()
+        if len(key) > MAX_NAME:
+            raise Malformed
         if key in self.used:
             self._out.repair("repeated_key")
         self.used.add(key)
         return key
 
     def member(self, key: str) -> Shape:
-        return self.shape if self._held is not None and key == _WRAPPER else self.shape.member(key)
+        if self._held is not None and key == _WRAPPER:
+            return self._branch or self.shape
+        return (self._branch if self._branch and self._branch.declares(key) else self.shape).member(key)
+
+    def write_whole(self, arguments: str) -> None:
+        """Takes all the arguments at once, as one JSON object."""
+        if any(len(key) > MAX_NAME for key in _members(arguments)):
+            raise Malformed
+        self._hold()
+        if arguments[1:-1]:
+            self.write(arguments[1:-1])
 
     def expects(self, key: str) -> bool:
         return key not in self.used and self.shape.declares(key)
@@ -49,10 +63,10 @@ class ArgumentKeys:
         if self.shape.declares(key):
             return False
         awaited = (one for one in itertools.islice(self.shape.keys, _MAX_COMPARED) if one and one not in self.used)
-        return '"' in key or any(key.startswith(one) or _one_edit_apart(key, one) for one in awaited)
+        return '"' in key or any(key.startswith(one) or one_edit_apart(key, one) for one in awaited)
 
-    def hold(self) -> None:
-        """Send nothing until the call's end shows whether the real arguments stand inside a wrapper."""
+    def _hold(self) -> None:
+        """Sends nothing until the call's end shows whether the real arguments stand inside a wrapper."""
         if self.shape.lists_keys and not self.shape.declares(_WRAPPER):
             self._held = []
             self.write = self._held.append
@@ -81,8 +95,8 @@ class ArgumentKeys:
         return inner[1:-1] if not keys or any(map(self.shape.declares, keys)) else None
 
 
-def _one_edit_apart(a: str, b: str) -> bool:
-    """A character changed, added or lost, or two swapped."""
+def one_edit_apart(a: str, b: str) -> bool:
+    """Whether one character was changed, added or lost, or two were swapped."""
     if abs(len(a) - len(b)) > 1:
         return False
     at = next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -1,4 +1,4 @@
-"""Telling when a value that nothing escapes may hide a slip of the model's."""
+"""Finds a format's own markers in raw values. Nothing escapes such a value, so a marker in it may be a slip."""
 
 import re
 from collections.abc import Iterable
@@ -7,21 +7,27 @@ from functools import cached_property
 import regex
 
 from proxy.formats.schema import HOLE, Format, lead
+from proxy.parsing.markers import with_any_bars
 
-_SHORTEST_PIECE = 4  # anything shorter, such as `/>`, is common in ordinary text
+_SHORTEST_PIECE = 4  # Anything shorter, such as `/>`, is common in ordinary text.
 _TAG = re.compile(r"<[^<>\n]+>?")
 _EDGE = 100
 
 
 class MarkerDetector:
-    """What a damaged call leaves in a value: the tags of the markers around calls and values, or near misses."""
+    """Looks for the tags that stand around calls and values, and for misspellings of them."""
 
     def __init__(self, format: Format) -> None:
         quotes = [format.strings.quote] if format.strings else []
         self._of_values = _pieces([*(format.argument.open + format.argument.close if format.argument else ()), *quotes])
         frames = (marker for pair in (format.group, *format.call) if pair for marker in pair.open + pair.close)
         self.pieces = sorted(self._of_values | _pieces(frames))
-        self._search = re.compile("|".join(map(re.escape, self.pieces)) or "(?!)").search
+        self.has_bars = any("|" in piece or "｜" in piece for piece in self.pieces)
+        self._any_piece = re.compile("|".join(with_any_bars(piece).source for piece in self.pieces) or "(?!)")
+        self._search = self._any_piece.search
+
+    def finds_damaged_bars(self, text: str) -> bool:
+        return not set(self._any_piece.findall(text)).issubset(self.pieces)
 
     def finds_call(self, text: str) -> bool:
         """Whether text between calls holds both a marker and what could be an argument."""
@@ -30,7 +36,7 @@ class MarkerDetector:
     def finds_marker(self, text: str) -> bool:
         if self._search(text):
             return True
-        # A near miss counts only where a marker would stand, since XML is full of them.
+        # A misspelling counts only where a marker would stand, since XML is full of them.
         first, last = text[:_EDGE].lstrip(), text[-_EDGE:].rstrip()
         return bool(
             (first.startswith("<") and self._misspelt.match(first))

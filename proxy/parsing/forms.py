@@ -1,6 +1,7 @@
-"""The ways in which a call may be written: those that a format lists, and the slips that follow from them."""
+"""The forms in which a call may be written: those that a format lists, and the common slips derived from them."""
 
 import json
+import re
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -10,25 +11,29 @@ from proxy.formats.schema import ABSENT, DEFAULT_OBJECT, HOLE, CallSyntax, Forma
 from proxy.parsing.doubt import MarkerDetector
 from proxy.parsing.literals import JSON, PYTHON, PYTHON_CALL, bare_key_notation
 from proxy.parsing.markers import (
+    ANY_CLOSING_TAG,
     END,
-    NAME,
     SPACE,
+    CallMarkers,
     Markers,
     Next,
+    NextInCall,
     Pattern,
-    exactly,
-    first_token,
     in_sequence,
     loosely,
+    source_of,
+    split_tokens,
     token,
     tokens_of,
+    with_any_bars,
 )
 
-_ANY_CLOSER = [Pattern(r"[}\])]"), Pattern(r"</[^<>\n]{1,64}+>")]
+_ANY_CLOSER = [Pattern(r"[}\])]"), ANY_CLOSING_TAG]
+STRAY_CLOSER = Next(other=_ANY_CLOSER)
 
 
 def forms_of(format: Format) -> list["CallForm"]:
-    """In the order in which they are tried. One with no opener matches anywhere, so those come last."""
+    """The forms in the order in which they are tried. Those with no opener match anywhere, so they come last."""
     implied = [*_implied(format)]
     calls = [*((call, None) for call in format.call), *implied]
     bare = [marker for call, slip in implied if slip == "bare_call" for marker in call.open]
@@ -49,7 +54,7 @@ def _implied(format: Format) -> Iterator[tuple[CallSyntax, RepairKind]]:
     if is_tag and not format.group and not any(call.bare for call in format.call):
         rest = first.open[0].strip().removeprefix(tag)
         if first.body in ("python", "bare_keys") or (first.body == "tagged" and rest == "{name}"):
-            yield replace(first, open=(rest,), bare=True), "bare_call"  # without the tag it is still no prose
+            yield replace(first, open=(rest,), bare=True), "bare_call"  # Even without the tag, it is unlike prose.
 
 
 class CallForm:
@@ -58,6 +63,8 @@ class CallForm:
     def __init__(self, format: Format, call: CallSyntax, slip: RepairKind | None, bare_openers: list[str]) -> None:
         self.call, self.slip = call, slip
         self.tags = call.body in ("tagged", "elements")
+        quotes_say_nothing = call.body == "bare_keys" and format.strings and not format.strings.typed
+        self.untyped = bool(self.tags or quotes_say_nothing)  # The tool's schema gives the values their types.
         # In a channel format the closer ends the turn, and backends withhold it.
         self.expects_closer = bool(call.close) and not slip and not format.channels
         argument, group = format.argument or ABSENT, format.any_group or ABSENT
@@ -65,16 +72,18 @@ class CallForm:
         next_call: list[str | Pattern] = [
             marker for marker in (*group.open, *openers, *bare_openers, format.message_start) if lead(marker)
         ]
-        if self.tags:  # nothing in a value is escaped, so it takes a whole header to show that the next call begins
+        if self.tags:  # Nothing in a value is escaped, so only a whole header shows that the next call begins.
             headers = [*filter(lead, openers)]
             next_call = [
                 in_sequence(group.open, [*headers, "{"]),
                 in_sequence(headers, [*argument.open, *call.close, *headers, "{"]),
                 *filter(None, [format.message_start]),
             ]
-        self.close = Next(close=call.close)
-        self.after_value = Next(argument=argument.open, close=call.close, group=group.close, next=next_call, end=[END])
-        self.stray = Next(value=argument.close, other=_ANY_CLOSER)
+        self.close = NextInCall(close=call.close)
+        self.after_value = NextInCall(
+            argument=argument.open, close=call.close, group=group.close, next=next_call, end=[END]
+        )
+        self.stray = NextInCall(value=argument.close, other=_ANY_CLOSER)
 
         self._compile_header(format, call)
         self._compile_values(format, call)
@@ -95,18 +104,25 @@ class CallForm:
             brackets.append("(")
         fences = ["```"] if call.body not in ("python", "bare_keys") else []
         arguments = format.argument.open if self.tags and format.argument else ()
-        self.body = Next(argument=arguments, close=call.close if call.named else (), bracket=brackets, fence=fences)
+        self.body = NextInCall(
+            argument=arguments, close=call.close if call.named else (), bracket=brackets, fence=fences
+        )
 
-        # What an irregular header may be made of.
+        # The pieces that an irregular header may be made of.
         spellings = [*call.open, *(format.group or ABSENT).open]
         if format.channels:
             spellings += [format.message_start, *(marker for pair in format.reasoning for marker in pair.open)]
+            spellings += (format.content or ABSENT).open
         tokens = [token(text) for text in tokens_of(*spellings)]
         if {"index", "ordinal"} & {*HOLE.findall("".join(spellings))}:
             tokens.append(Pattern(r"[0-9]{1,9}+(?!\w)"))
         self.header_token = Next(token=tokens)
-        self.first_token = first_token(call.open[0]) if format.section else ""
-        self.header_word = Next(word=[Pattern(NAME + "+")])
+        self.header_words = [word for word in re.findall(r"\w+", " ".join(tokens_of(*call.open))) if len(word) > 3]
+        self.first_token = "".join(split_tokens(call.open[0])[:1]) if format.section else ""
+        # A garbled opener is any tag, the format's own tag without its `>`, or any other beginning of a tag.
+        unclosed = [with_any_bars(tag[:-1]) for tag in tokens_of(*call.open) if re.fullmatch("<.+>", tag)]
+        whole, begun = Pattern(r"""<[^\s<>/="'{]{1,64}+>"""), Pattern(r"""<[^\s<>/=:"'{]{1,64}+""")
+        self.garbled_tag = Next(tag=[whole, *unclosed, begun])
         self.ends_in_name = call.open[0].rstrip().endswith("{name}")
 
     def _compile_values(self, format: Format, call: CallSyntax) -> None:
@@ -115,21 +131,21 @@ class CallForm:
         self.closer_begins_line = bool(argument.close) and argument.close[0].startswith("\n")
         self.cdata = bool(format.argument and format.argument.cdata)
         self.one_line = not any("\n" in marker for marker in argument.open[:1] + argument.close[:1])
-        pieces = [*map(exactly, MarkerDetector(format).pieces)]
-        self.in_value = Markers(
+        pieces = [*map(with_any_bars, MarkerDetector(format).pieces)]
+        self.in_value = CallMarkers(
             value=argument.close, argument=argument.open, close=call.close, group=group.close, marker=pieces
         )
-        self.after_early_close = Markers(
-            value=argument.close, other=[*argument.open, *filter(lead, (*group.open, *call.open, format.message_start))]
-        )
-        self.value_close = Next(value=argument.close)
+        openers = [*argument.open, *filter(lead, (*group.open, *call.open, format.message_start))]
+        self.closer_or_opener = Markers(value=argument.close, other=openers)
+        self.value_close = NextInCall(value=argument.close)
         self.in_cdata = Markers(value=["]]>" + marker for marker in argument.close])
-        self.child = Next(argument=argument.open)
-        self.in_leaf = Markers(value=argument.close, marker=pieces)
-        # Spellings that stop short of another, and so leave the value without an opener of its own.
+        self.child = NextInCall(argument=argument.open)
+        self.in_leaf = CallMarkers(value=argument.close, marker=pieces)
+        # Spellings that are only the beginning of another leave the value without an opener of its own.
         short = [one for one in argument.open[1:] if any(_extends(other, one) for other in argument.open)]
         self.short_opener = tuple(HOLE.split(one.strip())[-1] for one in short)
-        self.keyless = Next(keyless=_without_key_opener(argument.open) if call.body == "tagged" else ())
+        damaged = [*_without_key_opener(argument.open), *_without_a_bracket(argument.open)]
+        self.keyless = Next(keyless=damaged if call.body == "tagged" else ())
 
 
 def _extends(spelling: str, beginning: str) -> bool:
@@ -137,12 +153,23 @@ def _extends(spelling: str, beginning: str) -> bool:
 
 
 def _without_key_opener(spellings: tuple[str, ...]) -> list[Pattern]:
-    """An argument's opener in which what comes before the key is lost, in part or whole, or is another tag."""
+    """Patterns for an argument's opener whose part before the key is lost, incomplete or another tag."""
     patterns = []
     for spelling in spellings:
         head, _, tail = spelling.strip().partition("{key}")
         if tail.strip() and (head.endswith(">") or spellings[0].strip().startswith(head)):
             remains = r"(?:<[^<>\n]{1,64}+>)?+" if head.endswith(">") else loosely(head)
-            rest = in_sequence([tail]).source
+            rest = source_of(tail)
             patterns.append(Pattern(rf"{remains}{SPACE}(?P<key>[\w$@.-]{{1,256}}+){SPACE}{rest}"))
     return patterns
+
+
+def _without_a_bracket(spellings: tuple[str, ...]) -> Iterator[Pattern]:
+    """Patterns for an argument's opener that lacks one of its `>`."""
+    for spelling in map(str.strip, spellings):
+        for bracket in re.finditer(">", spelling):
+            head, _, tail = (spelling[: bracket.start()] + spelling[bracket.end() :]).partition("{key}")
+            source = rf"{source_of(head)}(?P<key>[\w$@.-]{{1,256}}+){source_of(tail)}"
+            if bracket.end() == len(spelling):  # If a `>` comes soon, the opener has another fault.
+                source += r"(?![^\n<>]{0,64}+>)" + ("" if tail else " ?+")
+            yield Pattern(source)

@@ -1,24 +1,26 @@
-"""A call's header: its opener as the format spells it, or else the same pieces with some missing or repeated."""
+"""Reads a call's header: the opener as the format spells it, or its pieces with some missing, repeated or garbled."""
 
 from typing import NamedTuple
 
+from proxy.parsing.arguments import one_edit_apart
 from proxy.parsing.forms import CallForm
-from proxy.parsing.literals import Malformed
-from proxy.parsing.markers import Hit, Markers
+from proxy.parsing.markers import NAME, Hit, Markers, Next, Pattern
 from proxy.parsing.scanner import Reader
 from proxy.parsing.state import CallContext
 
 _MAX_PIECES = 48
+_WORD = Next(word=[Pattern(r"\w{3,64}+")])
+_NAME = Next(word=[Pattern(NAME + "+")])
 
 
 class Header(NamedTuple):
     form: CallForm
-    name: str | None  # None where the body holds it
-    body: Hit | None  # the unread marker that begins the body, if there is one
+    name: str | None  # None if the body holds the name.
+    body: Hit | None  # The marker that begins the body, still unread.
     regular: bool = True
 
 
-def read_header(context: CallContext, openers: Markers) -> Reader[Header]:
+def read_header(context: CallContext, openers: Markers) -> Reader[Header | None]:
     scan, start = context.scan, context.scan.position
     header = None
     if opener := (yield from scan.accept(openers)):
@@ -33,29 +35,42 @@ def read_header(context: CallContext, openers: Markers) -> Reader[Header]:
         if irregular := (yield from _read_irregular(context, form)):
             return irregular
     scan.rewind(end)
-    if not header:
-        raise Malformed
     return header
+
+
+def read_garbled_header(context: CallContext) -> Reader[Header | None]:
+    """A header whose opener is missing or misspelt. Only the call's closer can prove that it was one."""
+    scan, start, sound = context.scan, context.scan.position, context.syntax.any_opener
+    for form in (form for form in context.syntax.forms.values() if form.expects_closer and not form.call.bare):
+        scan.rewind(start)
+        skipped = not (yield from scan.peek(sound)) and (yield from scan.accept(form.garbled_tag))
+        if skipped and (yield from scan.peek(sound)):  # That tag only stands before a call.
+            continue
+        if header := (yield from _read_irregular(context, form, garbled=True)):
+            return header
+    return None
 
 
 def _body(context: CallContext, form: CallForm, name: str | None) -> Reader[Hit | None]:
     if hit := (yield from context.scan.peek(form.body)):
         header = form.call.body == "elements" and (yield from context.scan.peek(context.syntax.call_header))
-        return None if header else hit  # a header looks like one more element
+        return None if header else hit  # The next call's header looks like one more element.
     hit = (yield from context.scan.peek(form.keyless)) if name else None
-    return hit if hit and name and context.turn.shapes[context.offered(name) or ""].declares(hit["key"]) else None
+    return hit if hit and name and context.shape_of(name).declares(hit["key"]) else None
 
 
-def _read_irregular(context: CallContext, form: CallForm) -> Reader[Header | None]:
-    """Pieces of the header in any order, and one offered name, up to the body. Any other word ends the attempt.
+def _read_irregular(context: CallContext, form: CallForm, *, garbled: bool = False) -> Reader[Header | None]:
+    """Reads pieces of the header in any order, and one offered name, up to the body. Any other word fails.
 
-    Some tag must mark the text as a call. In a section, which may hold noise, that is the header's first.
+    Some tag must mark the text as a call. In a section, which may hold noise, that must be the header's first tag.
+    A `garbled` header needs no such tag, and one word before its name may be misspelt.
     """
     scan, name = context.scan, None
-    marked, name_may_follow = not context.bare and not form.first_token, form.call.named
+    marked = garbled or (not context.bare and not form.first_token)
+    name_may_follow, may_misspell = form.call.named, garbled
     for count in range(_MAX_PIECES):
         token = yield from scan.peek(form.header_token)
-        if count and marked and (name or not form.call.named):
+        if (count or garbled) and marked and (name or not form.call.named):
             body = yield from _body(context, form, name)
             # One marker may both close a call and stand in its header, as a fence does.
             if body and not (token and token[0].startswith(body[0]) and body.lastgroup != "argument"):
@@ -69,15 +84,22 @@ def _read_irregular(context: CallContext, form: CallForm) -> Reader[Header | Non
             if token["token"][0] in "<[":
                 name_may_follow = form.call.named
             marked |= token["token"] == form.first_token if form.first_token else token["token"][0] in "<["
+        elif may_misspell and not name and (yield from _accept_misspelt_word(context, form)):
+            may_misspell = False
         else:
             break
     return None
 
 
+def _accept_misspelt_word(context: CallContext, form: CallForm) -> Reader[bool]:
+    hit = yield from context.scan.accept(_WORD)
+    return bool(hit and any(one_edit_apart(hit["word"], word) for word in form.header_words))
+
+
 def _read_name(context: CallContext, form: CallForm) -> Reader[str | None]:
-    """The longest offered name that stands next: a whole word, or one that ran into a key that lost its opener."""
+    """The longest offered name that comes next. It is a whole word, unless it runs into a key that lost its opener."""
     scan, start = context.scan, context.scan.position
-    hit = yield from scan.peek(form.header_word)
+    hit = yield from scan.peek(_NAME)
     word = hit["word"] if hit else ""
     for end in range(len(word), 0, -1):
         if hit and (name := context.offered(word[:end])):

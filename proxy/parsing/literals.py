@@ -1,4 +1,4 @@
-"""One reader for JSON, Python literals and bare-key notation. It writes strict JSON as it reads.
+"""Reads JSON, Python literals and bare-key notation, and writes strict JSON as it goes.
 
 What is already JSON passes through byte for byte: spacing, escapes and the spelling of numbers.
 """
@@ -76,11 +76,11 @@ def _in_python_string(quote: str) -> Markers:
 
 class Notation:
     def __init__(self, strings: dict[str, Markers], *, lenient: bool, bare_key: str = "") -> None:
-        self.strings = strings  # each quote, and what counts inside it
-        self.lenient = lenient  # Python's words, numbers and tuples are read too
+        self.strings = strings  # For each quote, the markers that count inside it.
+        self.lenient = lenient  # Python's literals are part of the notation, and do not count as a repair.
         self._values = {
             "quote": [*map(exactly, strings)],
-            "open": [Pattern(r"[{\[(]" if lenient else r"[{\[]")],
+            "open": [Pattern(r"[{\[(]")],
             "close": _CLOSE,
             "word": _WORD,
         }
@@ -91,7 +91,7 @@ class Notation:
 
 
 class BareKeys(Notation):
-    """Keys without quotes, and strings between two of one token. Models often get its punctuation wrong."""
+    """Keys have no quotes, and a special token quotes strings. Models often get the punctuation wrong."""
 
     def __init__(self, quote: str, closers: tuple[str, ...], pieces: tuple[str, ...]) -> None:
         assigned = rf"(?P<key>[\w$@.-]{{1,256}}+){SPACE}=(?!\w{{1,64}}+:)"
@@ -106,8 +106,9 @@ class BareKeys(Notation):
 
 
 _PYTHON_STRINGS = {quote: _in_python_string(quote) for quote in ('"""', "'''", '"', "'")}
-JSON = Notation({'"': _IN_JSON_STRING}, lenient=False)
+JSON = Notation({'"': _IN_JSON_STRING, "'": _PYTHON_STRINGS["'"]}, lenient=False)
 JSON.value.final = JSON.key.final = ("quote", "open", "close")
+_QUOTES = {quote: Markers(quote=[exactly(quote)]) for quote in "\"'"}
 PYTHON = Notation(_PYTHON_STRINGS, lenient=True, bare_key=rf"(?P<key>-?[0-9]{{1,64}}+){SPACE}:")
 bare_key_notation = functools.cache(BareKeys)
 
@@ -118,8 +119,10 @@ class Literals:
     notation: Notation
     write: Sink
     repair: Callable[[RepairKind], object]
-    doubt: Sink = len  # is shown each string that has no escapes
+    doubt: Sink = len  # Is given each string of a notation that has no escapes.
     spans: Spans = NO_SPANS
+    _has_python: bool = False
+    _single_quoted: bool = False  # A string had single quotes, so the escapes in all later ones are Python's too.
 
     def expect(self, markers: Markers) -> Reader[Hit]:
         hit = yield from self.scan.accept(markers)
@@ -136,7 +139,7 @@ class Literals:
             self.write(space + '"')
             yield from self.string(token["quote"], self.write)
             if depth and not (yield from self.scan.peek(self.notation.after_item)):
-                raise Malformed  # the quote was a stray one, so the string stays open for whoever mends it
+                raise Malformed  # The quote was a stray one. The string stays open, so that a mend can continue it.
             self.write('"')
         elif kind == "close" or depth >= MAX_DEPTH:
             raise Malformed
@@ -145,6 +148,8 @@ class Literals:
             yield from self.members("}", self.notation.key, lambda _: self.value(depth + 1), lambda key, quoted: key)
             self.write("}")
         else:
+            if token["open"] == "(":
+                self._note_python()
             self.write(space + "[")
             yield from self._items(_CLOSERS[token["open"]], depth + 1)
             self.write("]")
@@ -152,9 +157,9 @@ class Literals:
     def members(
         self, closer: str, keys: Markers, read_value: Callable[[str], Reader[None]], meant: Callable[[str, bool], str]
     ) -> Reader[None]:
-        """What stands between an object's brackets, of which the first has been read. Neither is written.
+        """Reads an object's members and its closing bracket. It writes neither of the brackets.
 
-        `meant` is told each key, and whether it stood in quotes, before anything of it is written.
+        `meant` is given each key, and whether it stood in quotes, and returns the key to write.
         """
         scan, spans, comma = self.scan, self.spans, ""
         token: Hit | None
@@ -189,20 +194,32 @@ class Literals:
         return "".join(pieces)
 
     def string(self, quote: str, write: Sink) -> Reader[None]:
-        scan, markers, start = self.scan, self.notation.strings[quote], self.scan.position
-        held: list[str] = []  # from the first escape that may be a slip on, until the whole string can be judged
+        if quote != '"' and self.notation is JSON:
+            self._note_python()
+            self._single_quoted |= quote == "'"
+        strings = _PYTHON_STRINGS if self._single_quoted or quote == '"""' else self.notation.strings
+        scan, markers, start = self.scan, strings[quote], self.scan.position
+        held: list[str] = []  # The text after the first doubtful escape, held until the whole string can be judged.
         unknown, passed_on = False, write
         sink = write if markers is _IN_JSON_STRING else lambda text: write(escape(text))
         while hit := (yield from scan.until(markers, sink)):
             kind = hit.lastgroup
             if kind == "invalid":
-                yield from scan.peek(markers)  # notes whether the text merely ended inside the escape
+                yield from scan.peek(markers)  # This notes whether the text merely ended inside the escape.
                 break
             if kind == "quote":
-                self._judge(scan.text_since(start), quote, unknown=unknown)
+                written = scan.text_since(start)
+                self._judge(written, quote, unknown=unknown, python=markers is not _IN_JSON_STRING)
                 if held:
                     passed_on("".join(held))
                 scan.take(hit)
+                if (
+                    not written
+                    and self.notation is JSON
+                    and quote in _QUOTES
+                    and (yield from scan.accept(_QUOTES[quote]))
+                ):
+                    yield from self.string(quote * 3, passed_on)
                 return
             text = scan.take(hit)
             character = text if kind in ("escape", "marker") else _character(text)
@@ -217,20 +234,20 @@ class Literals:
             write(text if kind in ("escape", "rare") else escape(character))
         raise Malformed
 
-    def _judge(self, written: str, quote: str, *, unknown: bool) -> None:
+    def _judge(self, written: str, quote: str, *, unknown: bool, python: bool) -> None:
         if quote not in _PYTHON_STRINGS:
             self.doubt(written)
         elif "\\" in written:
-            verdict = judge_escapes(written, unknown=unknown, python=self.notation.lenient)
+            verdict = judge_escapes(written, unknown=unknown, python=python)
             if verdict == "malformed":
                 raise Malformed
-            if unknown and not self.notation.lenient:
+            if unknown and not python:
                 self.repair("unknown_escape")
             if verdict == "doubtful":
                 self.repair("doubtful_value")
 
     def _unquoted(self, token: Hit) -> Reader[None]:
-        """A word such as a number. In bare-key notation anything else is a string that lost its opening quote."""
+        """Reads a word such as a number. In bare-key notation anything else is a string that lost its opening quote."""
         scan, notation = self.scan, self.notation
         word = self._word(token["word"] or "")
         if word and not isinstance(notation, BareKeys):
@@ -245,7 +262,7 @@ class Literals:
         pieces: list[str] = []
         end = yield from scan.until(notation.unquoted, pieces.append)
         text = "".join(pieces)
-        if not end or end.lastgroup != "quote" or text.endswith((":", "=", "[", ",")):  # then that quote opens a value
+        if not end or end.lastgroup != "quote" or text.endswith((":", "=", "[", ",")):  # Such a quote opens a value.
             raise Malformed
         scan.take(end)
         self.repair("missing_quote")
@@ -253,7 +270,7 @@ class Literals:
         self.write(token[1] + encode_basestring(text))
 
     def _items(self, closer: str, depth: int) -> Reader[None]:
-        comma = ""
+        comma, count = "", 0
         token: Hit | None
         self.spans.begin_members()
         while (token := (yield from self.expect(self.notation.value))).lastgroup != "close":
@@ -262,16 +279,19 @@ class Literals:
             if comma:
                 self.write(comma)
             yield from self.value(depth, token)
+            count += 1
             token = yield from self.scan.peek(self.notation.after_item)
             if not (comma := self._comma(token, "item")):
                 break
+        if closer == ")" and count == 1 and not comma:  # In Python, `(1)` is not a tuple.
+            raise Malformed
         self._close(token, closer, comma)
 
     def _comma(self, hit: Hit | None, unseparated: str) -> str:
-        """Read what follows an item: a comma, which is made up before the next item, or else the closing bracket."""
+        """Reads the comma or the closing bracket after an item, and returns the comma. A missing one is made up."""
         if hit and hit.lastgroup == unseparated:
             self.repair("loose_punctuation")
-            if unseparated == "item":  # or a quote was doubled
+            if unseparated == "item":  # It may also be a doubled quote.
                 self.repair("doubtful_value")
             self.spans.end_value(self.scan.position)
             return ","
@@ -292,7 +312,14 @@ class Literals:
     def _word(self, word: str) -> str | None:
         if _JSON_WORD.fullmatch(word):
             return word
-        return _PYTHON_WORDS.get(word) or _python_number(word) if self.notation.lenient else None
+        if literal := _PYTHON_WORDS.get(word) or _python_number(word):
+            self._note_python()
+        return literal
+
+    def _note_python(self) -> None:
+        if not self.notation.lenient and not self._has_python:
+            self._has_python = True
+            self.repair("python_literal")
 
 
 def unescape(written: str) -> str:

@@ -1,7 +1,7 @@
 """Sets of markers, compiled for the scanner.
 
-Every marker has a bounded length. That is why text held back as a possible marker can be looked at again with
-each delta, and parsing still takes linear time.
+Every marker has a bounded length. So text that is held back as a possible marker can be matched again with each
+delta, and parsing still takes linear time.
 """
 
 import re
@@ -27,18 +27,22 @@ _HOLES = {
     "any": r"[^\n<>]{0,64}",
 }
 _TOKEN = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]|`+|\w+|\S")
-# Enough of a marker's start to let HTML and source code through on the fast path.
+# Models double a marker's bars, and write the full-width bar in ASCII.
+_BARS = {"|": r"\|{1,2}", "｜": "[|｜]{1,2}"}
+# This much of a marker's start is enough to keep HTML and source code on the fast path.
 _TRIGGER_LENGTH = 4
 
 
 class Pattern(NamedTuple):
-    """A marker that is not one spelling: a regular expression, and the fixed text that its matches begin with."""
+    """A marker given as a regular expression, with the fixed text that all its matches begin with."""
 
     source: str
     start: str = ""
 
 
 END = Pattern(r"\Z")
+ANY_TAG = Pattern(r"<[^\s<>/][^\s<>]{0,63}+(?: \w{1,32}+)?+>", "<")
+ANY_CLOSING_TAG = Pattern(r"</[^<>\n]{1,64}+>", "</")
 
 
 def key_span(hit: Hit, start: int) -> tuple[int, int]:
@@ -51,20 +55,30 @@ def exactly(text: str) -> Pattern:
     return Pattern(regex.escape(text), text)
 
 
+def with_any_bars(text: str) -> Pattern:
+    return Pattern(_escape_any_bars(text), text)
+
+
+def source_of(spelling: str) -> str:
+    """The regular expression for a spelling, with any bars."""
+    return _pattern(spelling, _escape_any_bars).source
+
+
 def in_sequence(*choices: Iterable[str]) -> Pattern:
-    """One marker of each list, with any whitespace between."""
-    sources = ("|".join(_pattern(marker).source for marker in markers) or "(*FAIL)" for markers in choices)
+    """One marker of each list, with any bars, and any whitespace between them."""
+    sources = ("|".join(map(source_of, markers)) or "(*FAIL)" for markers in choices)
     return Pattern(SPACE.join(f"(?:{source})" for source in sources))
 
 
 def tokens_of(*markers: str) -> list[str]:
-    """The markers' whole tags, words and signs, the longest first."""
-    found = (text for marker in markers for text in _TOKEN.findall(HOLE.sub("\n", marker)))
+    """The distinct tokens of the markers, longest first."""
+    found = (text for marker in markers for text in split_tokens(marker))
     return sorted(dict.fromkeys(found), key=len, reverse=True)
 
 
-def first_token(marker: str) -> str:
-    return next(iter(_TOKEN.findall(HOLE.sub("\n", marker))), "")
+def split_tokens(marker: str) -> list[str]:
+    """The marker's whole tags, words and signs, in order and without its holes."""
+    return _TOKEN.findall(HOLE.sub("\n", marker))
 
 
 def token(text: str) -> Pattern:
@@ -73,21 +87,23 @@ def token(text: str) -> Pattern:
 
 def loosely(text: str) -> str:
     """A regular expression for the text with any of its tokens left out."""
-    return SPACE.join(f"(?:{token(one).source})?" for one in _TOKEN.findall(HOLE.sub("\n", text)))
+    return SPACE.join(f"(?:{token(one).source})?" for one in split_tokens(text))
 
 
 class Markers:
     """Markers by kind; a hit's `lastgroup` is its kind, and earlier kinds win.
 
-    Compiling waits for the first use, since a format has many sets and most answers need few.
+    A set is compiled at its first use, since a format has many sets and most answers need few.
     """
 
     after_space = False
-    final: Collection[str] = ()  # kinds of hit that no further text can change, which spares asking `undecided`
+    any_bars = False
+    final: Collection[str] = ()  # Kinds of hit that no further text can change, so `undecided` need not be asked.
 
     def __init__(self, **kinds: Iterable[str | Pattern]) -> None:
-        self._kinds = {kind: [*map(_pattern, _longest_first(markers))] for kind, markers in kinds.items()}
-        self.seen: dict[tuple[str, int], tuple[Hit | None]] = {}  # the scanner's note of what decided matches gave
+        escape = _escape_any_bars if self.any_bars else regex.escape
+        self._kinds = {kind: [_pattern(one, escape) for one in _longest_first(ones)] for kind, ones in kinds.items()}
+        self.seen: dict[tuple[str, int], tuple[Hit | None]] = {}  # The scanner's cache of matches on short texts.
 
     @cached_property
     def match(self) -> Callable[[str, int, None, bool], Hit | None]:
@@ -95,7 +111,7 @@ class Markers:
 
     @cached_property
     def undecided(self) -> Callable[[str, int, None, bool, bool], Hit | None]:
-        """Matches partially, and only so, where more text could change what `match` finds."""
+        """Gives a partial match wherever more text could change what `match` finds, and no match elsewhere."""
         return regex.compile(self._source(r"[\s\S]") + "(*FAIL)").match
 
     @cached_property
@@ -105,7 +121,7 @@ class Markers:
         return re.compile(f"({'|'.join(map(_or_prefix_at_end, sorted(starts))) or '(?!)'})").search
 
     def last(self, text: str) -> str | None:
-        """The kind of the marker that the text ends in, whitespace aside."""
+        """The kind of the marker that the text ends in, ignoring trailing whitespace."""
         hit = self._search_last(text)
         return hit.lastgroup if hit else None
 
@@ -131,6 +147,16 @@ class Next(Markers):
     after_space = True
 
 
+class CallMarkers(Markers):
+    """Markers of a call, which also match with damaged bars."""
+
+    any_bars = True
+
+
+class NextInCall(Next):
+    any_bars = True
+
+
 def single_characters(**kinds: Iterable[str | Pattern]) -> Next:
     """Markers of one character each, which are decided as soon as they are seen."""
     markers = Next(**kinds)
@@ -139,7 +165,7 @@ def single_characters(**kinds: Iterable[str | Pattern]) -> Next:
 
 
 def _longest_first(markers: Iterable[str | Pattern]) -> list[str | Pattern]:
-    """Keep the order, but try a spelling only after those that begin with it."""
+    """Keeps the order, but puts a spelling after the longer ones that begin with it."""
     listed = [*markers]
     spellings = [marker.strip() for marker in listed if isinstance(marker, str)]
     return sorted(
@@ -147,27 +173,32 @@ def _longest_first(markers: Iterable[str | Pattern]) -> list[str | Pattern]:
     )
 
 
+def _escape_any_bars(text: str) -> str:
+    return "".join(_BARS.get(character) or re.escape(character) for character in text)
+
+
 def _or_prefix_at_end(start: str) -> str:
+    """A regular expression for the text, or for any beginning of it at the end of the input."""
     rest = f"(?:{_or_prefix_at_end(start[1:])}|\\Z)" if start[1:] else ""
-    return re.escape(start[:1]) + rest
+    return _escape_any_bars(start[:1]) + rest
 
 
-def _pattern(marker: str | Pattern) -> Pattern:
-    """Whitespace at a spelling's ends is left to the readers. Inside it, and before a tag, any will do."""
+def _pattern(marker: str | Pattern, escape: Callable[[str], str]) -> Pattern:
+    """Any whitespace matches inside a spelling and before a tag. Whitespace at its ends is left to the readers."""
     if isinstance(marker, Pattern):
         return marker
     parts = HOLE.split(marker.strip())
-    source = _literal(parts[0], first=True)
+    source = _literal(parts[0], escape, first=True)
     for hole, text in zip(parts[1::2], parts[2::2], strict=True):
-        source += _hole(hole, text[:1]) + _literal(text, first=False)
+        source += _hole(hole, text[:1]) + _literal(text, escape, first=False)
     if marker.endswith(" ") and source:
         source += " ?+"
     return Pattern(source, re.split(r"\s|(?<=.)<", parts[0])[0])
 
 
-def _literal(text: str, *, first: bool) -> str:
+def _literal(text: str, escape: Callable[[str], str], *, first: bool) -> str:
     pieces = re.split(r"\s+|(?<=.)(?=<)" if first else r"\s+|(?=<)", text)
-    return SPACE.join(map(regex.escape, pieces)).replace(SPACE * 2, SPACE)
+    return SPACE.join(map(escape, pieces)).replace(SPACE * 2, SPACE)
 
 
 def _hole(hole: str, follower: str) -> str:
@@ -176,6 +207,6 @@ def _hole(hole: str, follower: str) -> str:
         padding = r"\s{0,16}+" if hole == "key" else ""
         return rf"(?P<{hole}>{padding}[^\s<>/\"'][^\n<>{quote}]{{0,255}}+)"
     if hole == "name":
-        gives_back = follower and re.fullmatch(NAME, "a" + follower)
-        return f"(?P<name>{NAME}{'' if gives_back else '+'})"
+        may_backtrack = follower and re.fullmatch(NAME, "a" + follower)
+        return f"(?P<name>{NAME}{'' if may_backtrack else '+'})"
     return _HOLES.get(hole, "")

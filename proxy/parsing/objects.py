@@ -1,4 +1,4 @@
-"""Bodies in a bracket notation: JSON call objects, Python calls, and the arguments after a name."""
+"""Reads bodies in a bracket notation: JSON call objects, Python calls, and the arguments after a name."""
 
 from proxy.core.events import RepairKind
 from proxy.parsing.forms import CallForm
@@ -31,7 +31,7 @@ _FENCE_CLOSE = Next(fence=["```"])
 
 
 def read_bracketed(context: CallContext, form: CallForm, name: str | None, *, fenced: bool) -> Reader[None]:
-    if fenced:  # held until it is known to be whole
+    if fenced:  # The call is checked before any of it is sent.
         yield from context.scan.accept(_FENCE_OPEN)
         start = context.scan.position
         yield from _read_body(context.lookahead(), form, name, fenced=True)
@@ -59,12 +59,12 @@ def _read_body(context: CallContext, form: CallForm, name: str | None, *, fenced
 
 
 def _read_calls(context: CallContext, form: CallForm, *, listed: bool) -> Reader[None]:
-    """Calls that share one opener. Each is ended by the start of the next; the last is left open."""
+    """Reads calls that share one opener. Each is ended by the start of the next, and the last is left open."""
     scan = context.scan
-    # Models that write Python write JSON at times. With no marker either, that is text.
+    # Models that should write Python sometimes write JSON. If the opener is missing too, that is text.
     python = form.call.body == "python" and bool(form.slip or not (yield from scan.peek(_OBJECT)))
     read_call, next_call = (_read_python_call, _PYTHON_CALL) if python else (_read_call_object, _OBJECT)
-    # Only its closing bracket tells an unmarked Python list from prose, so its calls stand or fall together.
+    # Only its closing bracket tells an unmarked Python list from prose, so all its calls are checked first.
     together = python and listed and context.bare
     yield from read_call(context, form)
     while True:
@@ -73,7 +73,7 @@ def _read_calls(context: CallContext, form: CallForm, *, listed: bool) -> Reader
         before = scan.position
         separated = yield from scan.accept(_SEPARATOR)
         if not (listed and separated) and not (yield from scan.peek(next_call)):
-            if form.call.close or not (yield from scan.peek(AT_END)):  # a last separator that ends the turn is no text
+            if form.call.close or not (yield from scan.peek(AT_END)):  # A separator that ends the turn is dropped.
                 scan.rewind(before)
             return
         if listed and (yield from scan.peek(_LIST_CLOSE)):
@@ -101,9 +101,10 @@ def _read_python_call(context: CallContext, form: CallForm) -> Reader[None]:
 
 
 def _read_call_object(context: CallContext, form: CallForm, known_name: str | None = None) -> Reader[None]:
-    """An object with the name and the arguments, in either order. Any other key would be lost, so it is malformed."""
+    """Reads an object of name and arguments, in either order. Another key would be lost, so it is malformed."""
     scan, start = context.scan, context.scan.position
-    skipping = Literals(scan, JSON, lambda _: None, context.out.repair)
+    repairs: list[RepairKind] = []  # They are reported only if the object turns out to be a call.
+    skipping = Literals(scan, JSON, lambda _: None, repairs.append)
     name, seen = known_name, set[str]()
     yield from skipping.expect(_OBJECT)
     while (token := (yield from skipping.expect(JSON.key))).lastgroup == "quote":
@@ -114,7 +115,7 @@ def _read_call_object(context: CallContext, form: CallForm, known_name: str | No
             raise Malformed
         if role == "name":
             name = yield from _read_name(skipping)
-            if "arguments" in seen and not context.out.in_call:  # they were passed over, for want of the name
+            if "arguments" in seen and not context.out.in_call:  # They came before the name, and were skipped.
                 scan.rewind(start)
                 yield from _read_call_object(context, form, name)
                 return
@@ -138,6 +139,8 @@ def _read_call_object(context: CallContext, form: CallForm, known_name: str | No
         context.start_call(name)
         context.out.spans.begin_arguments(scan.position - 1)
         context.out.spans.end_value(scan.position - 1)
+    for repair in dict.fromkeys(repairs):
+        context.out.repair(repair)
 
 
 def _role(context: CallContext, form: CallForm, key: str) -> str:
@@ -158,7 +161,7 @@ def _read_name(literals: Literals) -> Reader[str]:
 
 
 def _read_arguments(context: CallContext, form: CallForm, name: str) -> Reader[None]:
-    """Start the call with its arguments: an object, null, or an object encoded once more as a string."""
+    """Starts the call and reads its arguments: an object, null, or an object encoded once more as a string."""
     literals = Literals(context.scan, form.notation, lambda _: None, context.out.repair)
     context.out.spans.set_name(name)
     context.out.spans.begin_arguments(context.scan.position)
@@ -171,10 +174,13 @@ def _read_arguments(context: CallContext, form: CallForm, name: str) -> Reader[N
         if braced and (yield from literals.expect(AFTER_ITEM))["close"] != ")":
             raise Malformed
         context.out.repair("loose_punctuation")
-    elif token["word"] == "null":
+    elif token["word"] in ("null", "None"):
         context.start_call(name)
+        if token["word"] == "None":
+            context.out.repair("python_literal")
     elif token["quote"]:
-        repairs: list[RepairKind] = []  # named only once the call has begun, since doubt is about a call
+        context.bare &= not context.offered(name)  # An offered name and a string are surely meant as a call.
+        repairs: list[RepairKind] = []  # They are reported once the call has begun, since a doubt belongs to a call.
         literals.repair = repairs.append
         decoded = to_json(unescape((yield from literals.quoted(token))).strip() or "{}", JSON, repairs.append)
         if not decoded or decoded[0] != "{":
@@ -182,9 +188,7 @@ def _read_arguments(context: CallContext, form: CallForm, name: str) -> Reader[N
         context.start_call(name)
         for repair in ("encoded_arguments", *repairs):
             context.out.repair(repair)
-        context.arguments.hold()
-        if decoded[1:-1]:
-            context.arguments.write(decoded[1:-1])
+        context.arguments.write_whole(decoded)
     else:
         raise Malformed
     context.out.spans.end_value(context.scan.position)
@@ -192,7 +196,7 @@ def _read_arguments(context: CallContext, form: CallForm, name: str) -> Reader[N
 
 def _read_members(context: CallContext, form: CallForm, name: str, closer: str, keys: Markers) -> Reader[None]:
     context.start_call(name)
-    arguments, strings = context.arguments, context.syntax.format.strings
+    arguments = context.arguments
     literals = Literals(
         context.scan, form.notation, arguments.write, context.out.repair, context.doubt, context.out.spans
     )
@@ -211,5 +215,5 @@ def _read_members(context: CallContext, form: CallForm, name: str, closer: str, 
         else:
             yield from literals.value(1, token)
 
-    untyped = strings and not strings.typed and form.call.body == "bare_keys"
+    untyped = form.untyped and not form.tags
     return literals.members(closer, keys, read_typed if untyped else lambda _: literals.value(1), meant)

@@ -1,12 +1,11 @@
-"""Reasoning: how it opens, how it ends, and which calls in it are real."""
+"""Reads reasoning, and decides whether a call in it is real or only a draft."""
 
 from proxy.core.events import Reasoning, Text
-from proxy.parsing.calls import read_calls
+from proxy.parsing.groups import read_calls
 from proxy.parsing.literals import AT_END
 from proxy.parsing.scanner import Reader
-from proxy.parsing.state import ParseState
+from proxy.parsing.state import CALL_KINDS, ParseState
 
-_CALLS = ("call", "bare", "bracket")
 _MAX_OPENERS = 8
 
 
@@ -21,11 +20,11 @@ def read_opener(turn: ParseState, *, opened: bool) -> Reader[str | None]:
         while hit and hit.lastgroup != "stray" and len(kinds) < _MAX_OPENERS:
             scan.take(hit)
             kinds.append(str(hit.lastgroup))
-            if hit.lastgroup != "half":  # at once, since whoever counts reasoning tokens counts this one
+            if hit.lastgroup != "half":  # Reasoning begins at once, so that its opener counts as a reasoning token.
                 turn.out.begin(Reasoning)
             hit = yield from scan.peek(syntax.reasoning_open)
         whole = [kind for kind in kinds if kind != "half"]
-        if kinds and not whole and not opened:  # half an opener counts only if the closer comes
+        if kinds and not whole and not opened:  # Half an opener counts only if the closer comes.
             end = scan.position
             closer = yield from scan.until(syntax.any_reasoning_close, lambda _: None)
             scan.rewind(end if closer else start)
@@ -39,7 +38,7 @@ def read_opener(turn: ParseState, *, opened: bool) -> Reader[str | None]:
 def read_reasoning(turn: ParseState, kind: str = "any") -> Reader[None]:
     scan, out, syntax = turn.scan, turn.out, turn.syntax
     out.begin(Reasoning)
-    quoting = False  # it holds the answer's opener, so the answer's closer belongs to that
+    quoting = False  # The reasoning quotes the answer's opener, so the answer's closer is a quotation too.
     while (hit := (yield from scan.until(syntax.in_reasoning[kind], out.write))) and hit.lastgroup != "close":
         quoting |= hit.lastgroup == "answer"
         with scan.recording() as start:
@@ -56,10 +55,11 @@ def read_reasoning(turn: ParseState, kind: str = "any") -> Reader[None]:
             out.write(scan.text_since(start) or scan.take(hit))
     out.spans.end_reasoning()
     out.begin(Text)
-    turn.barrier = 0  # a draft that was never finished may have run on into the answer
+    turn.barrier, turn.after_malformed = 0, False  # An unfinished draft may have run on into the answer.
     if hit and hit.lastgroup != "close":
-        while (hit := (yield from scan.peek(syntax.after_draft))) and hit.lastgroup in _CALLS:
-            yield from read_calls(turn, bare=hit.lastgroup != "call")
+        while (hit := (yield from scan.peek(syntax.after_draft))) and hit.lastgroup in CALL_KINDS:
+            if not (yield from read_calls(turn, hit.lastgroup)):
+                break
     if not syntax.format.channels and (yield from scan.accept(syntax.reasoning_close)):
         yield from turn.skip_repeats(syntax.reasoning_close)
 
@@ -67,18 +67,18 @@ def read_reasoning(turn: ParseState, kind: str = "any") -> Reader[None]:
 def _only_calls_follow(turn: ParseState) -> Reader[bool]:
     """Whether the turn ends after calls and at most the reasoning's closer. If not, the scanner is past the drafts."""
     scan, syntax, lookahead = turn.scan, turn.syntax, turn.lookahead()
-    in_message = False  # the last call had a message header of its own
-    while (hit := (yield from scan.peek(syntax.after_draft))) and hit.lastgroup in _CALLS:
+    in_message = False  # The last call had a message header of its own.
+    while (hit := (yield from scan.peek(syntax.after_draft))) and hit.lastgroup in CALL_KINDS:
         start = scan.position
         header = (yield from scan.peek(syntax.header)) if syntax.format.channels else None
         in_message = bool(header and header.lastgroup == "call")
-        sound = yield from read_calls(lookahead, bare=hit.lastgroup != "call")
+        sound = yield from read_calls(lookahead, hit.lastgroup)
         end = scan.position
-        if sound and syntax.reopened.search(scan.text_since(start)):  # an unfinished draft ran into a real call
+        if sound and syntax.reopened.search(scan.text_since(start)):  # An unfinished draft ran into a real call.
             sound, lookahead.barrier = False, end
             scan.rewind(start)
         if not sound:
-            turn.barrier = lookahead.barrier
+            turn.barrier, turn.after_malformed = lookahead.barrier, lookahead.after_malformed
             return False
     if not hit or hit.lastgroup == "end":
         return bool(hit)

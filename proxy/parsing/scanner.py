@@ -1,7 +1,7 @@
-"""The only owner of unread text.
+"""Holds the unread text, and finds markers in it for the readers.
 
-A reader is a generator that says which markers it waits for. It is resumed only when more text has come, and
-sees a marker only once no further text could change it, so its result is the same however the text was cut.
+A reader is a generator that says which markers it waits for. It is resumed only when more text has come, and it
+sees a marker only once no further text could change that. So its result is the same however the text was cut.
 """
 
 from collections.abc import Callable, Collection, Generator, Iterator
@@ -14,22 +14,25 @@ T = TypeVar("T")
 Reader = Generator[None, None, T]
 Sink = Callable[[str], object]
 
-_AHEAD = 300  # more than the longest name
+_AHEAD = 300  # More than the longest name.
 _SHORT, _MAX_SEEN = 80, 256
-_CONCURRENT = False  # `regex` would give up the GIL for each match, which makes a short one a quarter slower
+_CONCURRENT = False  # Otherwise `regex` releases the GIL for each match, which makes a short one a quarter slower.
+_REREAD_FACTOR, _REREAD_ALLOWANCE = 8, 20_000
 
 
 class Scanner:
     def __init__(self, position: int = 0) -> None:
         self.ended = False
-        self.truncated = False  # it was the length limit that ended the text
-        self.ran_out = False  # set when the text ended where a reader could have used more
+        self.truncated = False  # The length limit ended the text.
+        self.ran_out = False  # The text ended where a reader could have used more.
         self._text = ""
         self._at = 0
-        self._base = position  # the position of _text[0]
-        self._kept: list[str] = []  # the text before _text, kept while a reader may go back
+        self._base = position  # The position of _text[0].
+        self._kept: list[str] = []  # The text before _text, kept while a reader may go back.
+        self.reread = 0  # How many characters readers have gone back over, in all.
+        self._furthest = 0
         self._recordings: list[int] = []
-        self.idle: tuple[Finder, Sink] | None = None  # all is read, and the reader only passes text on
+        self.idle: tuple[Finder, Sink] | None = None  # Set while all is read and the reader only passes text on.
         self._peeked: tuple[Markers | None, str, int, Hit | None] = None, "", 0, None
         self._reader: Reader[object]
 
@@ -39,7 +42,7 @@ class Scanner:
 
     def feed(self, text: str) -> None:
         passing = self.idle
-        if passing and not passing[0](text):  # no marker can begin in this delta, so no reader needs to wake
+        if passing and not passing[0](text):  # No marker can begin in this delta, so the reader is not resumed.
             if self._recordings:
                 self._kept.append(text)
                 self._base += len(text)
@@ -55,7 +58,7 @@ class Scanner:
         next(self._reader, None)
 
     def until(self, markers: Markers, sink: Sink) -> Reader[Hit | None]:
-        """Pass text to `sink` up to the next marker, which stays unread. None means the end of the text."""
+        """Passes text to `sink` up to the next marker, which stays unread. None means the end of the text."""
         while True:
             text = self._text
             stop = start = self._at
@@ -83,9 +86,9 @@ class Scanner:
             yield
 
     def peek(self, markers: Markers) -> Reader[Hit | None]:
-        """The marker that stands next, left unread."""
+        """The marker that comes next, which stays unread."""
         last, text, at, hit = self._peeked
-        if last is markers and at == self._at and text is self._text:  # one reader often asks what another just did
+        if last is markers and at == self._at and text is self._text:  # Readers often repeat a question.
             return hit
         while True:
             text, at = self._text, self._at
@@ -112,14 +115,14 @@ class Scanner:
         return hit
 
     def accept(self, markers: Markers) -> Reader[Hit | None]:
-        """The marker that stands next, read."""
+        """Reads the marker that comes next."""
         hit = yield from self.peek(markers)
         if hit:
             self._at = hit.end()
         return hit
 
     def begins(self, words: Collection[str]) -> Reader[bool]:
-        """Whether one of the words stands next, after any whitespace. It waits only while one still may."""
+        """Whether one of the words comes next, after any whitespace. It waits only while one still may."""
         while True:
             ahead = self._text[self._at : self._at + _AHEAD]
             text = ahead.lstrip()
@@ -130,7 +133,7 @@ class Scanner:
             yield
 
     def take(self, hit: Hit) -> str:
-        """Read the marker that `until` or `peek` left unread."""
+        """Reads the marker that `until` or `peek` left unread."""
         text = hit[0]
         self._at += len(text)
         return text
@@ -149,6 +152,11 @@ class Scanner:
         """How many characters are unread, such as half a marker, or are kept for a reader that may go back."""
         return self._base + len(self._text) - (self._recordings[0] if self._recordings else self.position)
 
+    @property
+    def may_reread(self) -> bool:
+        """False while readers have gone back too much. Optional lookaheads then stop, which keeps parsing linear."""
+        return self.reread <= _REREAD_FACTOR * self._furthest + _REREAD_ALLOWANCE
+
     @contextmanager
     def recording(self) -> Iterator[int]:
         """Inside this block, `rewind` and `text_since` reach back to the position that it gives."""
@@ -161,7 +169,20 @@ class Scanner:
                 self._kept.clear()
 
     def rewind(self, position: int) -> None:
-        """Go to another position within the recording, which may lie ahead if the scanner has been there."""
+        """Moves to another position in the recording. It may lie ahead, if the scanner has been there."""
+        here = self._base + self._at
+        if position < here:
+            self.reread += here - position
+            self._furthest = max(self._furthest, here)
+        self._seek(position)
+
+    def text_since(self, position: int) -> str:
+        length = self._base + self._at - position
+        self._seek(position)
+        self._at += length
+        return self._text[self._at - length : self._at]
+
+    def _seek(self, position: int) -> None:
         if self._base > position:
             pieces, kept, base = [self._text], self._kept, self._base
             while base > position:
@@ -169,12 +190,6 @@ class Scanner:
                 base -= len(piece)
             self._text, self._base = "".join(reversed(pieces)), base
         self._at = position - self._base
-
-    def text_since(self, position: int) -> str:
-        length = self.position - position
-        self.rewind(position)
-        self._at += length
-        return self._text[self._at - length : self._at]
 
     def _drop_read_text(self) -> None:
         if self._at:

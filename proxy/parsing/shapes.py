@@ -1,13 +1,25 @@
-"""What the tools' schemas say of each place in the arguments."""
+"""Looks up what a tool's schema allows at each place in the arguments."""
 
 from collections.abc import Collection, Iterable, Mapping
 
-from proxy.core.schemas import TYPES, Budget, Schema, TooComplex, alternatives, constants_of, properties_of, types_of
+from proxy.core.schemas import (
+    TYPES,
+    Budget,
+    Schema,
+    TooComplex,
+    alternatives,
+    constants_of,
+    properties_of,
+    type_name,
+    types_of,
+)
 from proxy.parsing.values import Expected
 
-# For a whole turn, since parsing runs on the event loop. Each place is worked out once, however often it is written.
+# Parsing runs on the event loop, so a whole turn's work on schemas is limited. Each place is worked out only once.
 _WORK_A_TURN = 300_000
 
+
+Constants = dict[str, frozenset[object]]  # The values that each key is limited to.
 
 _ONLY = {type: Expected(frozenset({type})) for type in TYPES}
 _UNDESCRIBED = Expected(frozenset({"string", "array", "object"}))
@@ -29,13 +41,16 @@ class Shapes(dict[str, "Shape"]):
 class Shape:
     """One place in the arguments. Where its schema costs more than is left of the budget, it is undescribed."""
 
-    __slots__ = ("_budget", "_declared", "_inner", "_plain", "_root", "expected")
+    __slots__ = ("_branches", "_budget", "_declared", "_inner", "_plain", "_root", "expected")
 
     def __init__(self, schemas: list[object], root: Schema, budget: Budget) -> None:
         self._root, self._budget = root, budget
-        self._inner: dict[str | tuple[str], Shape] = {}
+        self._inner: dict[str | tuple[str | int, ...], Shape] = {}
+        self._branches: list[tuple[Schema, Constants]] | None = None
         only = schemas[0] if len(schemas) == 1 else None
-        if isinstance(only, dict) and only.get("type") in TYPES and _has_only_a_type(only):  # the usual parameter
+        if (
+            isinstance(only, dict) and only.get("type") in TYPES and _has_only_a_type(only)
+        ):  # Most parameters are like this.
             self._plain, self.expected, self._declared = [only], _ONLY[only["type"]], properties_of(only)
             return
         try:
@@ -67,11 +82,52 @@ class Shape:
         """Whether the schema says which keys there are, if only that there are none."""
         return bool(self._declared) or (len(self._plain) == 1 and "properties" in self._plain[0])
 
+    @property
+    def has_branches(self) -> bool:
+        """Whether this is a union of objects in which constants decide the type of some other key."""
+        if self._branches is None:
+            try:
+                self._branches = self._find_branches() if len(self._plain) > 1 else []
+            except TooComplex:
+                self._branches = []
+        return bool(self._branches)
+
+    def branch_for(self, arguments: Mapping[str, object]) -> "Shape":
+        """The shape of those branches whose constants the arguments match."""
+        matching = tuple(
+            index
+            for index, (_, constants) in enumerate(self._branches or ())
+            if all(_comparable(arguments[key]) in allowed for key, allowed in constants.items() if key in arguments)
+        )
+        if matching not in self._inner:
+            schemas: list[object] = [(self._branches or [])[index][0] for index in matching]
+            self._inner[matching] = Shape(schemas, self._root, self._budget)
+        return self._inner[matching]
+
+    def _find_branches(self) -> list[tuple[Schema, Constants]]:
+        branches, types = [], dict[str, set[frozenset[str]]]()
+        for plain in self._plain:
+            constants: Constants = {}
+            for key, schema in properties_of(plain).items():
+                options = alternatives(schema, self._root, self._budget)
+                types.setdefault(key, set()).add(_expected(options, self._budget).types)
+                listed = [constants_of(option) for option in options]
+                if None not in listed:
+                    constants[key] = frozenset(_comparable(value) for values in listed for value in values or ())
+            branches.append((plain, constants))
+        differ = any(len(kinds) > 1 for kinds in types.values())
+        return branches if differ and any(constants for _, constants in branches) else []
+
     def _under(self, keyword: str) -> "Shape":
         if (keyword,) not in self._inner:
             schemas = [plain[keyword] for plain in self._plain if keyword in plain]
             self._inner[keyword,] = Shape(schemas, self._root, self._budget)
         return self._inner[keyword,]
+
+
+def _comparable(value: object) -> object:
+    """Python takes `True` for 1, and cannot hash containers. Those are compared by their type alone."""
+    return type_name(value), None if isinstance(value, list | dict) else value
 
 
 def _has_only_a_type(schema: Schema) -> bool:
@@ -108,5 +164,5 @@ def _declared(plains: list[Schema], budget: Budget) -> dict[str, object]:
 
 
 def _distinct(plains: list[Schema], keywords: tuple[str, ...]) -> Iterable[Schema]:
-    """Many references to one definition count once."""
+    """Drops duplicates, so that many references to one definition count once."""
     return {tuple(id(plain.get(keyword, ...)) for keyword in keywords): plain for plain in plains}.values()

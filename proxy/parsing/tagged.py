@@ -1,4 +1,4 @@
-"""Bodies of key/value tags. Nothing in a value is escaped, so only what follows a marker shows whether it is one."""
+"""Reads a body of key/value tags. Values are not escaped, so only what follows a marker shows whether it is real."""
 
 import contextlib
 from json.encoder import encode_basestring
@@ -16,7 +16,7 @@ _STATED = dict.fromkeys(("false", *TYPES, *LOOSE_TYPES), ANY_JSON) | dict.fromke
 
 
 def read_tagged(context: CallContext, form: CallForm, name: str, opener: Hit) -> Reader[None]:
-    """`opener` is the first argument's, and still unread."""
+    """`opener` is the first argument's opener, still unread."""
     scan, spans = context.scan, context.out.spans
     context.start_call(name)
     spans.begin_arguments(scan.position)
@@ -46,7 +46,7 @@ def _read_argument(context: CallContext, form: CallForm, opener: Hit) -> Reader[
     value = Value(arguments.write, expected, padded=form.padded)
     if form.cdata and (yield from scan.accept(_CDATA)):
         yield from _read_cdata(context, form, value)
-    elif (yield from _read_value(context, form, value)):
+    elif (yield from _read_value(context, form, value, opener)):
         value.close(owns_newline=not form.padded)
     else:
         out.repair("missing_value_closer")
@@ -56,7 +56,7 @@ def _read_argument(context: CallContext, form: CallForm, opener: Hit) -> Reader[
 
 
 def _after_value(context: CallContext, form: CallForm) -> Reader[Hit | None]:
-    """The next argument's opener, whole or not, or what ends the call."""
+    """The next argument's opener, even a damaged one, or the marker that ends the call."""
     hit = yield from context.scan.peek(form.after_value)
     if hit and hit.lastgroup != "next":
         return hit
@@ -79,22 +79,33 @@ def _read_cdata(context: CallContext, form: CallForm, value: Value) -> Reader[No
     value.close(owns_newline=True)
 
 
-def _read_value(context: CallContext, form: CallForm, value: Value) -> Reader[bool]:
-    """Read to the value's end. False means that its closer is missing."""
-    scan, first = context.scan, context.scan.position
+def _read_value(context: CallContext, form: CallForm, value: Value, opener: Hit) -> Reader[bool]:
+    """Reads to the value's end. False means that its closer is missing."""
+    scan, first, detector = context.scan, context.scan.position, context.syntax.detector
+    one_line = "\n" not in opener[0]
+    expects_sound_bars = detector.has_bars
     write = _locating(context, value.write) if context.out.spans.recording and not value.streams else value.write
     while hit := (yield from scan.until(form.in_value, write)):
         start = scan.position
         scan.take(hit)
+        if expects_sound_bars and detector.finds_damaged_bars(hit[0]):
+            # After a sound opener, a marker with damaged bars is text if the sound closer is still to come.
+            if not detector.finds_damaged_bars(opener[0]) and (yield from _closer_follows(context, form)):
+                context.doubt(text := scan.text_since(start))
+                write(text)
+                continue
+            expects_sound_bars = False
+            scan.rewind(start + len(hit[0]))
         if hit.lastgroup == "value":
             if (yield from _closes_value(context, form, value)):
                 context.doubt(scan.text_since(first)[: start - first])
                 return True
         elif hit.lastgroup == "argument":
-            placed = value.at_line_start or (form.one_line and not _stops_short(hit, form))
-            if placed and context.arguments.expects(context.name_in(hit, "key").strip()):
-                scan.rewind(start)
-                return False
+            if context.arguments.expects(context.name_in(hit, "key").strip()):
+                one_line = form.one_line or (one_line and "\n" not in scan.text_since(first))
+                if value.at_line_start or (one_line and not _stops_short(hit, form)):
+                    scan.rewind(start)
+                    return False
         elif hit.lastgroup != "marker" and (yield from _closes_call(context, form, value, hit)):
             scan.rewind(start)
             return False
@@ -130,7 +141,7 @@ def _closes_value(context: CallContext, form: CallForm, value: Value) -> Reader[
         while (yield from scan.accept(form.value_close)):
             if (yield from _after_value(context, form)):
                 context.out.repair("repeated_closer")
-                context.out.repair("doubtful_value")  # it may end an empty value that lost its opener
+                context.out.repair("doubtful_value")  # It may end an empty value that lost its opener.
                 return True
         if scan.position > start:
             return False
@@ -140,11 +151,16 @@ def _closes_value(context: CallContext, form: CallForm, value: Value) -> Reader[
     return bool(closed)
 
 
+def _closer_follows(context: CallContext, form: CallForm) -> Reader[bool]:
+    """Moves to the next opener or value closer, and tells whether it is the closer."""
+    later = yield from context.scan.until(form.closer_or_opener, lambda _: None)
+    return bool(later and later.lastgroup == "value")
+
+
 def _closes_call(context: CallContext, form: CallForm, value: Value, hit: Hit) -> Reader[bool]:
     """Whether a closer of the call, met inside a value, is real."""
     scan, syntax = context.scan, context.syntax
-    if value.at_line_start:  # it is, unless the value's own closer is still to come
-        later = yield from scan.until(form.after_early_close, lambda _: None)
-        return not later or later.lastgroup != "value"
+    if value.at_line_start:
+        return not (yield from _closer_follows(context, form))
     last = hit.lastgroup == "group" or not syntax.format.group or (yield from scan.accept(syntax.group_close))
     return bool(last and (yield from scan.peek(AT_END)) and not scan.truncated)

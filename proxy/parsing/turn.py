@@ -1,4 +1,4 @@
-"""The states of a turn. Each has a reader, which says what it met; the tables say which state that leads to."""
+"""The states of a turn. Each has a reader that returns what it found, and two tables give the next state."""
 
 import functools
 import re
@@ -9,16 +9,18 @@ from proxy.core.events import Text
 from proxy.core.plan import Start
 from proxy.formats.schema import ABSENT, Format, fill
 from proxy.parsing.answer import AnswerReader
-from proxy.parsing.calls import read_calls
+from proxy.parsing.groups import read_calls
 from proxy.parsing.markers import NAME, Markers
 from proxy.parsing.reasoning import read_opener, read_reasoning
 from proxy.parsing.scanner import Reader
 from proxy.parsing.state import ParseState
 
+_MAX_HEADER_TOKENS = 48
+
 
 class States(NamedTuple):
     first: dict[Start, str]
-    next: dict[str, str | dict[str, str]]  # the state after each, or one for each thing that its reader may meet
+    next: dict[str, str | dict[str, str]]  # The next state, which may depend on what the reader found.
 
 
 _PLAIN = States(
@@ -30,10 +32,10 @@ _PLAIN = States(
         Start.MIDWAY: "wrapped",
     },
     next={
-        "opening": "answer",  # reasoning, if the model opens it
-        "opened": "answer",  # reasoning that the prompt opened
+        "opening": "answer",  # Reasoning, if the model opens it.
+        "opened": "answer",  # Reasoning that the prompt opened.
         "answer": "end",
-        "wrapped": "end",  # the answer, inside its wrapper
+        "wrapped": "end",  # The answer, inside its wrapper.
     },
 )
 _CHANNELS = States(
@@ -55,8 +57,8 @@ _CHANNELS = States(
         },
         "reasoning": "header",
         "wrapped": "header",
-        "hidden": "header",  # a message to a built-in tool
-        "garbled": "header",  # one whose header cannot be read is content, header and all
+        "hidden": "header",  # A message to a built-in tool.
+        "garbled": "header",  # A message with an unreadable header. All of it is content.
     },
 )
 
@@ -67,13 +69,13 @@ def read_turn(turn: ParseState, start: Start) -> Reader[None]:
         turn.out.begin(Text)
     state = states.first[start]
     while state != "end":
-        met = yield from _READERS[state](turn)
+        found = yield from _READERS[state](turn)
         after = states.next[state]
-        state = after if isinstance(after, str) else after[str(met)]
+        state = after if isinstance(after, str) else after[str(found)]
 
 
 def start_of(format: Format, prompt: str, continued: str = "") -> Start:
-    """Read the first state from the end of the prompt. `continued` is the client's own text that the prompt ends in."""
+    """The first state, judged by the prompt's end. `continued` is the client's own text that the prompt ends in."""
     ending = _prompt_endings(format).last(prompt.rstrip().removesuffix(continued.strip())[-200:])
     openers = tuple(fill(marker).strip() for pair in format.reasoning for marker in pair.open)
     closers = (fill(marker).strip() for pair in format.reasoning for marker in pair.close)
@@ -104,8 +106,10 @@ def _read_header(turn: ParseState) -> Reader[str]:
     if hit and kind in ("reasoning", "content", "end"):
         scan.take(hit)
         return kind
+    if kind not in ("call", "named") and (meant := (yield from _read_irregular_header(turn))):
+        return meant
     if turn.tools and position >= turn.barrier:
-        yield from read_calls(turn, bare=kind not in ("call", "garbled"))
+        yield from read_calls(turn, "call" if kind in ("call", "garbled") else "bare")
         if scan.position > position:
             return "calls"
     if not hit or (kind == "named" and hit["name"] not in turn.tools):
@@ -116,6 +120,24 @@ def _read_header(turn: ParseState) -> Reader[str]:
         return "hidden" if kind == "hidden" else "content"
     out.write(header)
     return "garbled"
+
+
+def _read_irregular_header(turn: ParseState) -> Reader[str | None]:
+    """Reads a header of reasoning or content that lacks or repeats pieces. The last kind that it names counts."""
+    scan, syntax, kind = turn.scan, turn.syntax, None
+    with scan.recording() as start:
+        for _ in range(_MAX_HEADER_TOKENS):
+            hit = yield from scan.accept(syntax.header_token)
+            if not hit or hit["token"] in turn.tools:
+                break
+            kind = syntax.header_kinds.get(hit["token"], kind)
+            if hit["token"] == syntax.header_end:
+                if not kind:
+                    break
+                turn.out.repair("irregular_header")
+                return kind
+        scan.rewind(start)
+    return None
 
 
 _READERS: dict[str, Callable[[ParseState], Reader[object]]] = {

@@ -102,7 +102,7 @@ def test_ordinary_values_are_not_doubtful(format):
         ("kimi_k3", "a<|sep|>"),
     ],
 )
-def test_a_value_with_a_trace_of_a_marker_is_exact_and_doubtful(format, value):
+def test_a_value_with_a_marker_is_exact_and_doubtful(format, value):
     calls = [("save", {"body": value})]
     answer = parse(format, write_calls(next(one for one in FORMATS if one.name == format), calls), tools=TOOLS)
     assert (calls_of(answer), answer.repairs) == (calls, ["doubtful_value"])

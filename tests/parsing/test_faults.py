@@ -5,7 +5,7 @@ import pytest
 from proxy.core.events import Arguments, Repair
 from proxy.formats.writing import write_calls, write_value
 from proxy.parsing.parser import Parser
-from tests.support.parsing import FORMATS, TOOLS, calls_of, events_of, parse
+from tests.support.parsing import FORMATS, TOOLS, calls_of, events_of, parse, spans_of
 
 
 def formats_with(*bodies):
@@ -86,3 +86,10 @@ def test_spans_hold_each_call_key_and_value(format):
         span = call.arguments.find(path)
         assert text[slice(*span.key)] == path[-1]
         assert text[span.value : span.end].strip().startswith(write_value(format, value))
+
+
+@formats_with("json")
+def test_broken_arguments_in_a_string_are_a_malformed_call_even_with_no_marker(format):
+    text = write_calls(format, [("forecast", {"city": "Oslo"})]).replace('{"city": "Oslo"}', r'"{\"city\": Oslo}"')
+    [span] = spans_of(format, text)
+    assert (span.name, span.end) == ("forecast", None) and text[span.arguments.value :].strip().startswith('"{')

@@ -4,7 +4,7 @@ import functools
 import json
 
 from proxy.core.answers import fold, joined
-from proxy.core.events import Arguments, CallAborted, CallEnd, CallStart, Reasoning, Text
+from proxy.core.events import Arguments, CallAborted, CallEnd, CallStart, Reasoning, Repair, Text
 from proxy.core.plan import Start
 from proxy.formats.catalogue import Catalogue
 from proxy.formats.schema import fill
@@ -24,12 +24,22 @@ def events_of(format, pieces, *, tools=TOOLS, start=Start.TURN, finish="stop"):
     return joined([event for piece in pieces for event in parser.feed(piece)] + parser.finish(finish))
 
 
+def spans_of(format, text, *, tools=TOOLS, start=Start.TURN, finish="stop"):
+    """The calls' spans, once it has been seen that there is one for each call that ended, in any way."""
+    parser = Parser(format, tools, start, locate=True)
+    events = parser.feed(text) + parser.finish(finish)
+    endings = [event for event in events if event in (CallEnd(), Repair("malformed_call"), Repair("cut_call"))]
+    assert [span.end is not None for span in parser.spans.ended] == [event == CallEnd() for event in endings]
+    return parser.spans.ended
+
+
 def parse(format, text, **options):
     """The folded answer, once it has been seen to be the same character by character."""
     format = CATALOGUE.find(format) if isinstance(format, str) else format
     events = events_of(format, [text], **options)
     assert events_of(format, text, **options) == events
     assert_well_formed(events)
+    spans_of(format, text, **options)
     return fold(events)
 
 
@@ -67,6 +77,7 @@ def fragments(format):
         for marker in format.markers()
         for name, key in (("forecast", "city"), ("other", "days"))
     ]
+    markers += [marker.replace("|", "||").replace("｜", "|") for marker in markers]
     syntax = [
         '{"name": "forecast"',
         ', "arguments": ',
@@ -83,9 +94,15 @@ def fragments(format):
         "thought\n",
         "<think",
         "\\d",
+        "True",
+        "<other>",
+        "</other>",
+        '\n<invoke name="clock">\n</invoke>',
+        "<function=forecast>\n<parameter=city",
     ]
     punctuation = [
-        *"{}[]()\"',;\\ \n",
+        *"{}[]()\"',;\\ \n`",
+        "\n    ",
         "\\u00e9",
         "\\ud83c",
         "\n```",

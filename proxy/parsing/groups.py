@@ -1,0 +1,166 @@
+"""Reads the calls that begin at one marker, with their section or wrappers, and gives back what is not a call."""
+
+from proxy.parsing.calls import read_call
+from proxy.parsing.headers import Header, read_header
+from proxy.parsing.literals import Malformed
+from proxy.parsing.markers import Markers
+from proxy.parsing.mentions import name_after_marker
+from proxy.parsing.recovery import recover_in_prose, recover_in_tags
+from proxy.parsing.scanner import Reader
+from proxy.parsing.state import CallContext, ParseState
+
+_NO_MARKERS = Markers()
+
+
+def read_calls(turn: ParseState, kind: str) -> Reader[bool]:
+    """Reads the calls that begin at a marker of this kind. True if all were complete, or cut by the length limit.
+
+    After a malformed call the scanner goes back to the end of the last complete one, and the caller reads on as text.
+    No call may open in the text that was given back. That keeps parsing linear, and finds no call inside a value.
+    """
+    scan, out, syntax = turn.scan, turn.out, turn.syntax
+    context = CallContext.of(turn, bare=kind != "call")
+    malformed: list[str] = []  # The text of malformed calls in a section that holds good ones too.
+    with scan.recording():
+        scan.ran_out = False
+        context.begin_header()
+        try:
+            if kind == "guess":
+                return not turn.after_malformed and (yield from recover_in_prose(context, read_calls))
+            if syntax.format.group and (opener := (yield from scan.accept(syntax.group_open))):
+                context.bare = False
+                yield from _read_section(context, malformed) if syntax.format.section else _read_wrapper(context)
+                if opener.lastgroup == "sibling":
+                    out.repair("sibling_section")
+            else:
+                yield from _read_ungrouped(context)
+        except Malformed:
+            meant = out.in_call or not context.bare  # Text with no marker may never have been a call.
+            if meant and scan.cut:
+                out.abort_call(cut=True)
+            elif meant and not malformed:
+                yield from _report_malformed(context)
+            if not (meant and scan.cut):
+                turn.barrier = scan.position - (0 if scan.ran_out else syntax.look_back)
+                turn.after_malformed |= meant
+                scan.rewind(context.after_last_call)
+                return False
+            out.skip_calls()
+            yield from scan.until(_NO_MARKERS, lambda _: None)
+        if syntax.detector.has_bars and syntax.detector.finds_damaged_bars(scan.text_since(context.opening)):
+            out.repair("damaged_bars")
+    turn.after_malformed = False
+    if malformed:
+        out.write("".join(malformed))
+    return not malformed
+
+
+def _report_malformed(context: CallContext) -> Reader[None]:
+    """Aborts the current call, unless it is only a marker that the prose mentions."""
+    out = context.out
+    name = "" if out.in_call else (yield from name_after_marker(context))
+    if name:
+        out.spans.set_name(name)
+    if name is not None or context.after_last_call > context.opening:
+        out.abort_call(cut=False)
+
+
+def _read_header(context: CallContext, openers: Markers) -> Reader[Header | None]:
+    """The next call's header, or None if the call had another opener and has already been read."""
+    scan, syntax, start = context.scan, context.syntax, context.scan.position
+    header = yield from read_header(context, openers)
+    if not (header and header.body):
+        end, ran_out = scan.position, scan.ran_out
+        scan.rewind(start)
+        in_tags = not context.bare or (not syntax.format.channels and (yield from scan.peek(syntax.call_tag)))
+        if in_tags and (yield from recover_in_tags(context, read_calls)):
+            return None
+        scan.rewind(end)
+        scan.ran_out = ran_out
+    if not header:
+        raise Malformed
+    return header
+
+
+def _read_grouped(context: CallContext) -> Reader[None]:
+    context.begin_header()
+    if header := (yield from _read_header(context, context.syntax.call_open)):
+        yield from read_call(context, header)
+
+
+def _read_ungrouped(context: CallContext) -> Reader[None]:
+    scan, syntax = context.scan, context.syntax
+    if not (header := (yield from _read_header(context, syntax.ungrouped_call_open))):
+        yield from context.close_group()
+        return
+    context.bare = header.form.call.bare or bool(syntax.format.group)
+    if header.form.slip == "bare_call":  # Prose may begin the same way, so the call is checked before it is sent.
+        start, lookahead = scan.position, context.lookahead()
+        try:
+            yield from read_call(lookahead, header)
+        except Malformed:
+            if not (lookahead.out.in_call and scan.cut):
+                raise
+        scan.rewind(start)
+    yield from read_call(context, header)
+    if syntax.format.group:
+        context.out.repair("bare_call")
+        yield from context.close_group()
+
+
+def _read_wrapper(context: CallContext) -> Reader[None]:
+    yield from _read_grouped(context)
+    while not (yield from context.close_group()) and (yield from context.scan.peek(context.syntax.call_header)):
+        yield from _read_grouped(context)
+
+
+def _read_section(context: CallContext, malformed: list[str]) -> Reader[None]:
+    """Reads calls, and drops the noise between them. A section with no call in it is text, unless it is empty."""
+    scan, out, syntax = context.scan, context.out, context.syntax
+    calls_before, has_noise, goes_on = out.calls, False, True
+    while goes_on and not (yield from scan.peek(syntax.group_close)):
+        start, scan.ran_out = scan.position, False
+        try:
+            yield from _read_grouped(context)
+            continue
+        except Malformed:
+            if scan.cut:
+                raise
+        if meant := out.in_call or (yield from _has_lead(context, start)):
+            yield from _report_malformed(context)
+        start = max(start, context.after_last_call)
+        goes_on = yield from _skip_noise(context, start)
+        skipped = scan.text_since(start)
+        if not meant and goes_on and (meant := syntax.detector.finds_call(skipped)):  # The call lost its opener.
+            out.abort_call(cut=False)
+        if meant:
+            malformed.append(skipped)
+        elif goes_on:
+            has_noise |= bool(skipped.strip())
+        elif out.calls > calls_before:  # The section never closes, so the rest is ordinary text.
+            scan.rewind(start)
+    if out.calls == calls_before and (malformed or has_noise or not goes_on):
+        scan.ran_out = False
+        raise Malformed
+    yield from context.close_group()
+    if has_noise:
+        out.repair("dropped_noise")
+
+
+def _has_lead(context: CallContext, start: int) -> Reader[bool]:
+    """Whether the text at `start`, which turned out to be no call, began like one."""
+    scan, end = context.scan, context.scan.position
+    scan.rewind(start)
+    lead = yield from scan.peek(context.syntax.call_lead)
+    scan.rewind(end)
+    return bool(lead)
+
+
+def _skip_noise(context: CallContext, start: int) -> Reader[bool]:
+    """Skips text up to the next call or the section's closer. False means that the section has neither."""
+    scan = context.scan
+    while hit := (yield from scan.until(context.syntax.in_section, lambda _: None)):
+        if hit.lastgroup != "call" or scan.position > start:
+            return hit.lastgroup != "other"
+        scan.take(hit)
+    return False

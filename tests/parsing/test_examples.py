@@ -1,0 +1,101 @@
+"""A call that only shows the syntax stays text, and a real one beside it is still a call."""
+
+import textwrap
+
+import pytest
+
+from proxy.core.events import Text
+from proxy.formats.writing import write_calls
+from proxy.parsing.parser import Parser
+from tests.support.parsing import CATALOGUE, FORMATS, TOOLS, calls_of, parse
+
+CALL = [("save", {"body": "run `ls` now"})]
+EXAMPLE = [("forecast", {"city": "Oslo"})]
+
+
+def formats_where(test):
+    return pytest.mark.parametrize("format", [*filter(test, FORMATS)], ids=lambda format: format.name)
+
+
+without_channels = formats_where(lambda format: not format.channels)
+
+
+def assert_text(format, text):
+    assert parse(format, text)[:4] == ("", text, [], [])
+
+
+@formats_where(lambda format: not format.channels and "`" not in "".join(one.open[0] for one in format.call))
+@pytest.mark.parametrize("ticks", ["`", "``", "```"])
+def test_a_call_in_a_code_span_is_text(format, ticks):
+    text = f"Write {ticks}{write_calls(format, EXAMPLE).strip()}{ticks} to ask."
+    assert_text(format, text)
+    answer = parse(format, f"{text}\n{write_calls(format, CALL)}")
+    assert (answer.content, calls_of(answer), answer.repairs) == (text, CALL, [])
+
+
+@without_channels
+@pytest.mark.parametrize(
+    "prose",
+    ["I save `a.txt` now.", "One ` is left open.", "One ` is open.\n", "It is `` a ` b.", "See:\n\n    x = 1\n"],
+)
+def test_a_call_outside_code_is_real(format, prose):
+    answer = parse(format, f"{prose}\n{write_calls(format, CALL)}")
+    assert (answer.content.strip(), calls_of(answer)) == (prose.strip(), CALL)
+
+
+def test_a_span_ends_with_its_paragraph():
+    call = write_calls(CATALOGUE.find("hermes"), CALL)
+    assert calls_of(parse("hermes", f"One ` is open. {call}\n\nSo is this ` one.")) == CALL
+
+
+@pytest.mark.parametrize(
+    ("format", "markers"),
+    [
+        ("qwen3_xml", "<tool_call><function=save><parameter=body>"),
+        ("qwen3_xml", "<function=save>"),
+        ("hermes", '<tool_call>{"name": "save", "arguments": {...}}'),
+        ("minimax_m2", "<minimax:tool_call>"),
+    ],
+)
+def test_markers_in_a_span_are_no_malformed_call_and_hide_no_real_one(format, markers):
+    text = f"Begin with `{markers}`, then go on."
+    answer = parse(format, f"{text}\n{write_calls(CATALOGUE.find(format), CALL)}")
+    assert (answer.content, calls_of(answer), answer.repairs) == (text, CALL, [])
+
+
+@without_channels
+@pytest.mark.parametrize("before", ["Like this:\n\n", "", "Like this:\n\n    # ask\n"])
+@pytest.mark.parametrize("indent", ["    ", "\t"])
+def test_a_call_in_an_indented_block_is_text_if_prose_follows(format, before, indent):
+    assert_text(format, f"{before}{textwrap.indent(write_calls(format, EXAMPLE * 2), indent)}\n\nShall I?")
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen3_xml", "glm47"])
+def test_an_indented_call_is_real_only_if_it_ends_the_turn(format):
+    format = CATALOGUE.find(format)
+    example = f"Saving.\n\n    {write_calls(format, EXAMPLE)}"
+    assert calls_of(parse(format, example)) == EXAMPLE
+    assert calls_of(parse(format, f"{example}\n\nNow:\n{write_calls(format, CALL)}\nDone.")) == CALL
+    assert_text(format, f"Like this:\n\n    print({write_calls(format, EXAMPLE)})\n\nShall I?")
+
+
+def test_an_indented_example_may_have_placeholders():
+    assert_text("hermes", 'So:\n\n    <tool_call>{"name": "save", "arguments": {"body": ...}}</tool_call>\n\nSee?')
+
+
+@formats_where(lambda format: format.channels and format.call[0].close)
+def test_a_call_in_a_message_to_the_user_is_text_if_prose_follows(format):
+    call = write_calls(format, EXAMPLE).removeprefix("forecast").removesuffix("<|end_message|>")
+    text = f"It would be\n{call}\nbut I wait."
+    answer = parse(format, format.content.open[0] + text)
+    assert (answer.content, answer.calls) == (text, [])
+
+
+@pytest.mark.parametrize(
+    "text", ["Run `ls` and `pwd", '```json\n{\n  "a": [1]\n}\n<b>x</b> y', "<div>\n<p>Hi", "a <b and c"]
+)
+@pytest.mark.parametrize("format", ["hermes", "qwen3_xml", "gemma4"])
+def test_ordinary_code_streams(format, text):
+    parser = Parser(CATALOGUE.find(format), TOOLS)
+    events = [event for character in text + " ." for event in parser.feed(character)]
+    assert "".join(event.text for event in events if isinstance(event, Text)) == text + " ."
