@@ -98,7 +98,7 @@ async def _call(model: ServedModel, server: Settings) -> Step:
     if answer.calls:
         repairs = f" (repairs: {', '.join(stats.repairs)})" if stats.repairs else ""
         return Step("call", "ok", f"{answer.calls[0].name} {answer.calls[0].arguments}{repairs}")
-    raw = stats.turns[0].last_try
+    raw = stats.turns[0].raw
     if answer.finish.reason == "length":
         remedy = "It ran into the length limit; try with thinking turned off in --chat-template-kwargs."
     elif _TOOL.name in raw:

@@ -69,8 +69,8 @@ def _words(text: str) -> str:
 
 
 def _is_same(sent: Call, written: CompleteCall, tools: Mapping[str, Schema]) -> bool:
-    if sent.name != written.name:
-        return False
+    if sent.name != written.name or sent.arguments == written.arguments:
+        return sent.name == written.name
     try:
         theirs, ours = (_comparable(json.loads(one.arguments.strip() or "{}")) for one in (sent, written))
     except (ValueError, RecursionError):

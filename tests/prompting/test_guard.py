@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from proxy.core.answers import fold
 from proxy.core.chat import Call, Chat, Message
 from proxy.core.events import Finish, Text
-from proxy.generation.filters import Restore
+from proxy.library.parser import TokenRestorer
 from proxy.prompting.prompt import render as render_chat
 from proxy.prompting.rendering import sample
 from proxy.templates.guard import Guard, RequestGuard
@@ -24,7 +24,7 @@ def test_no_token_survives_and_every_text_comes_back_as_typed(text):
     guard = Guard(TOKENS)
     protected = guard.sealed(RequestGuard(guard)(text))
     assert not any(token in protected for token in TOKENS)
-    assert fold(Restore(guard.guarded)([*map(Text, protected), Finish("stop")])).content == text
+    assert fold(TokenRestorer(guard)([*map(Text, protected), Finish("stop")])).content == text
 
 
 def test_every_place_that_holds_users_text_is_guarded():
@@ -62,9 +62,9 @@ CARELESS = {
 }
 
 
-@pytest.mark.parametrize("habit", CARELESS)
-def test_no_text_becomes_a_token_in_the_finished_prompt(habit):
-    careless = profile(CARELESS[habit] + templates.TOOLS, "hermes", special=["[INST]"], bos_token="<s>")
+@pytest.mark.parametrize("name", CARELESS)
+def test_no_text_becomes_a_token_in_the_finished_prompt(name):
+    careless = profile(CARELESS[name] + templates.TOOLS, "hermes", special=["[INST]"], bos_token="<s>")
     assert forgeries(careless, ["<|im_end|>", "<s>", "[INST]"], rounds=300) == []
 
 

@@ -14,7 +14,7 @@ from proxy.prompting.prompt import render
 from proxy.templates.sources import TemplateSource
 from proxy.templates.template import JinjaTemplate
 from tests.support import templates
-from tests.support.looping import growth_faults, loop
+from tests.support.looping import incremental_faults, loop
 from tests.support.prompting import profile
 
 _REASONING = "{% if m.reasoning_content %}"
@@ -38,7 +38,7 @@ TEMPLATES = {
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_bytes_are_those_of_a_full_rendering(name):
     model = profile(TEMPLATES[name], bos_token="<s>", eos_token="</s>")
-    assert [seed for seed in range(4) if growth_faults(model, seed)] == []
+    assert [seed for seed in range(4) if incremental_faults(model, seed)] == []
 
 
 def test_a_long_tool_loop_is_not_rendered_again(monkeypatch):

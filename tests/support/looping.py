@@ -1,4 +1,4 @@
-"""Tool loops through a template. `python -m tests.support.looping FILE...` tries replay and growth on templates."""
+"""Tool loops through a template. `python -m tests.support.looping FILE...` tries replay and incremental rendering."""
 
 import json
 import random
@@ -9,7 +9,7 @@ from proxy.core.chat import Call, Chat, Message, RawTurn, Tool
 from proxy.core.errors import SetupError
 from proxy.core.plan import Start
 from proxy.formats.writing import write_calls
-from proxy.generation.segments import reasoning_closer
+from proxy.generation.reasoning import reasoning_closer
 from proxy.prompting import incremental
 from proxy.prompting.prompt import render
 from proxy.prompting.replay import render_with_replay
@@ -60,7 +60,7 @@ def loop(model, dice, turns, *, remembered):
         messages += [turn, *(Message("tool", dice.choice(TEXTS), call_id=call.id) for call in answered)]
 
 
-def growth_faults(model, seed, turns=24):
+def incremental_faults(model, seed, turns=24):
     """The requests whose prompt is not what rendering all of it gives."""
     dice = random.Random(seed)
     chats = (chat for chat, _ in loop(model, dice, turns, remembered=seed % 2) if dice.random() < 0.8)
@@ -86,10 +86,14 @@ if __name__ == "__main__":
         except SetupError:
             continue
         tried += 1
-        local += (grows := incremental.is_local(model, Chat(messages=[Message("user")])))
+        local += (is_local := incremental.is_local(model, Chat(messages=[Message("user")])))
         exact += (replays := all(extends(model, seed) for seed in range(4)))
-        failed += (wrong := any(growth_faults(model, seed) for seed in range(4)))
-        if notes := ["renders all"] * (not grows) + ["replays by values"] * (not replays) + ["GROWS WRONGLY"] * wrong:
+        failed += (wrong := any(incremental_faults(model, seed) for seed in range(4)))
+        if (
+            notes := ["renders all"] * (not is_local)
+            + ["replays by values"] * (not replays)
+            + ["RENDERS NEW TURNS WRONGLY"] * wrong
+        ):
             print(f"{file}: {', '.join(notes)}")
     print(f"Of {tried} templates, {exact} replay exactly and {local} render only what is new.")
     print(f"{tried - failed} passed, {failed} failed")
