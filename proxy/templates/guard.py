@@ -58,10 +58,11 @@ class Guard:
         self._endings = "".join(f"{token[1:]}\0" for token in tokens)
         self._last_character = re.compile(f"[{re.escape(''.join({token[-1] for token in tokens})) or chr(0)}]")
         self._bare_words = frozenset(re.sub(r"^\W+|\W+$", "", token) for token in tokens) - _KEYWORDS
-        # Inside a call's arguments the model may write the joiner as a JSON escape.
+        # Inside a call's arguments the model may write the joiner as a JSON escape. The rest of the token is only
+        # looked at, since its last character may begin another.
         self.guarded = Markers(
             token=[
-                Pattern(rf"{regex.escape(first)}(?:{JOINER}|\\u2060){JOINER}{{0,64}}+{_any_of(rests)}", first)
+                Pattern(rf"{regex.escape(first)}(?:{JOINER}|\\u2060){JOINER}{{0,64}}+(?={_any_of(rests)})", first)
                 for first, rests in groups
             ]
         )
@@ -131,7 +132,7 @@ class RequestGuard:
 
 
 def restore(guarded: str) -> str:
-    """An escaped token without its joiner."""
+    """The beginning of an escaped token, as `Guard.guarded` matches it, without the joiner that was added."""
     return guarded[0] + (guarded[2:] if guarded[1] == JOINER else guarded[1:].removeprefix("\\u2060"))
 
 

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from proxy.core.answers import fold
@@ -20,6 +20,7 @@ TOKENS = ["<s>", "</s>", "<|a|>", "<|ab|>", "[e~[", "]~b]", '<"q">']
 
 
 @given(st.lists(st.sampled_from([*TOKENS, "<", "[e~", "|", "\u2060", "<\u2060s>", "s>", " "])).map("".join))
+@example("[e~[e~[")
 def test_no_token_survives_and_every_text_comes_back_as_typed(text):
     guard = Guard(TOKENS)
     protected = guard.sealed(RequestGuard(guard)(text))
