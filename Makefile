@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: demo test lint test-install test-live test-ollama test-vision test-clients test-agents test-deploy test-image faults fuzz fuzz-api bench eval fleet docs lock
+.PHONY: demo test lint test-install test-live test-ollama test-vision test-clients test-agents test-deploy test-image faults mutate fuzz fuzz-api bench eval fleet docs lock
 
 ## A real model makes a tool call through the proxy. SERVE=1 keeps serving; GGUF=file takes your own model.
 demo: .venv/.demo
@@ -56,6 +56,10 @@ test-image: .venv/.test .venv/.demo
 faults: .venv/.test
 	$(BIN)/python -m tests.faults.run
 
+## Plants a seeded sample of faults in a copy of the tree, and counts those that the tests notice. FLAGS=--help lists the options.
+mutate: .venv/.test .venv/.mutate
+	$(BIN)/python -m tests.mutation.run $(FLAGS)
+
 fuzz-api: .venv/.test .venv/.api-fuzz
 	$(BIN)/python -m tests.faults.openapi
 
@@ -81,7 +85,7 @@ docs: .venv/.test
 	$(BIN)/python -m tests.support.format_table > docs/formats.md
 
 lock: $(BIN)/uv
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock" pyproject.toml \
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate --custom-compile-command "make lock" pyproject.toml \
 		$$($(BIN)/python -c 'import tomllib; print(*(f"--group={name}" for name in tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]))') -o requirements.lock
 
 $(BIN)/uv:
@@ -89,7 +93,8 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 
-# The package with one dependency group, at the locked versions.
+# The package with one dependency group, at the locked versions. The tests and mypy also need the extra.
 .venv/.%: pyproject.toml requirements.lock | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint requirements.lock --editable . --group $*
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint requirements.lock --group $* \
+		--editable '.$(if $(filter test lint,$*),[otel])'
 	@touch $@
