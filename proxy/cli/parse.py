@@ -11,7 +11,7 @@ from proxy.cli import config
 from proxy.cli.terminal import print_json, print_row
 from proxy.core.answers import fold
 from proxy.core.errors import SetupError
-from proxy.core.files import read_text
+from proxy.core.files import convert, read_text
 from proxy.core.plan import Start
 from proxy.core.schemas import Schema
 from proxy.core.wire import Json, decode_json
@@ -40,8 +40,14 @@ def run(flags: Namespace) -> int:
     if not flags.keep_crlf and text.count("\n") == text.count("\r\n"):  # saved on Windows; a stray CR is the model's
         text = text.replace("\r\n", "\n")
     capture = captures.read(text, flags.file) or _described(text, flags, settings, catalogue)
-    format = catalogue.find(flags.tool_call_parser if flags.tool_call_parser not in (None, "auto") else capture.format)
-    format = catalogue.with_reasoning(format, flags.reasoning_parser or capture.reasoning_parser)
+    named = None if flags.tool_call_parser == "auto" else flags.tool_call_parser
+    if capture.definition and not (named or settings.format_file):
+        format = catalogue.with_reasoning(
+            convert(capture.definition, Format, flags.file), flags.reasoning_parser or "auto"
+        )
+    else:
+        format = catalogue.find(named or capture.format)
+        format = catalogue.with_reasoning(format, flags.reasoning_parser or capture.reasoning_parser)
     tools = _read_tools(flags.tools) if flags.tools else capture.tools
     format = replace(format, end=capture.end_tokens or format.end)
     first, *later = (_shown(format, tools, one, flags) for one in capture.tries())

@@ -1,4 +1,4 @@
-"""A request's prompt and raw output, saved so that `toolcall-proxy parse` can replay it."""
+"""The capture file, which holds one choice of an answer for `toolcall-proxy parse` and `toolcall-proxy report`."""
 
 import contextlib
 import functools
@@ -7,7 +7,7 @@ import os
 import re
 import secrets
 from collections import Counter
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
@@ -15,13 +15,13 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
+from proxy.core.chat import Delivery
 from proxy.core.errors import SetupError
 from proxy.core.events import Cause, FinishReason
 from proxy.core.files import convert
 from proxy.core.plan import Start
 from proxy.core.schemas import Schema
-from proxy.generation.job import Job
-from proxy.generation.transcript import Transcript
+from proxy.core.wire import Json
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +30,12 @@ _unlisted_bytes = Counter[Path]()
 
 
 class Rewind(Struct, kw_only=True):
-    """An intervention, as an edit of the text as it stood then."""
+    """One try at mending a fault, as an edit of the text as it stood then."""
 
     cause: Cause
+    fault: int = 0  # the index of the fault's receipt, which all of its tries share
+    tool: str = ""  # the tool of the faulty call
+    argument: list[str | int] = []  # the path of the faulty value
     outcome: Literal["helped", "failed"]
     tokens: int
     keep: int
@@ -40,10 +43,42 @@ class Rewind(Struct, kw_only=True):
     resume: int | None = None  # None is the end of the text
     applied: bool  # false for a try that was not accepted
     note: str = ""  # what the model was told
+    error: str = ""  # how the backend failed during this try
 
     def apply(self, text: str) -> str:
         rest = "" if self.resume is None else text[self.resume :]
         return text[: self.keep] + self.written + rest if self.applied else text
+
+
+class Slip(Struct):
+    """A repair that the final text needed, or a place where it still breaks its schema."""
+
+    kind: str
+    tool: str = ""
+    message: str = ""
+
+
+class SentCall(Struct):
+    name: str
+    arguments: str
+    complete: bool = True
+
+
+class Failure(Struct):
+    """The error that ended a request. The code `client_gone` means that the client left first."""
+
+    code: str
+    message: str = ""
+
+
+class Sent(Struct):
+    """What the client got."""
+
+    reasoning: str = ""
+    content: str = ""
+    calls: list[SentCall] = []
+    finish: FinishReason | None = None
+    error: Failure | None = None
 
 
 class Later(Struct, kw_only=True):
@@ -60,8 +95,11 @@ class Capture(Struct, kw_only=True):
     capture: Literal["toolcall-proxy"] = "toolcall-proxy"
     version: Literal[1, 2] = 1
     time: datetime | None = None
+    request_id: str = ""
     model: str = ""
+    delivery: Delivery | None = None
     format: str
+    definition: Json | None = None  # the format itself, unless it is built in
     reasoning_parser: str = "auto"
     end_tokens: tuple[str, ...] = ()
     start: Start = Start.TURN
@@ -69,6 +107,9 @@ class Capture(Struct, kw_only=True):
     finish: FinishReason | None = None  # None if the text was not read to its end
     raw: str  # of the first generation
     rewinds: list[Rewind] = []
+    slips: list[Slip] = []
+    tokens: int | None = None  # of all generations
+    sent: Sent | None = None
     later: list[Later] | UnsetType = UNSET
     prompt: str = ""
 
@@ -93,59 +134,25 @@ def prepare(folder: str) -> None:
         raise SetupError(f"capture_dir: {folder} is not writable")
 
 
-def save(folder: str, job: Job, max_bytes: int) -> None:
-    """One file a choice, which only its owner can read: it holds users' text."""
-    for transcript in filter(None, job.stats.turns):
-        capture = _capture(job, transcript)
-        # Clients choose request ids, and may repeat one.
-        path = Path(folder, f"{job.stats.request_id}-{secrets.token_hex(3)}.json")
-        part = path.with_suffix(".part")  # so that no one reads half a capture
-        try:
-            part.touch(mode=0o600, exist_ok=False)
-            part.write_bytes(msgspec.json.format(msgspec.json.encode(capture)))
-            part.rename(path)
-        except OSError as error:
-            log.warning("cannot save the capture %s: %s", path, error.strerror)
-            with contextlib.suppress(OSError):
-                part.unlink()
-        else:
-            _account(path, max_bytes)
+def save(folder: str, capture: Capture, max_bytes: int) -> None:
+    """Write a file that only its owner can read, since it holds users' text."""
+    # Clients choose request ids, and may repeat one.
+    path = Path(folder, f"{capture.request_id}-{secrets.token_hex(3)}.json")
+    part = path.with_suffix(".part")  # so that no one reads half a capture
+    try:
+        part.touch(mode=0o600, exist_ok=False)
+        part.write_bytes(msgspec.json.format(msgspec.json.encode(capture)))
+        part.rename(path)
+    except OSError as error:
+        log.warning("cannot save the capture %s: %s", path, error.strerror)
+        with contextlib.suppress(OSError):
+            part.unlink()
+    else:
+        _delete_oldest(path, max_bytes)
 
 
-def _capture(job: Job, transcript: Transcript) -> Capture:
-    profile, plan = job.prompt.profile, job.prompt.plan
-    rewinds = [
-        Rewind(
-            cause=one.step.cause,
-            outcome="helped" if one.helped else "failed",
-            tokens=one.tokens,
-            keep=one.step.keep,
-            written=one.written,
-            resume=one.step.resume,
-            applied=one.kept,
-            note=one.step.note,
-        )
-        for one in transcript
-        if one.step.cause
-    ]
-    return Capture(
-        version=2,
-        time=datetime.now(UTC),
-        model=job.loaded.backend.card.id,
-        format=profile.format.name,
-        reasoning_parser=profile.reasoning_parser,
-        end_tokens=profile.format.end,
-        start=plan.start,
-        tools={tool.name: tool.parameters for tool in job.chat.offered_tools},
-        finish=transcript.reason,
-        raw=transcript[0].written,
-        rewinds=rewinds,
-        prompt=plan.prompt,
-    )
-
-
-def _account(path: Path, max_bytes: int) -> None:
-    """The folder is listed only once in a while: each time that a further hundredth of its limit has been written."""
+def _delete_oldest(path: Path, max_bytes: int) -> None:
+    """Keep the folder within its limit. It is listed only after each further hundredth of that has been written."""
     with contextlib.suppress(OSError):  # another worker may be deleting too
         _unlisted_bytes[path.parent] += path.stat().st_size
         if _unlisted_bytes[path.parent] >= max_bytes / 100:
@@ -163,12 +170,12 @@ def _is_capture(file: Path) -> bool:
 
 
 def read(text: str, source: object) -> Capture | None:
-    """None if the text is not a capture, and so is a model's output itself."""
+    """The capture in this text, or None if the text is something else, such as a model's raw output."""
     if '"capture"' not in text[:200]:
         return None
     try:
         data = msgspec.json.decode(text, type=dict)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         if "toolcall-proxy" in text[:200]:
             raise SetupError(f"{source}: a damaged capture: {error}") from error
         return None

@@ -16,7 +16,7 @@ from proxy.core.chat import Chat, RawTurn
 from proxy.core.errors import Outage, RequestError
 from proxy.core.events import Event
 from proxy.core.plan import Plan
-from proxy.generation.state import Limits
+from proxy.generation.state import Limits, TurnState
 from proxy.generation.stats import RequestStats
 from proxy.generation.transcript import Transcript
 from proxy.generation.turn import Turn
@@ -56,11 +56,14 @@ class Job:
         wait: float,
         max_held: int,
         large: bool,
+        record: bool = False,
     ) -> None:
         self._model, self.chat, self.stats = model, chat, stats
         self._caller = caller
         self._headers = {"X-Request-Id": stats.request_id} | ({"X-Session-Id": caller.session} if caller else {})
         self._wait, self._max_held, self._large = wait, max_held, large
+        self._record = record
+        self.recorded: list[tuple[TurnState, list[Event]]] = []  # with `record`, each choice and the events it yielded
 
     async def prepare(self) -> None:
         """Wait for the model and render the prompt. Call this first."""
@@ -95,8 +98,13 @@ class Job:
         backend, stats = self.loaded.backend, self.stats
         limits = Limits(backend.support, self._max_held, backend.facts.constrained_tokens)
         turn = Turn(self._prompt_for(index), limits, stats, self._compute)
+        yielded: list[Event] = []
+        if self._record:
+            self.recorded.append((turn.state, yielded))
         async with aclosing(turn.run(lambda plan: self._patiently(partial(self._open, plan)))) as batches:
             async for events in batches:
+                if self._record:
+                    yielded += events
                 yield index, events
         text, transcript, call_ids = turn.state.text, turn.state.transcript, turn.state.delivery.call_ids
         assert text.finish
@@ -108,7 +116,8 @@ class Job:
             remembered = RawTurn(text.raw, self.prompt.plan.start, tuple(call_ids), whole)
             await self._caller.turns.remember(self._caller.owner, backend.card.id, remembered)
         stats.finish = text.finish.reason
-        yield index, [replace(text.finish, usage=transcript.usage, interventions=transcript.receipts)]
+        yielded.append(replace(text.finish, usage=transcript.usage, interventions=transcript.receipts))
+        yield index, yielded[-1:]
 
     async def _open(self, plan: Plan) -> Stream:
         loaded = await self._model.ready()

@@ -13,7 +13,8 @@ from starlette.types import Receive, Scope, Send
 from proxy.core.errors import RequestError
 from proxy.core.wire import Json
 from proxy.dialects.base import Dialect, Writer, new_id
-from proxy.generation import captures
+from proxy.generation import capturing
+from proxy.generation.captures import Failure
 from proxy.generation.job import Caller, Job
 from proxy.generation.stats import RequestStats
 from proxy.models.served import ServedModel
@@ -59,6 +60,7 @@ class RequestHandler(Response):
         self._model: ServedModel | None = None
         self._job: Job | None = None
         self._outcome, self._status = "client_gone", 499
+        self._error_message = ""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, failure = time.monotonic(), None
@@ -73,8 +75,9 @@ class RequestHandler(Response):
             self._report(started)
         if failure:
             await failure(scope, receive, send)
-        if self._job and self._stats.turns and (folder := self._service.settings.capture_dir):
-            await asyncio.to_thread(captures.save, folder, self._job, self._service.settings.max_capture_bytes)
+        if self._job and self._job.recorded and (folder := self._service.settings.capture_dir):
+            ending = None if self._outcome == self._stats.finish else Failure(self._outcome, self._error_message)
+            await asyncio.to_thread(capturing.save, folder, self._job, ending, self._service.settings.max_capture_bytes)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, reader, owner = self._service, self._reader, authorized(self._owner)
@@ -83,9 +86,9 @@ class RequestHandler(Response):
         self._model = model = service.models.find(reader.chat.model)
         chat = model.with_defaults(reader.chat, agent_mode=self._route.agent_mode)
         caller = Caller(owner, reader.session, service.turns)
-        held = service.settings.max_call_characters
+        held, record = service.settings.max_call_characters, bool(service.settings.capture_dir)
         self._job = job = Job(
-            model, chat, self._stats, caller, wait=model.wait(chat), max_held=held, large=reader.large
+            model, chat, self._stats, caller, wait=model.wait(chat), max_held=held, large=reader.large, record=record
         )
         with service.reserve_streams(chat.n):
             if chat.stream and self._route.count_fields is None:
@@ -127,6 +130,7 @@ class RequestHandler(Response):
         if self._model and error.code == "backend_refused":  # the backend may no longer have this model
             self._model.http.health.mark_lost()
         self._outcome, self._status = error.code or "invalid_request", error.status
+        self._error_message = error.message
         return error
 
     def _report(self, started: float) -> None:

@@ -1,0 +1,95 @@
+"""A capture tells what the client and the receipts were told."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from proxy.cli.main import main
+from proxy.generation import captures
+from proxy.generation.captures import Sent, SentCall, Slip
+from tests.support.backend import Script, tokens
+from tests.support.proxy import HELLO, TOOLS, call, eventually, serving
+
+AGENT, PLAIN = "/agent/v1/chat/completions", "/v1/chat/completions"
+OSLO = SentCall("weather", '{"city": "Oslo"}')
+
+
+@pytest.fixture(scope="module")
+def capturing(_backend, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("captures")
+    with serving(_backend, capture_dir=str(folder)) as proxy:
+        yield proxy, folder
+
+
+@pytest.fixture
+def ask(capturing):
+    """Gives the response, and then the capture of each choice."""
+    proxy, folder = capturing
+
+    def ask(path=AGENT, **body):
+        response = proxy.http.post(path, json={"messages": HELLO, "tools": TOOLS} | body)
+        pattern = f"{response.headers['x-request-id']}-*.json"
+        eventually(lambda: len([*folder.glob(pattern)]) == body.get("n", 1))
+        return response, *(captures.read(file.read_text(), file) for file in folder.glob(pattern))
+
+    return ask
+
+
+def test_rewinds_name_their_fault_tool_and_argument_and_add_up_to_the_receipts(backend, ask):
+    backend.say(call(name="Weather") + call(7), 'weather", ', "Os", 'Oslo"}}\n</tool_call>')
+    response, capture = ask()
+    assert [(one.cause, one.fault, one.tool, one.argument, one.outcome) for one in capture.rewinds] == [
+        ("unknown_tool", 0, "weather", [], "helped"),
+        ("invalid_arguments", 1, "weather", ["city"], "failed"),
+        ("invalid_arguments", 1, "weather", ["city"], "helped"),
+    ]
+    name, first, second = capture.rewinds
+    assert response.json()["toolcall_proxy"]["interventions"] == [
+        {"cause": "unknown_tool", "outcome": "helped", "tokens": name.tokens},
+        {"cause": "invalid_arguments", "outcome": "helped", "tokens": first.tokens + second.tokens},
+    ]
+    assert capture.tokens == response.json()["usage"]["completion_tokens"]
+    assert (capture.tries()[0].raw, capture.delivery) == (call() + call(), "verified")
+    assert capture.sent == Sent(calls=[OSLO, OSLO], finish="tool_calls")
+
+
+def test_slips_that_needed_no_intervention_or_got_none_are_kept_with_their_tools(backend, ask):
+    backend.say(call().replace('"}}', '",}}') + call(7))
+    _, capture = ask(interventions=[])
+    repair, misfit = capture.slips
+    assert (capture.rewinds, repair) == ([], Slip("trailing_comma", "weather"))
+    assert (misfit.kind, misfit.tool, "string" in misfit.message) == ("invalid_arguments", "weather", True)
+
+
+def test_a_client_that_got_an_error_got_nothing_else(backend, ask):
+    backend.say("Look. " + call().partition("lo")[0], "?")
+    response, capture = ask()
+    error = response.json()["error"]
+    assert capture.sent == Sent(error=captures.Failure(error["code"], capture.sent.error.message))
+    assert error["message"].startswith(capture.sent.error.message) and "incomplete" in capture.sent.error.message
+
+
+def test_a_stream_that_failed_keeps_what_had_gone_out(backend, ask):
+    backend.scripts = [Script(tokens("Look." + call().partition("lo")[0]), finish="length")]
+    _, capture = ask(PLAIN, stream=True)
+    assert (capture.sent.content, capture.sent.error.code, capture.sent.finish) == ("Look.", "tool_call_cut", None)
+    assert capture.sent.calls == [SentCall("weather", '{"city": "Os', complete=False)]
+
+
+def test_each_choice_has_what_the_request_let_through(backend, ask):
+    backend.say("One STOP more", "Two STOP more")
+    _, *choices = ask(n=2, stop="STOP")
+    assert sorted(one.sent.content.strip() for one in choices) == ["One", "Two"]
+
+
+def test_a_format_that_is_not_built_in_travels_in_the_capture(backend, tmp_path, capsys):
+    backend.say('<actions><do tool="weather"><with name="city">Oslo</with></do></actions>')
+    own = {"format_file": [str(Path("config/my-format.toml").resolve())], "tool_call_parser": "my_model"}
+    with serving(backend, capture_dir=str(tmp_path), **own) as proxy:
+        proxy.choice(tools=TOOLS)
+        (file,) = eventually(lambda: [*tmp_path.glob("*.json")])
+    capsys.readouterr()
+    assert main(["parse", str(file), "--json"]) == 0
+    (replayed,) = json.loads(capsys.readouterr().out)["tool_calls"]
+    assert json.loads(replayed["arguments"]) == {"city": "Oslo"}
