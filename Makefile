@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: demo test lint test-install test-live test-ollama test-vision test-clients test-agents test-deploy test-image faults mutate fuzz fuzz-api bench eval fleet docs lock
+.PHONY: demo test lint test-install test-live test-ollama test-vision test-clients test-agents test-deploy test-image test-report faults mutate fuzz fuzz-api bench eval fleet docs lock
 
 ## A real model makes a tool call through the proxy. SERVE=1 keeps serving; GGUF=file takes your own model.
 demo: .venv/.demo
@@ -52,6 +52,11 @@ test-deploy: .venv/.test .venv/.demo
 ## Needs root, buildah and debootstrap.
 test-image: .venv/.test .venv/.demo
 	$(PYTEST) tests/deploy/test_image.py
+
+## Opens the report in Chromium. If there is none on the PATH, Debian's is installed, which needs root.
+test-report: .venv/.test .venv/.browser
+	command -v chromium > /dev/null || { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; }
+	$(PYTEST) tests/report/browser
 
 faults: .venv/.test
 	$(BIN)/python -m tests.faults.run
