@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[2] / "proxy"
 # Each layer may import only those before it.
 LAYERS = [
     *("core", "settings", "formats", "parsing", "constraints", "templates", "prompting", "dialects", "library"),
-    *("memory", "backends", "models", "generation", "agents", "server", "cli"),
+    *("memory", "backends", "models", "generation", "report", "agents", "server", "cli"),
 ]
 WEB = {"fastapi", "starlette", "sse_starlette", "uvicorn", "aiohttp", "httpx", "redis"}
 
