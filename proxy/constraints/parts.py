@@ -36,6 +36,12 @@ def choice_constraint(names: Collection[str], support: Support) -> Constraint:
         return Constraint()
 
 
+def opening_quote(format: Format) -> str:
+    """What stands between a key's colon and a string's text."""
+    quotes = write_value(format, "")
+    return " " * (format.call[0].body == "json") + quotes[: len(quotes) // 2]
+
+
 def value_lead(format: Format, parameters: Schema, path: Path, support: Support) -> Lead:
     """For the value at `path` in a tool's arguments, allowing every value that is valid there.
 
@@ -54,8 +60,7 @@ def value_lead(format: Format, parameters: Schema, path: Path, support: Support)
     if tags:  # where the tag states the value's type, the model writes it from there on
         text = os.path.commonprefix([argument_frame(format, key, type).before for type in types or TYPES])  # noqa: RUF071
     else:
-        quotes = write_value(format, "")
-        text = " " * (format.call[0].body == "json") + quotes[: len(quotes) // 2] if free and len(types) == 1 else ""
+        text = opening_quote(format) if free and len(types) == 1 else ""
     if free or support != "grammar":
         scalar = support == "schema" and format.call[0].body == "json" and types.isdisjoint({"array", "object"})
         return Lead(text, Constraint(schema={"anyOf": plains}, suffix=",") if scalar and not free else Constraint())

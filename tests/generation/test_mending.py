@@ -89,8 +89,6 @@ def test_a_string_with_a_stray_quote_is_written_again_between_its_sound_neighbou
 
 @parsers_with("json")
 def test_broken_arguments_in_a_string_are_written_again_from_their_first_key(parser):
-    if CATALOGUE.find(parser).call[0].bare:
-        pytest.skip("with no marker it is text")
     encoded = json.dumps(json.dumps(save()[1]).replace("Hello", '"Hello"'))
     first = written(save(), parser=parser).replace(json.dumps(save()[1]), encoded)
     outcome = assert_mended(parser, first, written(save(), SHOW, parser=parser), "malformed_call", [save()])
@@ -192,6 +190,18 @@ def test_a_string_that_ends_at_its_stray_quote_is_no_mend():
     first = hermes(start + '"print("}") twice"}}')
     for again in (first, hermes(start + '"print("}}')):
         assert ask(first, Meant(again), parser="hermes").error == "malformed_tool_call"
+
+
+def test_a_try_that_repeats_a_sound_key_is_no_mend():
+    start = '{"name": "save", "arguments": {"path": "a", "mode": "new", "body": '
+    again = Meant(hermes(start + '"Hello", "path": "other"}}'))
+    assert ask(hermes(start + '"Hel'), again, parser="hermes").error == "malformed_tool_call"
+
+
+def test_a_try_that_breaks_further_on_keeps_its_sound_arguments_and_gets_its_strings_quote():
+    first = hermes('{"name": "save", "arguments": "{path"}')
+    outcome = ask(first, 'path": "a", "mode": "new", "body": r"x"}}', 'x"}}\n</tool_call>', parser="hermes")
+    assert outcome.calls == [save(path="a", body="x")] and outcome.added(2).endswith('"new", "body": "')
 
 
 def test_an_argument_after_a_second_broken_one_is_not_lost():

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 
 from proxy.formats.schema import fill
 from proxy.generation.intervention import MISSED, Intervention, Until
-from proxy.generation.mending.parts import has_tags, lost_first_opener, past_space, until_value_ends
+from proxy.generation.mending.parts import all_values, has_escapes, lost_first_opener, past_space, until_value_ends
 from proxy.generation.state import TurnState
 from proxy.generation.text import TurnText
 from proxy.parsing.spans import CallSpan, ValueSpan
@@ -21,7 +21,7 @@ _SPARE_TOKENS = 200  # beside one for each character of the old text
 def rewrite_doubtful(state: TurnState, index: int) -> Intervention | None:
     old = state.text
     call = old.spans.ended[index]
-    escaped = not has_tags(call.format) and call.format.call[0].body != "bare_keys"
+    escaped = has_escapes(call.format)
     # A lost marker may have changed the structure inside an argument, and a backslash changes only its own string.
     paths = dict.fromkeys(path if escaped else path[:1] for path in call.doubtful)
     if lost_first_opener(call, old.raw[call.start : call.end]):
@@ -30,7 +30,7 @@ def rewrite_doubtful(state: TurnState, index: int) -> Intervention | None:
     if path is None or not call.arguments or not (value := call.arguments.find(path)):
         return None
     if escaped:
-        keep, resume = value.value or value.start, value.end
+        keep, resume = past_space(old.raw, value.value or value.start) + 1, value.end  # the opening quote stays
         until = until_value_ends(index, path, keep, confirmed=False)
     else:
         sound = (one for one in call.arguments.members if one.start > value.start and one.path not in paths)
@@ -108,10 +108,10 @@ def _differ_only_in_markers(old: str, new: str, tags: set[str]) -> bool:
 
 def _markers(call: CallSpan) -> Iterator[str]:
     """The format's markers that hold tags, as they are written for this call's keys."""
-    values, keys = [call.arguments] if call.arguments else [], {"item"}
-    for value in values:
-        values += value.members
-        keys.update(step for step in value.path[-1:] if isinstance(step, str))
+    keys = {
+        "item",
+        *(step for value in all_values(call.arguments) for step in value.path[-1:] if isinstance(step, str)),
+    }
     for marker in call.format.markers():
         for key in keys if "{key}" in marker else [""]:
             if _TAG.search(marker):

@@ -2,11 +2,13 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
 from msgspec import structs
 
+from proxy.constraints.parts import opening_quote
 from proxy.core.events import Cause
 from proxy.core.schemas import required_of
 from proxy.formats.schema import fill
@@ -14,7 +16,9 @@ from proxy.formats.writing import write_value
 from proxy.generation.intervention import MISSED, Intervention
 from proxy.generation.mending.parts import (
     ANY_NAME,
+    all_values,
     closing_text,
+    has_escapes,
     has_tags,
     last_values,
     lost_first_opener,
@@ -51,6 +55,7 @@ def rewrite_malformed(state: TurnState, index: int) -> Intervention | None:
     if not name:
         return _write_on(state, index, call) if _is_lone_opener(text, index, closer) else None
     step = _Rewrite(state, index, replace(call, name=name), closer, end, "malformed_call").intervention()
+    step = _after_failed_try(state, index, step)
     sent = state.delivery.partly_sent and index == state.delivery.calls_passed
     return None if sent and closer - step.keep > _MAX_SENT_CHARACTERS else step
 
@@ -62,6 +67,20 @@ def rewrite_looping_value(state: TurnState) -> Intervention | None:
     if not (call and call.arguments and call.arguments.members and call.arguments.end is None):
         return None
     return _Rewrite(state, index, call, text.length, text.length, "value_loop").intervention()
+
+
+def _after_failed_try(state: TurnState, index: int, step: Intervention) -> Intervention:
+    """A try that broke further on is itself rewound only to its faulty part, so that the arguments before it stay."""
+    failed = state.transcript[-1]
+    if (failed.step.cause, failed.step.fault) != (step.cause, index) or not step.close:
+        return step
+    text = state.text.finished_version(state.text.raw[: step.keep] + failed.written)
+    if len(text.calls) != index + 1 or text.calls[index].complete:
+        return step
+    call = text.spans.ended[index]
+    again = _Rewrite(replace(state, text=text), index, call, *text.extent(index), "malformed_call").intervention()
+    further = again.keep >= step.keep + len(step.add)
+    return replace(step, add=text.raw[step.keep : again.keep] + again.add) if further else step
 
 
 def _is_lone_opener(text: TurnText, index: int, closer: int) -> bool:
@@ -114,14 +133,20 @@ class _Rewrite:
             return self._rest_of_call(value.value + bool(padded), value=value)
         resume = self._resumption(arguments, value) if self._cause == "malformed_call" else None
         if resume is None:
-            return self._rest_of_call(value.value, value=value)
+            return self._rest_of_call(value.value, self._quote(value), value=value)
         until = until_value_ends(self._index, value.path, value.value, confirmed=True)
 
         def accepts(text: TurnText) -> bool:
             return self._is_sound(text) and not self._is_cut_short(text, value, resume)
 
         return Intervention(
-            cause=self._cause, fault=self._index, keep=value.value, until=until, resume=resume, accepts=accepts
+            cause=self._cause,
+            fault=self._index,
+            keep=value.value,
+            add=self._quote(value),
+            until=until,
+            resume=resume,
+            accepts=accepts,
         )
 
     def _rest_of_call(
@@ -173,6 +198,12 @@ class _Rewrite:
             return '{"' if has_key else "{"
         return {"python": "(", "bare_keys": "{"}.get(body, "")
 
+    def _quote(self, value: ValueSpan) -> str:
+        """The opening quote of a string that began without one."""
+        if self._is_string(value) or self._shape_at(value.path).expected.types != {"string"}:
+            return ""
+        return opening_quote(self._call.format)
+
     def _faulty_value(self, arguments: ValueSpan) -> ValueSpan | None:
         """A syntax error after a string is that string's fault, and so is an undeclared key that follows one."""
         if has_tags(self._call.format):
@@ -220,11 +251,13 @@ class _Rewrite:
         return names_in(self._call.format, [tool.name for tool in self._state.chat.offered_tools], text)
 
     def _is_sound(self, text: TurnText) -> bool:
-        """Whether the call is now complete and beyond doubt, and no other is lost."""
+        """Whether the call is now complete, with no marker made up and no key repeated, and no other call is lost."""
         if len(text.calls) <= self._index or len(text.calls_after(self._index)) < self._later_calls:
             return False
         call = text.calls[self._index]
-        return call.complete and not call.doubtful and call.name == self._call.name
+        doubtful = call.doubtful and not has_escapes(self._call.format)
+        repeats = _repeated_keys(text.spans.ended[self._index].arguments) - _repeated_keys(self._call.arguments)
+        return call.complete and call.name == self._call.name and not doubtful and not repeats
 
     def _is_cut_short(self, text: TurnText, old: ValueSpan, end: int) -> bool:
         """Whether the new value is only the beginning of the old one, as when it ends at a stray quote."""
@@ -246,6 +279,12 @@ class _Rewrite:
         for step in path:
             shape = shape.item() if isinstance(step, int) else shape.member(step)
         return shape
+
+
+def _repeated_keys(arguments: ValueSpan | None) -> set[Path]:
+    """A key that comes again would replace a sound value."""
+    paths = Counter(value.path for value in all_values(arguments))
+    return {path for path, count in paths.items() if count > 1}
 
 
 def _next_key(keys: Collection[str] | None) -> str:

@@ -26,6 +26,10 @@ def past_space(text: str, at: int) -> int:
     return space.end() if space else at
 
 
+def has_escapes(format: Format) -> bool:
+    return format.call[0].body in ("json", "python")
+
+
 def has_tags(format: Format) -> bool:
     return format.call[0].body in ("tagged", "elements")
 
@@ -55,6 +59,13 @@ def closing_text(call: CallSpan, *, last: bool) -> str:
 def space_after_value(format: Format) -> str:
     closer = format.argument.close[0] if has_tags(format) and format.argument else ""
     return closer[len(closer.rstrip()) :]
+
+
+def all_values(arguments: ValueSpan | None) -> list[ValueSpan]:
+    values = [arguments] if arguments else []
+    for value in values:
+        values += value.members
+    return values
 
 
 def last_values(value: ValueSpan) -> list[ValueSpan]:
