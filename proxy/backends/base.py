@@ -1,4 +1,4 @@
-"""What every engine's adapter shares: writing the prompt, fitting the length, and opening a stream."""
+"""What all engines share: writing the prompt, fitting the length, and opening a stream."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing
@@ -33,7 +33,9 @@ class Card(Struct, frozen=True):
 
     @property
     def hub_id(self) -> str:
-        return self.root or self.id
+        """Where the model's own files may be. A GGUF file's path leads to none."""
+        place = self.root or self.id
+        return "" if place.lower().endswith(".gguf") else place
 
 
 class Facts(Struct, frozen=True, kw_only=True):
@@ -71,6 +73,10 @@ class Backend:
     name: ClassVar[str]
     support: ClassVar[Support] = "nothing"
     options: ClassVar[dict[str, str]]  # the sampling options that it takes, and its names for them
+    own_fields: ClassVar[frozenset[str]] = frozenset()  # request fields that only it knows, which go to it as they are
+    # The options that its chat route takes from a generation_config.json.
+    model_defaults: ClassVar[tuple[str, ...]] = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    has_adapters: ClassVar[bool] = False  # it lists LoRA adapters among its models
     hazards: ClassVar[tuple[str, ...]] = ()  # texts that it would act on in a prompt
     health_route: ClassVar[str] = "/health"  # one that costs the engine no work
     image_types: ClassVar[frozenset[str]] = TYPES
@@ -82,6 +88,7 @@ class Backend:
     facts: Facts
     # The template in use, which tells whether a prompt already has its BOS.
     template: TemplateSource = field(default_factory=lambda: TemplateSource(""))
+    extra_body: Json = field(default_factory=dict)  # the setting `backend_extra_body`
     _learned: _Learned = field(default_factory=_Learned)
 
     @classmethod
@@ -92,6 +99,16 @@ class Backend:
     @classmethod
     async def wake(cls, http: Http, card: Card) -> None:
         """Make the backend load a model that is Asleep."""
+
+    @classmethod
+    def model_name(cls, card: Card) -> str:
+        """What a request's `model` must be to reach that model or adapter."""
+        return card.id
+
+    @classmethod
+    def adapter_in(cls, name: str, base: Card) -> str | None:
+        """The adapter, if the engine has a way to write one into a model's name and `name` uses it."""
+        return None
 
     async def request(self, plan: Plan, prompt: str, limit: int | None, options: Json) -> tuple[str, Json]:
         """Return the path and the body of a request that streams a completion of the raw prompt."""
@@ -128,7 +145,11 @@ class Backend:
 
     def lacks(self, sampling: Json) -> str | None:
         asked = (name for name, value in sampling.items() if value and value != _NEUTRAL.get(name))
-        return next((name for name in asked if name not in self.options and name != "max_tokens"), None)
+        return next((name for name in asked if not self._name_of(name) and name != "max_tokens"), None)
+
+    def knows(self, name: str) -> bool:
+        """Whether a request field that no API defines is to reach this backend."""
+        return name in self.own_fields or self.extra_body.get(name, False) is None
 
     async def probe(self) -> Facts:
         """Check the engine's health, and return the current facts. Raises RequestError if it is unhealthy."""
@@ -140,14 +161,12 @@ class Backend:
                 raise
         return self.facts
 
-    async def count(self, prompt: str, images: tuple[Image, ...] = ()) -> int:
-        """The prompt's tokens. Where no route counts them, the backend reads the prompt and reports them as usage."""
+    async def count(self, prompt: str, images: tuple[Image, ...] = (), *, by_usage: bool = True) -> int:
+        """The prompt's tokens. Where no route counts them, `by_usage` lets the backend read it and report them."""
         plan = Plan(prompt=prompt, images=images, sampling={"max_tokens": 1})
         count = None if images else await self.tokenize(await self._prompt(plan))
-        if count is None:
-            async with aclosing(await self.open(plan, {})) as stream:
-                while deltas := await stream.read():
-                    count = next((delta.usage.prompt for delta in deltas if delta.usage), count)
+        if count is None and by_usage:
+            count = await _prompt_usage(await self.open(plan, {}))
         return count or 0
 
     async def open(self, plan: Plan, headers: Mapping[str, str]) -> Stream:
@@ -159,7 +178,7 @@ class Backend:
                 raise self.overflow(error.message) from error
             raise
 
-    def limit(self, wanted: int | None) -> int | None:
+    def limit(self, wanted: int | None, prompt: str) -> int | None:
         """The length limit to send, where the client's is `wanted`."""
         return min(wanted, self.facts.context) if wanted and self.facts.context else wanted
 
@@ -170,7 +189,8 @@ class Backend:
 
     async def _open_to_fit(self, plan: Plan, headers: Mapping[str, str]) -> Stream:
         """Send the length limit as it is. If that overflows the context, count the prompt and send one that fits."""
-        prompt, limit = await self._prompt(plan), self.limit(plan.sampling.get("max_tokens"))
+        prompt = await self._prompt(plan)
+        limit = self.limit(plan.sampling.get("max_tokens"), prompt)
         if not (self.facts.counts_first or self._learned.counts_first):
             try:
                 return await self._open(plan, prompt, limit, headers)
@@ -193,8 +213,13 @@ class Backend:
         return await self._open(plan, prompt, None, headers)
 
     async def _open(self, plan: Plan, prompt: str, limit: int | None, headers: Mapping[str, str]) -> Stream:
-        options = {self.options[name]: value for name, value in plan.sampling.items() if name in self.options}
+        options = {own: value for name, value in plan.sampling.items() if (own := self._name_of(name))}
         path, body = await self.request(plan, prompt, limit, options)
+        for name, value in self.extra_body.items():
+            if isinstance(value, dict) and isinstance(body.get(name), dict):
+                body[name] = value | body[name]
+            elif value is not None:
+                body.setdefault(name, value)
         stream = Stream(self.http, await self.http.open(path, body, headers), self.reader(plan))
         try:
             await stream.begin()
@@ -203,11 +228,15 @@ class Backend:
             raise
         return stream
 
+    def _name_of(self, option: str) -> str | None:
+        """The backend's name for an option, or None if it lacks that option."""
+        return self.options.get(option) or (option if option in self.own_fields or option in self.extra_body else None)
+
     async def _fitted(self, prompt: str, limit: int | None) -> int | None:
         context = self.facts.context
         if not context or (limit and len(prompt.encode()) + limit < context):  # a token has at least a byte
             return limit
-        count = await self.tokenize(prompt)
+        count = await self.tokenize(prompt) or await _prompt_usage(await self._open(Plan(prompt=prompt), prompt, 1, {}))
         return limit if count is None else max(1, min(limit or context, context - count - 1))
 
     async def _prompt(self, plan: Plan) -> str:
@@ -228,3 +257,12 @@ class Backend:
     def _without_bos(self, prompt: str) -> str:
         adds = "bos_token" in self.template.text if self.facts.adds_bos is None else self.facts.adds_bos
         return prompt.removeprefix(self.template.tokens.get("bos_token", "")) if adds else prompt
+
+
+async def _prompt_usage(stream: Stream) -> int | None:
+    """Read the stream to its end, and return the prompt's tokens if it reports them."""
+    count = None
+    async with aclosing(stream):
+        while deltas := await stream.read():
+            count = next((delta.usage.prompt for delta in deltas if delta.usage), count)
+    return count

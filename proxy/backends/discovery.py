@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from proxy.backends.base import Backend, Card
 from proxy.backends.engines.llamacpp import LlamaCpp
+from proxy.backends.engines.llamacpp_python import LlamaCppPython
 from proxy.backends.engines.ollama import Ollama
 from proxy.backends.engines.openai import OpenAI
 from proxy.backends.engines.sglang import Sglang
@@ -13,57 +14,75 @@ from proxy.backends.engines.vllm import Vllm
 from proxy.backends.http import Http
 from proxy.core.errors import SetupError
 
-_ADAPTERS: dict[str, type[Backend]] = {one.name: one for one in (Vllm, LlamaCpp, Tgi, Sglang, Ollama, OpenAI)}
+_BY_NAME: dict[str, type[Backend]] = {one.name: one for one in (Vllm, LlamaCpp, Tgi, Sglang, Ollama, OpenAI)}
+_BY_OWNER: dict[str | None, type[Backend]] = {
+    "vllm": Vllm,
+    "llamacpp": LlamaCpp,
+    "sglang": Sglang,
+    "me": LlamaCppPython,
+    "koboldcpp": OpenAI,  # it imitates some of Ollama's routes
+}
 
 
 class ModelList(Struct):
     data: list[Card] | None = None
 
 
-async def find_card(http: Http, wanted: str | None, serving: Card | None = None) -> Card:
-    """Pick the model from the backend's list, which also shows that it is up. `serving` stays chosen while listed."""
+async def find_card(http: Http, wanted: str | None) -> Card:
+    return (await find_model(http, wanted))[0]
+
+
+async def find_model(http: Http, wanted: str | None, serving: Card | None = None) -> tuple[Card, list[Card]]:
+    """Pick the model and its adapters from the backend's list. `serving` stays chosen for as long as it is listed."""
     listing: ModelList | None = await http.json_if_offered("/v1/models", kind=ModelList)
+    if not listing and not serving and http.may_omit_v1:
+        listing = await http.json_if_offered("/models", kind=ModelList)
+        http.omits_v1 |= bool(listing and listing.data)
     if listing:
-        cards = listing.data or []
-        card = next((card for card in cards if serving and card.id == serving.id), None) or _choose_card(cards, wanted)
-        base = next((one for one in cards if one.id == card.parent), card)  # an adapter has no length or template
-        return replace(card, root=base.root, max_model_len=base.max_model_len)
-    if serving:
-        return serving
-    if wanted:
-        return Card(wanted)
+        cards = {card.id: card for card in listing.data or ()}
+        card = (serving and cards.get(serving.id)) or _choose_card(cards, wanted)
+        base = cards.get(card.parent or "", card)  # an adapter has no length or template
+        adapters = [one for one in cards.values() if one.parent and cards.get(one.parent, base).hub_id == base.hub_id]
+        return replace(card, root=base.root, max_model_len=base.max_model_len), adapters
+    if serving or wanted:
+        return serving or Card(wanted or ""), []
     if model := (await http.json_if_offered("/info") or {}).get("model_id"):  # older TGI
-        return Card(str(model))
+        return Card(str(model)), []
     raise SetupError("the backend lists no models at /v1/models; check --backend-url, or set --backend-model")
+
+
+def named_engine(kind: str, card: Card) -> type[Backend] | None:
+    """The engine that the setting `backend` or the model's card names, if either does."""
+    owner = _BY_OWNER.get(card.owned_by)
+    return owner if kind == "auto" or (kind == "openai" and owner is LlamaCppPython) else _BY_NAME[kind]
 
 
 async def connect(http: Http, kind: str, card: Card) -> Backend:
     """Detect the engine and inspect it. Raises Asleep rather than load the model."""
-    adapter = await _adapter(http, kind, card)
-    return adapter(http, card, await adapter.inspect(http, card))
+    engine = await _engine(http, kind, card)
+    return engine(http, card, await engine.inspect(http, card))
 
 
 async def wake(http: Http, kind: str, card: Card) -> None:
-    await (await _adapter(http, kind, card)).wake(http, card)
+    await (await _engine(http, kind, card)).wake(http, card)
 
 
-def _choose_card(cards: list[Card], wanted: str | None) -> Card:
-    names = ", ".join(card.id for card in cards) or "none"
+def _choose_card(cards: dict[str, Card], wanted: str | None) -> Card:
     if wanted is None:
-        if len(cards) != 1:
-            raise SetupError(f"the backend lists {len(cards)} models ({names}); choose one with --backend-model")
-        return cards[0]
-    for card in cards:
-        if card.id in (wanted, f"{wanted}:latest"):
-            return card
-    raise SetupError(f"the backend has no model {wanted!r}; it lists {names}")
+        bases = [card for card in cards.values() if not card.parent] or [*cards.values()]
+        if len(bases) != 1:
+            names = ", ".join(card.id for card in bases) or "none"
+            raise SetupError(f"the backend lists {len(bases)} models ({names}); choose one with --backend-model")
+        return bases[0]
+    if card := cards.get(wanted) or cards.get(f"{wanted}:latest"):
+        return card
+    raise SetupError(f"the backend has no model {wanted!r}; it lists {', '.join(cards) or 'none'}")
 
 
-async def _adapter(http: Http, kind: str, card: Card) -> type[Backend]:
-    if kind != "auto":
-        return _ADAPTERS[kind]
-    if card.owned_by in (Vllm.name, LlamaCpp.name, Sglang.name):
-        return _ADAPTERS[card.owned_by]
+async def _engine(http: Http, kind: str, card: Card) -> type[Backend]:
+    if engine := named_engine(kind, card):
+        return engine
     if "router" in (await http.json_if_offered("/info") or {}):
         return Tgi
-    return Ollama if "version" in (await http.json_if_offered("/api/version") or {}) else OpenAI
+    has_version = "version" in (await http.json_if_offered("/api/version") or {})
+    return Ollama if has_version and await http.json_if_offered("/api/show", {"model": card.id}) else OpenAI

@@ -5,7 +5,7 @@ import errno
 import functools
 import re
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 from urllib.parse import quote_plus
@@ -23,7 +23,7 @@ from proxy.core.errors import OVERFLOW, Outage, RequestError, StreamBroken
 TRANSPORT_ERRORS = (httpx.HTTPError, httpx.InvalidURL, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 _OVERFLOW_WORDING = re.compile(
-    r"context (length|size)|max_model_len|maximum model length|`inputs` (tokens|must have less)"
+    r"context (length|size|window)|max_model_len|maximum model length|`inputs` (tokens|must have less)"
 )
 _LOOKUP_SECONDS = 30
 _MAX_ERROR_BYTES = 1 << 16
@@ -37,6 +37,11 @@ class Http:
         # The address goes into the log, so it has neither the login nor the query, which may hold a key.
         bare = parsed.copy_with(userinfo=b"", query=None, fragment=None)
         self.address = str(bare).rstrip("/").removesuffix("/v1")
+        # A hosted API's base URL may hold its version elsewhere, as in /v1/openai. Its routes then have no /v1.
+        self.may_omit_v1 = bool(bare.path.strip("/")) and not bare.path.rstrip("/").endswith("/v1")
+        self.omits_v1 = bool(re.search(r"/v\d\w*/openai/?$", bare.path))
+        self.one_at_a_time = False  # if set, a request waits until the last one's response is closed
+        self._turn = asyncio.Lock()
         self.health, self.silence_timeout, self.closed = Health(), silence_timeout, False
         self._url = functools.cache(lambda path: _with_params(httpx.URL(self.address + path), parsed.params))
         self._timeout = httpx.Timeout(None, connect=connect_timeout).as_dict()
@@ -54,6 +59,11 @@ class Http:
         tls = tls_context(parsed)
         self._pooled, self._fresh = make_transport(tls, pooled=True), make_transport(tls, pooled=False)
 
+    @property
+    def occupied(self) -> bool:
+        """Whether a request would have to wait for another."""
+        return self._turn.locked()
+
     async def close(self) -> None:
         """Close the pool. Open streams end with an error."""
         self.closed = True
@@ -62,28 +72,32 @@ class Http:
         await self._pooled.aclose()
         await self._fresh.aclose()
 
-    async def open(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> httpx.Response:
-        """A response with status 200 and its body unread, which the caller closes. Redirects are not followed."""
-        if self.closed:
-            raise self.failure(ConnectionError())
+    async def relay(self, path: str, content: bytes | None, headers: Mapping[str, str]) -> httpx.Response:
+        """POST the bytes, or GET if there are none. The response has any status, and the caller reads and closes it."""
         request = httpx.Request(
-            "GET" if body is None else "POST",
-            self._url(path),
-            content=None if body is None else msgspec.json.encode(body),
-            headers={**self._headers, **(headers or {})},
+            "GET" if content is None else "POST",
+            self._url(path.removeprefix("/v1") if self.omits_v1 else path),
+            content=content,
+            headers={**self._headers, **headers},
             extensions={"timeout": self._timeout},
         )
         try:
             async with asyncio.timeout(self.silence_timeout):
-                response = await self._send(request)
-                self.health.unreachable = False
-                if response.status_code == 200:
-                    self._responses.add(response)
-                    return response
-                try:
-                    content = await _read_error_body(response)
-                finally:
-                    await response.aclose()
+                response = await (self._send_in_turn if self.one_at_a_time else self._send)(request)
+        except TRANSPORT_ERRORS as error:
+            raise self.failure(error, connecting=True) from error
+        self.health.unreachable = False
+        self._responses.add(response)
+        return response
+
+    async def open(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> httpx.Response:
+        """A response with status 200 and its body unread, which the caller closes. Redirects are not followed."""
+        response = await self.relay(path, None if body is None else msgspec.json.encode(body), headers or {})
+        if response.status_code == 200:
+            return response
+        try:
+            async with asyncio.timeout(self.silence_timeout), aclosing(response):
+                content = await _read_error_body(response)
         except TRANSPORT_ERRORS as error:
             raise self.failure(error, connecting=True) from error
         try:
@@ -154,7 +168,20 @@ class Http:
             return Outage(message, status=503, code="backend_unreachable")
         return StreamBroken("The backend's answer broke off", status=502, code="backend_stream_broken")
 
+    async def _send_in_turn(self, request: httpx.Request) -> httpx.Response:
+        await self._turn.acquire()
+        try:
+            response = await self._send(request)
+        except BaseException:
+            self._turn.release()
+            raise
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        response.stream = _NotifyingStream(response.stream, self._turn.release)
+        return response
+
     async def _send(self, request: httpx.Request) -> httpx.Response:
+        if self.closed:
+            raise ConnectionError
         try:
             return await self._pooled.handle_async_request(request)
         except httpx.ConnectError:
@@ -163,6 +190,22 @@ class Http:
             # No byte has come. llama.cpp closes a connection after each stream, though it promised to keep it,
             # and where one in the pool is dead the others are likely to be.
             return await self._fresh.handle_async_request(request)
+
+
+class _NotifyingStream(httpx.AsyncByteStream):
+    """A response's body that tells when it is closed, which httpx does only once."""
+
+    def __init__(self, stream: httpx.AsyncByteStream, on_close: Callable[[], None]) -> None:
+        self._stream, self._on_close = stream, on_close
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return aiter(self._stream)
+
+    async def aclose(self) -> None:
+        try:
+            await self._stream.aclose()
+        finally:
+            self._on_close()
 
 
 def _with_params(url: httpx.URL, params: httpx.QueryParams) -> httpx.URL:

@@ -8,7 +8,7 @@ import httpx
 
 from proxy.backends.http import TRANSPORT_ERRORS, Http
 from proxy.core.delta import Delta
-from proxy.core.errors import RequestError, StreamBroken
+from proxy.core.errors import WITHHELD, RequestError, StreamBroken
 
 _MAX_LINE_BYTES = 1 << 27  # llama.cpp's last event repeats the prompt
 # After the finish reason only usage is awaited, and after that only the body's end, which keeps the connection usable.
@@ -58,7 +58,7 @@ class Stream:
                     return deltas
         except TRANSPORT_ERRORS as error:
             cause = error
-        if self._finished:
+        if self._finished and not (self._failure and self._failure.code == WITHHELD):
             return []
         raise self._failure or self._http.failure(cause or EOFError()) from cause
 

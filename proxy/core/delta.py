@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from proxy.core.events import FinishReason, Usage
+from proxy.core.events import FinishReason, TokenIds, Usage
 from proxy.core.wire import Json
 
 
@@ -34,3 +34,4 @@ class Delta(Struct, frozen=True, gc=False):
     logprobs: tuple[Logprob, ...] = ()
     finish: FinishReason | None = None
     usage: Usage | None = None
+    ids: TokenIds | None = None

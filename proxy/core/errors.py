@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from msgspec import ValidationError
 
 OVERFLOW = "context_length_exceeded"  # the error code on which agents shorten their history
+WITHHELD = "backend_withheld_text"  # the backend generated text that it did not send
 
 
 class RequestError(Exception):

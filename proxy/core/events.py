@@ -106,6 +106,13 @@ class Logprobs(Struct):
     entries: list[dict[str, Any]]
 
 
+class TokenIds(Struct, frozen=True):
+    """The ids of the next tokens that the model wrote. The first of these events has the prompt's too."""
+
+    output: list[int]
+    prompt: list[int] | None = None
+
+
 class Usage(Struct, frozen=True, gc=False):
     prompt: int = 0
     completion: int = 0
@@ -130,4 +137,4 @@ class Finish(Struct):
 
 Piece = Text | Reasoning | Arguments
 PIECES = (Text, Reasoning, Arguments)  # to test an event's type by, which is quicker than isinstance
-Event = Reasoning | Text | CallStart | Arguments | CallEnd | CallAborted | Repair | Logprobs | Finish
+Event = Reasoning | Text | CallStart | Arguments | CallEnd | CallAborted | Repair | Logprobs | TokenIds | Finish

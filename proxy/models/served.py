@@ -12,6 +12,7 @@ from proxy.core.chat import Chat
 from proxy.core.errors import Outage, RequestError, SetupError
 from proxy.core.pacing import Compute
 from proxy.formats.catalogue import Catalogue
+from proxy.models.listing import Listing
 from proxy.models.loading import Loader
 from proxy.models.ready import ReadyModel
 from proxy.models.render_pool import RenderPool
@@ -34,6 +35,7 @@ class ServedModel:
         self.http = Http(
             settings.backend_url or "", settings.backend_api_key, server.connect_timeout, server.backend_timeout
         )
+        self.listing = Listing(self.http, settings)
         self.loaded: ReadyModel | None = None
         self.name = settings.served_model_name or settings.backend_model or ""
         self._health = self.http.health
@@ -42,6 +44,10 @@ class ServedModel:
         self._asleep: Card | None = None  # set while the backend has not loaded the model, but would on request
         self._check_task: asyncio.Task[None] | None = None
         self._next_check_at = 0.0
+
+    @property
+    def own_names(self) -> list[str]:
+        return [name for name in (self.name, *self.settings.aliases) if name]
 
     def with_defaults(self, chat: Chat, *, agent_mode: bool = False) -> Chat:
         settings = self.settings
@@ -77,6 +83,19 @@ class ServedModel:
             problem = self._health.problem or "the backend has not loaded it"
             raise Outage(f"The model is not ready: {problem}", status=503, code="model_not_ready")
         return self.loaded
+
+    async def listed_card(self) -> Card:
+        """The model as the backend lists it. Raises Outage while it does not."""
+        if not self.listing.card:
+            await self._await_health_check()
+        if not self.listing.card:
+            raise Outage(f"The model is not ready: {self._health.problem}", status=503, code="model_not_ready")
+        return self.listing.card
+
+    async def adapter(self, name: str | None) -> Card | None:
+        """The adapter that a request's `model` names, if it names one."""
+        is_own = name in self.own_names or (self.listing.card and name == self.listing.card.id)
+        return await self.listing.adapter(name) if name and not is_own else None
 
     def compute(self, loaded: ReadyModel, *, large: bool) -> Compute:
         if loaded.profile.template.remote:
@@ -127,8 +146,10 @@ class ServedModel:
         self._health.record_check(began, problem)
 
     async def _update(self) -> None:
+        if self.http.occupied:  # by a request, which will show whether the backend works
+            return
         serving = self._last.backend.card if self._last else None
-        card = await discovery.find_card(self.http, self.settings.backend_model, serving)
+        card = await self.listing.read(serving)
         if serving and card.id != serving.id:
             self.loaded = None
         if not self.loaded or card != serving or self._health.in_doubt:
@@ -174,14 +195,42 @@ class ServedModels:
         """With one model served, any name reaches it."""
         if len(self.all) == 1:
             return self.all[0]
-        for model in self.all:
-            if name and name in (model.name, *model.settings.aliases):
-                return model
-        known = ", ".join(self.names)
-        raise RequestError(
-            f"model: {name!r} is not served here; these are: {known}", status=404, code="model_not_found", param="model"
-        )
+        if model := self._known(name):
+            return model
+        raise self._not_found(name)
+
+    async def select(self, name: str | None) -> ServedModel:
+        """Like `find`, but it also finds the model of an adapter that has only just been loaded."""
+        if len(self.all) > 1 and not self._known(name):
+            adapters = await asyncio.gather(*(model.adapter(name) for model in self.all), return_exceptions=True)
+            for model, adapter in zip(self.all, adapters, strict=True):
+                if isinstance(adapter, Card):
+                    return model
+        return self.find(name)
+
+    async def resolve(self, name: str | None) -> tuple[ServedModel, str]:
+        """The model, and the backend's name for it or for its adapter. Any other name is a 404, even with one model.
+
+        This needs no chat template, which a model for embeddings lacks.
+        """
+        by_id = (one for one in self.all if one.listing.card and one.listing.card.id == name)
+        model = self._known(name) or next(by_id, None) or await self.select(name)
+        card = await model.listed_card()
+        adapter = await model.adapter(name)
+        if not adapter and name not in (None, card.id, *model.own_names):
+            raise self._not_found(name)
+        return model, model.listing.engine.model_name(adapter or card)
 
     @property
     def names(self) -> list[str]:
-        return [name for model in self.all for name in (model.name, *model.settings.aliases) if name]
+        """The served names, and after them the adapters."""
+        own = [name for model in self.all for name in model.own_names]
+        return [*dict.fromkeys([*own, *(name for model in self.all for name in model.listing.adapters)])]
+
+    def _known(self, name: str | None) -> ServedModel | None:
+        own = next((model for model in self.all if name in model.own_names), None)
+        return own or next((model for model in self.all if name in model.listing.adapters), None)
+
+    def _not_found(self, name: str | None) -> RequestError:
+        message = f"model: {name and name[:200]!r} is not served here; these are: {', '.join(self.names)}"
+        return RequestError(message, status=404, code="model_not_found", param="model")

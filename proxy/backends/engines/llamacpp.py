@@ -80,6 +80,15 @@ class LlamaCpp(Backend):
             "ignore_eos",
         )
     }
+    own_fields = frozenset(
+        {
+            *("repeat_penalty", "repeat_last_n", "typical_p", "top_n_sigma", "min_keep", "samplers"),
+            *("dynatemp_range", "dynatemp_exponent", "xtc_probability", "xtc_threshold"),
+            *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
+            *("mirostat", "mirostat_tau", "mirostat_eta", "adaptive_target", "adaptive_decay"),
+            *("lora", "cache_prompt", "n_cache_reuse", "id_slot", "n_keep", "n_indent", "t_max_predict_ms"),
+        }
+    )
     hazards = ("<__media_",)
     image_types = Backend.image_types - {"image/webp"}
     renders = True

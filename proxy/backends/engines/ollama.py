@@ -62,6 +62,7 @@ class Ollama(Backend):
         name: name
         for name in ("temperature", "top_p", "top_k", "min_p", "seed", "frequency_penalty", "presence_penalty")
     }
+    own_fields = frozenset({"repeat_penalty", "repeat_last_n", "typical_p"})
     facts: _Facts
 
     @classmethod
@@ -89,7 +90,7 @@ class Ollama(Backend):
             return self.facts
         return replace(self.facts, context=ours[0].context_length)
 
-    def limit(self, wanted: int | None) -> int | None:
+    def limit(self, wanted: int | None, prompt: str) -> int | None:
         """Ollama accepts any limit, and the context length that we saw may come from another client's request."""
         return wanted
 

@@ -1,19 +1,23 @@
-"""Any plain /v1/completions server. vLLM's and SGLang's adapters add to this one."""
+"""Any plain /v1/completions server. The classes for vLLM, SGLang and llama-cpp-python add to this one."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.backends.base import Backend, Card, Facts
 from proxy.backends.http import Http
 from proxy.core.delta import Delta, Logprob
-from proxy.core.events import FinishReason, Usage
+from proxy.core.errors import WITHHELD, RequestError
+from proxy.core.events import FinishReason, TokenIds, Usage
 from proxy.core.plan import Plan
 from proxy.core.wire import Json
 
 # The route's own default is 16 tokens, so this is sent when neither the client nor the context gives a limit.
 _DEFAULT_LIMIT = 4096
+_MAX_SILENT_TOKENS = 8  # special tokens and the parts of one character bring no text
 
 
 class _Logprobs(Struct):
@@ -45,7 +49,17 @@ class _Chunk(Struct, gc=False):
     error: Any = None
 
 
+class _ChoiceIds(Struct):
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+class _ChunkIds(Struct):
+    choices: list[_ChoiceIds] | None = None
+
+
 _decode = msgspec.json.Decoder(_Chunk).decode
+_decode_ids = msgspec.json.Decoder(_ChunkIds).decode
 
 
 class OpenAI(Backend):
@@ -60,11 +74,14 @@ class OpenAI(Backend):
     async def inspect(cls, http: Http, card: Card) -> Facts:
         return Facts(context=card.max_model_len, hub_id=card.hub_id, drops_special_tokens=True)
 
-    def limit(self, wanted: int | None) -> int | None:
-        return super().limit(wanted) or _DEFAULT_LIMIT
+    def limit(self, wanted: int | None, prompt: str) -> int | None:
+        """With no limit wanted, this is room that the prompt surely leaves, since a token has at least a byte."""
+        return super().limit(
+            wanted or max(_DEFAULT_LIMIT, (self.facts.context or 0) - len(prompt.encode()) - 2), prompt
+        )
 
     async def request(self, plan: Plan, prompt: str, limit: int | None, options: Json) -> tuple[str, Json]:
-        body = {"model": self.card.id, "prompt": prompt, "max_tokens": limit, **options}
+        body = {"model": self.model_name(self.card), "prompt": prompt, "max_tokens": limit, **options}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         if plan.stops:
             body["stop"] = plan.stops
@@ -85,11 +102,61 @@ class OpenAI(Backend):
             choice.text or "", logprobs, self.finish(choice.finish_reason) if choice.finish_reason else None, usage
         )
 
+    def reader(self, plan: Plan) -> Callable[[bytes], Delta]:
+        if plan.sampling.get("return_token_ids"):
+            return self._reader_with_ids()
+        return self._reader_that_notices_loss() if self.facts.drops_special_tokens else self.read
+
+    def _reader_with_ids(self) -> Callable[[bytes], Delta]:
+        first = True
+
+        def read(event: bytes) -> Delta:
+            nonlocal first
+            delta, choices = self.read(event), _decode_ids(event).choices
+            if not choices:
+                return delta
+            if first and not choices[0].prompt_token_ids:
+                message = f"return_token_ids: this {self.name} backend returns no token ids; it may be too old"
+                raise RequestError(message, code="unsupported_parameter", param="return_token_ids")
+            ids, first = TokenIds(choices[0].token_ids or [], choices[0].prompt_token_ids if first else None), False
+            return replace(delta, ids=ids)
+
+        return read
+
+    def _reader_that_notices_loss(self) -> Callable[[bytes], Delta]:
+        """A server that takes reasoning out of the text sends an empty event for each of its tokens, or none."""
+        leading_empty = with_text = 0
+
+        def read(event: bytes) -> Delta:
+            nonlocal leading_empty, with_text
+            delta = self.read(event)
+            if delta.text:
+                with_text += 1
+            elif not with_text:
+                leading_empty += 1
+            if delta.usage and delta.usage.completion > _MAX_SILENT_TOKENS:
+                tokens = delta.usage.completion
+                if not with_text or (leading_empty > _MAX_SILENT_TOKENS and tokens >= leading_empty + with_text):
+                    raise _withheld("tokens, probably of reasoning,")
+            return delta
+
+        return read
+
     def finish(self, reason: str) -> FinishReason:
+        if reason == "tool_calls":
+            raise _withheld("a tool call")
         if reason in ("abort", "error"):
             raise self.http.refusal(f"it ended the generation with {reason!r}")
         # vLLM's "repetition" cuts the model short, as a length limit does.
         return "length" if reason in ("length", "repetition") else "stop"
+
+
+def _withheld(what: str) -> RequestError:
+    message = (
+        f"The backend took {what} out of the model's text, as mlx-lm does. "
+        "The proxy needs the raw text; use a server whose /v1/completions parses nothing"
+    )
+    return RequestError(message, status=502, code=WITHHELD)
 
 
 def _usage(usage: _Usage) -> Usage:

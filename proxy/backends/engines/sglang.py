@@ -16,6 +16,7 @@ from proxy.core.plan import Plan
 from proxy.core.wire import Json
 
 _NATIVE_NAMES = {"seed": "sampling_seed", "min_tokens": "min_new_tokens"}
+_REQUEST_FIELDS = ("session_id", "extra_key", "routed_dp_rank")  # own fields that are no sampling options
 _Scored = tuple[float | None, int, str | None]  # a token's logprob, id and text
 
 
@@ -75,8 +76,11 @@ class Sglang(OpenAI):
             "ignore_eos",
             "priority",
             "cache_salt",
+            "return_token_ids",
         )
     }
+    own_fields = frozenset({"stop_regex", "custom_params", "watermark", *_REQUEST_FIELDS})
+    has_adapters = True
     health_route = "/ready"  # /health generates a token, and takes a second at least
     image_types = Backend.image_types
     needs_placeholder = True
@@ -101,11 +105,20 @@ class Sglang(OpenAI):
             server=server,
         )
 
+    @classmethod
+    def model_name(cls, card: Card) -> str:
+        """An adapter's bare name would get the base model."""
+        return f"{card.parent}:{card.id}" if card.parent else card.id
+
+    @classmethod
+    def adapter_in(cls, name: str, base: Card) -> str | None:
+        return name.removeprefix(f"{base.id}:") if name.startswith(f"{base.id}:") else None
+
     def applies_defaults(self, *, images: bool) -> bool:
         return self.facts.server.sampling_defaults != "model"
 
-    def limit(self, wanted: int | None) -> int | None:
-        return super().limit(wanted or self.facts.context)
+    def limit(self, wanted: int | None, prompt: str) -> int | None:
+        return super().limit(wanted or self.facts.context, prompt)
 
     async def request(self, plan: Plan, prompt: str, limit: int | None, options: Json) -> tuple[str, Json]:
         options = options | {"skip_special_tokens": False}
@@ -117,13 +130,12 @@ class Sglang(OpenAI):
             options["ebnf"] = plan.constraint.grammar
         if plan.images:
             return "/generate", self._with_images(plan, prompt, limit, options)
-        path, body = await super().request(plan, prompt, limit, options)
-        if self.card.parent:  # an adapter's bare name would get the base model
-            body["model"] = f"{self.card.parent}:{self.card.id}"
-        return path, body
+        return await super().request(plan, prompt, limit, options)
 
     def _with_images(self, plan: Plan, prompt: str, limit: int | None, options: Json) -> Json:
-        body: Json = {name: options.pop(name) for name in ("priority", "cache_salt") if name in options}
+        body: Json = {
+            name: options.pop(name) for name in ("priority", "cache_salt", *_REQUEST_FIELDS) if name in options
+        }
         options = {_NATIVE_NAMES.get(name, name): value for name, value in options.items()}
         options |= {"max_new_tokens": limit, "stop": plan.stops, "spaces_between_special_tokens": False}
         # As URLs, since a bare JPEG begins with a slash and is first tried as a path.
@@ -153,7 +165,7 @@ class Sglang(OpenAI):
             usage = Usage(meta.prompt_tokens, meta.completion_tokens, meta.cached_tokens)
             return Delta(text, logprobs, self.finish(finish.type), usage)
 
-        return read_native if plan.images else self.read
+        return read_native if plan.images else super().reader(plan)
 
     async def tokenize(self, text: str, *, special: bool = True) -> int | None:
         body = {"model": self.card.id, "prompt": text, "add_special_tokens": special}

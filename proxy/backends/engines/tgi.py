@@ -43,7 +43,12 @@ class _Info(Struct):
     model_id: str
     model_sha: str | None = None
     max_total_tokens: int | None = None
+    max_stop_sequences: int | None = None
     version: str = ""
+
+
+class _Facts(Facts, frozen=True, kw_only=True):
+    max_stops: int | None
 
 
 class _Span(Struct):
@@ -64,14 +69,17 @@ class Tgi(Backend):
         name: name for name in ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "repetition_penalty")
     }
     hazards = ("![](",)  # with a vision model, TGI would fetch the address
+    own_fields = frozenset({"typical_p", "watermark", "adapter_id"})
     renders = True
+    facts: _Facts
 
     @classmethod
     async def inspect(cls, http: Http, card: Card) -> Facts:
         info: _Info = await http.json("/info", kind=_Info)
         spans: list[_Span] | None = await http.json_if_offered("/tokenize", {"inputs": "a"}, list[_Span])
         sees = spans is not None and await http.json_if_offered("/tokenize", {"inputs": _BROKEN_IMAGE}, object) is None
-        return Facts(
+        return _Facts(
+            max_stops=info.max_stop_sequences,
             context=info.max_total_tokens,
             hub_id=info.model_id,
             revision=info.model_sha,
@@ -83,6 +91,13 @@ class Tgi(Backend):
 
     def applies_defaults(self, *, images: bool) -> bool:
         return False
+
+    def limit(self, wanted: int | None, prompt: str) -> int | None:
+        """The proxy enforces a limit of more than one round by itself.
+
+        TGI would make every round a whole one, and so either overshoot or stop early where one does not fit.
+        """
+        return None if (wanted or 0) > _ROUND_TOKENS and not self.facts.counts_first else super().limit(wanted, prompt)
 
     async def markers(self, plan: Plan) -> Iterable[str]:
         return (f"![]({image.url})" for image in plan.images)
@@ -97,7 +112,8 @@ class Tgi(Backend):
             raise RequestError(message, code=error.code) from error
 
     async def request(self, plan: Plan, prompt: str, limit: int | None, options: Json) -> tuple[str, Json]:
-        parameters = {"details": True, "stop": plan.stops, **_accepted(options)}
+        stops = plan.stops[: self.facts.max_stops]  # the parser ends the answer at the others
+        parameters = {"details": True, "stop": stops, **_accepted(options)}
         if limit:
             parameters["max_new_tokens"] = limit
         if plan.top_logprobs:

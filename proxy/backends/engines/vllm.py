@@ -18,6 +18,7 @@ _BLACK_SQUARE = (  # of 64 pixels, since some models refuse a smaller one
     "data:image/png;base64,"
     "iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxzAAAAD0lEQVR42mNgGAWjgHwAAAJAAAHgTR1EAAAAAElFTkSuQmCC"
 )
+_REQUEST_FIELDS = ("session_id", "return_tokens_as_token_ids")  # own fields that are no sampling options
 _RAW_TEXT = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
 
 
@@ -33,7 +34,12 @@ class _Text(Struct):
 class Vllm(OpenAI):
     name = "vllm"
     support = "grammar"
-    options: ClassVar[dict[str, str]] = {name: name for name in Sampling.__struct_fields__ if name != "max_tokens"}
+    options: ClassVar[dict[str, str]] = {
+        name: name for name in (*Sampling.__struct_fields__, "return_token_ids") if name != "max_tokens"
+    }
+    own_fields = frozenset({"watermarking", "stream_interval", "logprob_token_ids", *_REQUEST_FIELDS})
+    model_defaults = (*Backend.model_defaults, "presence_penalty", "frequency_penalty")
+    has_adapters = True
     health_route = "/health"
     image_types = Backend.image_types
     needs_placeholder = True
@@ -58,8 +64,17 @@ class Vllm(OpenAI):
         """vLLM adds a BOS only if asked, and is asked only if the template wants one whose text is unknown."""
         return "bos_token" in self.template.text and "bos_token" not in self.template.tokens
 
-    def limit(self, wanted: int | None) -> int | None:
-        return super().limit(wanted or self.facts.context)
+    async def probe(self) -> Facts:
+        """vllm-router fails /health if any of its engines is down, and /readiness only if all are."""
+        try:
+            return await super().probe()
+        except RequestError as error:
+            if error.code != "backend_busy" or await self.http.json_if_offered("/readiness", kind=object) is None:
+                raise
+        return self.facts
+
+    def limit(self, wanted: int | None, prompt: str) -> int | None:
+        return super().limit(wanted or self.facts.context, prompt)
 
     def applies_defaults(self, *, images: bool) -> bool:
         return not images
@@ -74,7 +89,7 @@ class Vllm(OpenAI):
 
     async def _with_images(self, plan: Plan, prompt: str, limit: int | None, options: Json) -> Json:
         tokens: Tokens = await self.http.json("/tokenize", self._tokenizing(prompt), Tokens)
-        body = {name: options.pop(name) for name in ("priority", "cache_salt") if name in options}
+        body = {name: options.pop(name) for name in ("priority", "cache_salt", *_REQUEST_FIELDS) if name in options}
         options |= {"stop": plan.stops, "logprobs": plan.top_logprobs, "extra_args": options.pop("vllm_xargs", None)}
         return body | {
             "model": self.card.id,

@@ -1,0 +1,46 @@
+"""llama-cpp-python's server, which is a plain /v1/completions with a few traps."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from msgspec import Struct
+
+from proxy.backends.base import Card, Facts
+from proxy.backends.engines.openai import OpenAI
+from proxy.backends.http import Http
+from proxy.backends.stream import Stream
+from proxy.core.plan import Plan
+
+
+class _Count(Struct):
+    count: int
+
+
+class LlamaCppPython(OpenAI):
+    name = "llama-cpp-python"
+    options: ClassVar[dict[str, str]] = OpenAI.options | {
+        "top_k": "top_k",
+        "min_p": "min_p",
+        "min_tokens": "min_tokens",
+        "repetition_penalty": "repeat_penalty",
+    }
+    own_fields = frozenset({"repeat_penalty", "mirostat_mode", "mirostat_tau", "mirostat_eta"})
+
+    @classmethod
+    async def inspect(cls, http: Http, card: Card) -> Facts:
+        http.one_at_a_time = True  # by default, any request that waits for the model ends the stream that has it
+        bos = await cls(http, card, Facts()).tokenize("")
+        return Facts(hub_id=card.hub_id, adds_bos=None if bos is None else bos > 0, drops_special_tokens=True)
+
+    def limit(self, wanted: int | None, prompt: str) -> int | None:
+        """It shrinks a limit to fit the context, and with none it writes until that is full."""
+        return wanted
+
+    async def open(self, plan: Plan, headers: Mapping[str, str]) -> Stream:
+        """It answers an empty 400 to a request id that is no UUID."""
+        return await super().open(plan, {name: one for name, one in headers.items() if name != "X-Request-Id"})
+
+    async def tokenize(self, text: str) -> int | None:
+        body = {"model": self.card.id, "input": text}
+        counted: _Count | None = await self.http.json_if_offered("/extras/tokenize/count", body, _Count)
+        return counted.count if counted else None

@@ -1,0 +1,65 @@
+"""What a backend lists: the model that is served from it, and that model's LoRA adapters."""
+
+import asyncio
+
+from proxy.backends import discovery
+from proxy.backends.base import Backend, Card
+from proxy.backends.http import Http
+from proxy.core.errors import Outage, RequestError, SetupError
+from proxy.settings import ModelSettings
+
+_BRIEF_SECONDS = 2.0
+
+
+class Listing:
+    def __init__(self, http: Http, settings: ModelSettings) -> None:
+        self._http, self._settings = http, settings
+        self.card: Card | None = None
+        self.adapters: dict[str, Card] = {}
+        self._ever_loaded: set[str] = set()
+        self._read_count = self._newest_read = 0
+
+    @property
+    def engine(self) -> type[Backend]:
+        """The engine, as far as the list alone tells."""
+        return (self.card and discovery.named_engine(self._settings.backend, self.card)) or Backend
+
+    @property
+    def may_have_adapters(self) -> bool:
+        """False if the engine has none, or the served model is itself an adapter."""
+        return bool(self.card and not self.card.parent and self.engine.has_adapters)
+
+    async def read(self, serving: Card | None = None) -> Card:
+        """Ask the backend for its list. `serving` stays chosen for as long as it is listed."""
+        self._read_count = number = self._read_count + 1
+        card, adapters = await discovery.find_model(self._http, self._settings.backend_model, serving)
+        if number > self._newest_read:  # a slow answer must not replace a newer one
+            self._newest_read, self.card = number, card
+            self.adapters = {one.id: one for one in adapters} if self.may_have_adapters else {}
+            self._ever_loaded.update(self.adapters)
+        return card
+
+    async def adapter(self, name: str, *, required: bool = False) -> Card | None:
+        """The adapter of that name, or None if the name is no adapter's.
+
+        A trainer samples right after loading an adapter, so an unknown name makes this read the list again. A name
+        that is meant as an adapter's gets a 404, since the base model's answer would pass for the adapter's.
+        """
+        if self.card and (named := self.engine.adapter_in(name, self.card)):
+            name, required = named, True
+        if name not in self.adapters and self.may_have_adapters:
+            await self._read_again(required=required)
+        if name not in self.adapters and (required or name in self._ever_loaded):
+            message = f"model: the adapter {name[:200]!r} is not loaded, or is not served here"
+            raise RequestError(message, status=404, code="model_not_found", param="model")
+        return self.adapters.get(name)
+
+    async def _read_again(self, *, required: bool) -> None:
+        """A backend that has never had an adapter goes on serving while its list is slow or failing."""
+        needed = required or self._ever_loaded
+        try:
+            async with asyncio.timeout(None if needed else _BRIEF_SECONDS):
+                await self.read(self.card)
+        except (RequestError, SetupError, TimeoutError) as error:
+            if needed:
+                raise Outage(f"The adapters cannot be listed: {error}", status=503, code="model_not_ready") from error
