@@ -55,6 +55,14 @@ def _parser() -> argparse.ArgumentParser:
     formats = command("formats", "list the formats, with their names and models", ("format_file",))
     formats.add_argument("--derive", metavar="TEMPLATE", help="print the format that this chat template implies")
 
+    about = "turn captures into one HTML page of the model's faults and what was done about them"
+    report = commands.add_parser("report", help=about, description=about, allow_abbrev=False)
+    report.add_argument(
+        "captures", nargs="+", metavar="CAPTURES", help="a folder that --capture-dir filled, or a capture"
+    )
+    report.add_argument("--output", required=True, metavar="FILE", help="the page to write; only you can read it")
+    config.add_flags(report, ("format_file",))
+
     about = "print a coding agent's configuration for a running proxy"
     connect = commands.add_parser("connect", help=about, description=about, allow_abbrev=False)
     connect.add_argument("agent", help="codex, claude, opencode, qwen or pi")

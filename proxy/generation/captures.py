@@ -56,6 +56,7 @@ class Slip(Struct):
     kind: str
     tool: str = ""
     message: str = ""
+    span: tuple[int, int] | None = None  # the faulty value in the final text, or else its call
 
 
 class SentCall(Struct):

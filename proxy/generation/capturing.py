@@ -7,15 +7,17 @@ from datetime import UTC, datetime
 from msgspec import to_builtins
 
 from proxy.core.answers import OpenCall, fold
-from proxy.core.events import CallEnd, CallStart, Cause, Event, Finish, Reasoning, Repair, Text
+from proxy.core.events import CallEnd, Cause, Event, Finish, Reasoning, Repair, Text
 from proxy.formats.catalogue import Catalogue
 from proxy.generation import captures
 from proxy.generation.captures import Capture, Failure, Rewind, Sent, SentCall, Slip
 from proxy.generation.job import Job
 from proxy.generation.state import TurnState
 from proxy.generation.text import TurnText
+from proxy.parsing.spans import Spans
 
-CALL_CAUSES: set[Cause] = {
+_BROKEN_CALLS = (Repair("malformed_call"), Repair("cut_call"))
+_CALL_CAUSES: set[Cause] = {
     "malformed_call",
     "unknown_tool",
     "invalid_arguments",
@@ -46,17 +48,21 @@ def what_was_sent(events: Sequence[Event], failure: Failure | None = None) -> Se
     return Sent(answer.reasoning, answer.content, calls, finish, failure)
 
 
-def repairs_in(events: Sequence[Event]) -> Iterator[Slip]:
-    """Each repair with the tool of its call. A repair may be reported before that call's name."""
-    kinds, tool = list[str](), ""
+def repairs_in(events: Sequence[Event], spans: Spans, length: int) -> Iterator[Slip]:
+    """The repairs in a text of this length, each with its call if it has one. It may come before that call's start."""
+    kinds, index = dict[str, None](), 0
     for event in (*events, Text("")):
         if isinstance(event, Repair):
-            kinds.append(event.kind)
-        elif isinstance(event, CallStart):
-            tool = event.name
-        if isinstance(event, CallEnd | Text | Reasoning) or event in (Repair("malformed_call"), Repair("cut_call")):
-            yield from (Slip(kind, tool) for kind in dict.fromkeys(kinds))
-            kinds, tool = [], ""
+            kinds[event.kind] = None
+        ends_call = isinstance(event, CallEnd) or event in _BROKEN_CALLS
+        if ends_call and (call := spans.call(index)):
+            following = spans.ended[index + 1 : index + 2]
+            end = call.end or (following[0].start if following else length)
+            yield from (Slip(kind, call.name, span=(call.start, end)) for kind in kinds)
+            kinds, index = {}, index + 1
+        elif isinstance(event, Text | Reasoning):
+            yield from map(Slip, kinds)
+            kinds = {}
 
 
 def _capture(job: Job, state: TurnState, sent: Sent) -> Capture:
@@ -76,7 +82,7 @@ def _capture(job: Job, state: TurnState, sent: Sent) -> Capture:
         finish=transcript.reason,
         raw=transcript[0].written,
         rewinds=[*_rewinds(state)],
-        slips=[*repairs_in(state.text.events), *_misfits(state.text)],
+        slips=[*repairs_in(state.text.events, state.text.spans, state.text.length), *_misfits(state.text)],
         tokens=transcript.tokens,
         sent=sent,
         prompt=plan.prompt,
@@ -103,7 +109,7 @@ def _rewinds(state: TurnState) -> Iterator[Rewind]:
             error=generation.error.message if generation.error else "",
         )
         before, text = text, rewind.apply(text)
-        if step.cause in CALL_CAUSES:
+        if step.cause in _CALL_CAUSES:
             rewind.tool = _tool_at(state.text.finished_version(before), step.keep)
             if rewind.applied and rewind.tool not in offered:  # the name itself was the fault
                 rewind.tool = _tool_at(state.text.finished_version(text), step.keep)
@@ -115,8 +121,11 @@ def _tool_at(text: TurnText, position: int) -> str:
 
 
 def _misfits(text: TurnText) -> Iterator[Slip]:
-    for call in text.calls:
-        yield from (Slip("invalid_arguments", call.name, misfit.message) for misfit in call.misfits[:1])
+    for call, span in zip(text.calls, text.spans.ended, strict=False):
+        for misfit in call.misfits[:1]:
+            value = span.arguments and span.arguments.find(misfit.path)
+            start, end = (value.value or value.start, value.end) if value else (span.start, span.end)
+            yield Slip("invalid_arguments", call.name, misfit.message, (start, end or text.length))
     yield from (Slip("invalid_answer", "", misfit.message) for misfit in text.answer_misfits[:1])
 
 

@@ -58,7 +58,8 @@ def test_slips_that_needed_no_intervention_or_got_none_are_kept_with_their_tools
     backend.say(call().replace('"}}', '",}}') + call(7))
     _, capture = ask(interventions=[])
     repair, misfit = capture.slips
-    assert (capture.rewinds, repair) == ([], Slip("trailing_comma", "weather"))
+    assert (capture.rewinds, repair) == ([], Slip("trailing_comma", "weather", span=(0, len(call()) + 1)))
+    assert capture.raw[slice(*misfit.span)].strip() == "7"
     assert (misfit.kind, misfit.tool, "string" in misfit.message) == ("invalid_arguments", "weather", True)
 
 

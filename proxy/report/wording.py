@@ -1,0 +1,53 @@
+"""The report's words for each cause: what was wrong, and what the proxy does about it."""
+
+from collections.abc import Collection
+
+INTERVENTIONS = {
+    "invalid_arguments": ("An argument breaks the tool's schema", "Had the argument written again"),
+    "malformed_call": ("The call cannot be read", "Had the broken part written again"),
+    "unknown_tool": ("No such tool was offered", "Had the name written again"),
+    "doubtful_value": ("A value may hide a slip", "Had the value written again"),
+    "no_call": ("The call that tool_choice demands is missing", "Had the answer written again"),
+    "invalid_answer": ("The answer breaks response_format", "Had the answer written again"),
+    "value_loop": ("A value repeats itself endlessly", "Had the value written again"),
+    "content_loop": ("The answer repeats itself endlessly", "Ended the turn"),
+    "call_flood": ("One call is repeated many times", "Ended the turn after the first"),
+    "repeated_call": ("The same call again, after equal results", "Told the model, and asked again"),
+    "thinking_loop": ("The reasoning repeats itself endlessly", "Closed the reasoning"),
+    "thinking_budget": ("The reasoning reached its budget", "Closed the reasoning"),
+    "unfinished_thought": ("The turn ended inside its reasoning", "Closed it, and let the model answer"),
+    "empty_answer": ("The turn has no answer and no call", "Asked the model to go on"),
+    "announced_step": ("A step was announced but not taken", "Let the model go on"),
+    "resume": ("The backend's stream ended early", "Went on from the text so far"),
+}
+
+# Slips that the parser reports but cannot put right. It repairs all others.
+UNREPAIRED = {
+    "cut_call": "The text ends inside the call",
+    "unchecked_arguments": "The schema could not be checked",
+    "hidden_message": "A message to a built-in tool was dropped",
+} | {
+    cause: INTERVENTIONS[cause][0]
+    for cause in ("invalid_arguments", "malformed_call", "doubtful_value", "invalid_answer")
+}
+
+OUTCOMES = {
+    "helped": "Helped",
+    "failed": "Did not help",
+    "repaired": "Repaired by the parser",
+    "left": "No intervention",
+    "unknown": "Outcome not recorded",
+}
+STATUSES = {"mended": "Mended", "unmended": "Not mended", "error": "Error", "unknown": "Not recorded"}
+
+
+def problem(cause: str) -> str:
+    return INTERVENTIONS[cause][0] if cause in INTERVENTIONS else UNREPAIRED.get(cause, "A slip in the syntax")
+
+
+def action(cause: str, outcomes: Collection[str]) -> str:
+    if "helped" in outcomes or "failed" in outcomes:
+        return INTERVENTIONS[cause][1]
+    if "unknown" in outcomes:
+        return "Generated again"
+    return "Read it as it was meant" if "repaired" in outcomes else "Did not intervene"
