@@ -136,6 +136,11 @@ def test_a_call_repeated_in_vain_is_questioned_and_the_model_may_insist():
     assert (outcome.calls, outcome.receipts, len(outcome.plans)) == ([SHOW], [("repeated_call", "failed")], 2)
 
 
+def test_results_are_equal_whatever_time_they_took():
+    turns = (([SHOW], f"Chunk ID: {at}f\nWall time: 0.{at} seconds\nOutput:\nnone") for at in range(3))
+    assert ask(written(SHOW), messages=history(*turns)).causes == ["repeated_call"]
+
+
 def test_with_equal_results_the_model_is_asked_once_in_a_run():
     asked = [bool(ask(written(SHOW), messages=history(*[VAIN] * turns)).causes) for turns in range(8)]
     assert asked == [turns == 3 for turns in range(8)]

@@ -20,6 +20,8 @@ _SHORT_UNIT, _SHORT_LOOP_CHARACTERS = 16, 64_000
 _LAYOUT = re.compile(r"\s|\\[nrt]")
 _FLOOD_CALLS = 16
 _VAIN_TURNS = 3
+# Some agents put a random id and the time taken before a command's output.
+_RESULT_HEADER = re.compile(r"\A(?:Chunk ID: \w+\n)?Wall time: [\d.]+ seconds\n")
 
 
 def text_loop(state: TurnState) -> Intervention | None:
@@ -93,7 +95,7 @@ def _turns_backwards(messages: list[Message]) -> Iterator[tuple[list[tuple[str, 
     results: list[object] = []
     for message in reversed(messages):
         if message.role == "tool":
-            results.append((message.content, [one.data for one in message.attachments]))
+            results.append((_RESULT_HEADER.sub("", message.content), [one.data for one in message.attachments]))
         elif message.calls and results:
             yield [(call.name, _decoded(call.arguments)) for call in message.calls], results
             results = []
