@@ -129,7 +129,8 @@ def test_the_page_says_when_there_is_nothing_to_show(tmp_path):
 
 
 def test_only_its_owner_can_read_the_page_even_if_the_file_was_there(tmp_path):
-    assert (page := report(tmp_path)).stat().st_mode & 0o777 == 0o600
+    page = report(tmp_path)
+    assert page.stat().st_mode & 0o777 == 0o600
     page.chmod(0o644)
     assert report(tmp_path).stat().st_mode & 0o777 == 0o600
 
