@@ -2,7 +2,7 @@
 version: 1
 host: 0.0.0.0
 api_key:
-  - ${CLIENT_KEY}
+  apps: ${CLIENT_KEY} # "apps" is the label that the log shows for it
 log_format: json
 
 # A model setting up here is the default for every entry below.

@@ -10,6 +10,10 @@ from proxy.core.wire import MAX_NESTING
 Key = Annotated[str, Meta(min_length=1)]
 Thinking = Literal["auto", "on", "off"]
 Seconds = Annotated[float, Meta(ge=0)]
+PASSED_ROUTES = (
+    *("/v1/completions", "/v1/embeddings", "/v1/rerank", "/v1/score"),
+    *("/rerank", "/tokenize", "/detokenize", "/backend/metrics"),
+)
 
 
 def _about(description: str, **constraints: Any) -> Meta:
@@ -68,8 +72,13 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
     port: Annotated[int, _about("the port to listen on", ge=1, le=65535)] = 8090
     workers: Annotated[int, _about("processes; each uses up to one core", ge=1)] = 1
     api_key: Annotated[tuple[Key, ...], _about("a key that clients must send")] = ()
-    allow_anonymous: Annotated[bool, _about("serve without a key beyond loopback, and to web pages")] = False
+    key_labels: dict[str, str] = {}  # by key; a config file gives them by writing api_key as a table
+    allow_anonymous: Annotated[bool, _about("serve without a key beyond loopback, under any host name")] = False
     allowed_origins: Annotated[tuple[Key, ...], _about("an origin whose pages may call the proxy")] = ()
+    pass_routes: Annotated[
+        tuple[str, ...],
+        _about(f"the engine's routes to pass on, with commas: {', '.join(PASSED_ROUTES)}; or all (default: none)"),
+    ] = ()
     format_file: Annotated[tuple[str, ...], _about("a format file of your own, or a folder of them")] = ()
     keep_alive_interval: Annotated[float, _about("seconds of silence before an empty chunk", gt=0)] = 10
 

@@ -16,12 +16,13 @@ from proxy.cli import access, variables
 from proxy.core.chat import Sampling
 from proxy.core.errors import SetupError, suggest
 from proxy.core.files import check_version, convert
-from proxy.settings import ModelSettings, Settings
+from proxy.settings import PASSED_ROUTES, ModelSettings, Settings
 
 PREFIX = variables.PREFIX
 MODEL_OPTIONS = ModelSettings.__struct_fields__
 _MERGED = ("sampling", "chat_template_kwargs")  # A model's entry adds to these, and replaces any other setting.
 _MAY_BE_SECRET = ("api_key", "backend_api_key", "backend_url", "store")  # In a file, these may be ${NAME}.
+_WITH_COMMAS = ("interventions", "pass_routes")  # Even in a flag or a file, one item may name several.
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
 _OFF = ("off", "none", "false", "no", "null", "disabled", "0")
 
@@ -133,12 +134,15 @@ def _cleaned(option: Option, value: Any, place: str, folder: Path) -> Any:
     """A value from any source, in its one spelling. A relative path starts at `folder`."""
     match option.name, value:
         case _, list() | tuple() if option.repeats:
-            items = [part for item in value for part in _split(str(item))] if option.name == "interventions" else value
-            return [_cleaned(option, item, place, folder) for item in items]
+            if option.name in _WITH_COMMAS:
+                value = [part for item in value for part in _split(str(item))]
+            return [_cleaned(option, item, place, folder) for item in value]
         case "api_key", str() if "," in value:
             raise SetupError(f"{place}: a key cannot hold a comma; for several keys, repeat the flag or write a list")
         case "api_key" | "backend_api_key", str():
             return access.clean_key(value, place)
+        case "pass_routes", str():
+            return _passed_route(value.strip(), place)
         case "store", str() | bool():
             return _store(str(value).strip(), place, folder)
         case "capture_dir", _ if str(value).strip().lower() in ("", *_OFF):
@@ -150,6 +154,15 @@ def _cleaned(option: Option, value: Any, place: str, folder: Path) -> Any:
         case "thinking" | "vision", bool():  # YAML reads a bare on or off as a boolean.
             return "on" if value else "off"
     return value
+
+
+def _passed_route(text: str, place: str) -> str:
+    if text.lower() in ("", *_OFF):
+        return "none"
+    if text.lower() not in (known := (*PASSED_ROUTES, "all")):
+        hint = suggest(text, known) or f"; choose from {', '.join(known)}"
+        raise SetupError(f"{place}: {text!r} cannot be passed on{hint}")
+    return text.lower()
 
 
 def _store(text: str, place: str, folder: Path) -> str:
@@ -199,9 +212,14 @@ def _from_table(table: Values, file: Path) -> Values:
     named = {str(key).replace("-", "_"): value for key, value in table.items()}
     if len(named) < len(table):
         raise SetupError(f"{file}: a setting is given twice, once with dashes and once with underscores")
-    values = {}
+    if "key_labels" in named:
+        raise SetupError(f"{file}: key_labels is no setting; write api_key as lines of `label: key`")
+    values: Values = {}
     for name, value in named.items():
         place = f"{file}: {name}"
+        if name == "api_key" and value and isinstance(value, dict):
+            values |= _labelled_keys(value, file)
+            continue
         if name == "api_key":  # An empty key is an error, where any other empty value is unset.
             value = value or ""
         if value is None and name in Settings.__struct_fields__:
@@ -213,6 +231,18 @@ def _from_table(table: Values, file: Path) -> Values:
             value = _cleaned(option, expanded if option.repeats else expanded[0], place, folder)
         values[name] = value
     return values
+
+
+def _labelled_keys(table: Values, file: Path) -> Values:
+    """Each label has one key or several. No error shows a label, since it may be a key in the wrong place."""
+    labels: dict[str, str] = {}
+    for label, keys in table.items():
+        for key in _from_table({"api_key": keys}, file)["api_key"]:
+            if not isinstance(key, str) or isinstance(keys, dict):
+                raise SetupError(f"{file}: api_key: expected `label: key`; put quotes round a key that is a number")
+            if labels.setdefault(key, str(label)) != str(label):
+                raise SetupError(f"{file}: api_key: one key has two labels")
+    return {"api_key": list(labels), "key_labels": labels}
 
 
 def _expanded(option: Option, item: Any, place: str) -> list[Any]:
@@ -227,8 +257,9 @@ def _expanded(option: Option, item: Any, place: str) -> list[Any]:
 def _check_values(values: Values, source: object) -> None:
     convert(values, Settings, source)
     for table in (values, *values.get("models", ())):
-        if "none" in (names := set(table.get("interventions", ()))) and len(names) > 1:
-            raise SetupError(f"{source}: interventions: give either none or names, not both")
+        for setting in _WITH_COMMAS:
+            if "none" in (names := set(table.get(setting, ()))) and len(names) > 1:
+                raise SetupError(f"{source}: {setting}: give either none or names, not both")
         for key in table.get("sampling") or {}:
             if key not in Sampling.__struct_fields__:
                 raise SetupError(

@@ -15,5 +15,5 @@ def run(flags: Namespace) -> int:
     logs.configure(settings.log_format, settings.log_level)
     for name in unknown_variables:
         log.warning("the variable %s is not a setting, and is ignored", name)
-    serve(settings)
+    serve(settings, reread=lambda: config.load_to_serve(vars(flags))[0])
     return 0

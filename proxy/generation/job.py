@@ -3,23 +3,23 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import anyio
 from msgspec.structs import replace
 
-from proxy.backends.stream import Stream
+from proxy.backends.base import Backend
 from proxy.core.chat import Chat, RawTurn
 from proxy.core.errors import Outage, RequestError
 from proxy.core.events import Event
 from proxy.core.plan import Plan
 from proxy.generation.state import Limits, TurnState
 from proxy.generation.stats import RequestStats
-from proxy.generation.transcript import Transcript
-from proxy.generation.turn import Turn
+from proxy.generation.transcript import Generation, Transcript
+from proxy.generation.turn import DeltaStream, Turn
 from proxy.library.prompt import Prompt
 from proxy.memory.turns import Turns
 from proxy.models.ready import ReadyModel, Served
@@ -34,10 +34,19 @@ _LONGEST_PAUSE_SECONDS = 2.0
 _CONTEXT_MARGIN = 32  # tokens; engines keep back a few, and count in their own ways
 
 
+class Span(Protocol):
+    async def open(
+        self, generation: Generation, backend: Backend, plan: Plan, headers: Mapping[str, str]
+    ) -> DeltaStream:
+        """Open the generation's stream inside a child span."""
+
+
 class Caller(NamedTuple):
     owner: str  # stands for the API key
     session: str
     turns: Turns
+    trace_headers: Mapping[str, str]
+    span: Span | None  # the request's, if spans are exported
 
 
 class Job:
@@ -60,7 +69,9 @@ class Job:
     ) -> None:
         self._model, self.chat, self.stats = model, chat, stats
         self._caller = caller
-        self._headers = {"X-Request-Id": stats.request_id} | ({"X-Session-Id": caller.session} if caller else {})
+        self._headers = {"X-Request-Id": stats.request_id}
+        if caller:
+            self._headers |= {"X-Session-Id": caller.session, **caller.trace_headers}
         self._wait, self._max_held, self._large = wait, max_held, large
         self._record = record
         self.recorded: list[tuple[TurnState, list[Event]]] = []  # with `record`, each choice and the events it yielded
@@ -101,7 +112,7 @@ class Job:
         yielded: list[Event] = []
         if self._record:
             self.recorded.append((turn.state, yielded))
-        async with aclosing(turn.run(lambda plan: self._patiently(partial(self._open, plan)))) as batches:
+        async with aclosing(turn.run(lambda plan: self._patiently(partial(self._open, turn, plan)))) as batches:
             async for events in batches:
                 if self._record:
                     yielded += events
@@ -119,11 +130,14 @@ class Job:
         yielded.append(replace(text.finish, usage=transcript.usage, interventions=transcript.receipts))
         yield index, yielded[-1:]
 
-    async def _open(self, plan: Plan) -> Stream:
+    async def _open(self, turn: Turn, plan: Plan) -> DeltaStream:
         loaded = await self._model.ready()
         if loaded.profile is not self.loaded.profile or loaded.backend.card.id != self.loaded.backend.card.id:
             raise RequestError("The backend now serves another model; ask again", status=503, code="model_not_ready")
-        stream = await loaded.backend.open(plan, self._headers)
+        if self._caller and (span := self._caller.span):
+            stream = await span.open(turn.state.transcript[-1], loaded.backend, plan, self._headers)
+        else:
+            stream = await loaded.backend.open(plan, self._headers)
         self.stats.first_token_at = self.stats.first_token_at or time.monotonic()
         return stream
 

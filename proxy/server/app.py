@@ -3,15 +3,14 @@
 import asyncio
 import signal
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
-from types import FrameType
 from typing import Annotated, Any
 
 import msgspec
 from fastapi import Depends, FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
@@ -20,28 +19,37 @@ from proxy.core.wire import Json
 from proxy.dialects.chat.reader import CHAT
 from proxy.dialects.messages.reader import MESSAGES
 from proxy.dialects.responses.reader import RESPONSES
-from proxy.server.access import RefuseWebPages
-from proxy.server.responses import ErrorResponse, dialect_of, json_response
+from proxy.server.access import BrowserRules, Client
+from proxy.server.passing import passed_routes
+from proxy.server.reloading import ReadSettings
+from proxy.server.responses import ErrorResponse, dialect_of, json_response, without_addresses
 from proxy.server.routes import SCHEMA_REFERENCE, generation_routes, lookup_routes
 from proxy.server.service import Service
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, reread: ReadSettings | None = None) -> FastAPI:
+    """`reread` gives the settings anew on SIGHUP."""
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        watchers = [asyncio.create_task(model.watch()) for model in service.models.all]
-        _drain_on_signals(service, watchers)
+        service.watch_models()
+        if threading.current_thread() is threading.main_thread():
+            _drain_on_signals(service)
+            if reread and hasattr(signal, "SIGHUP"):
+                _on_signal(signal.SIGHUP, lambda: service.reload(reread))
         yield
-        for watcher in watchers:
-            watcher.cancel()
         await service.close()
         await service.memory.close()
+        if service.tracer:
+            await asyncio.to_thread(service.tracer.close)
 
     app = _App(title="toolcall-proxy", version=version("toolcall-proxy"), lifespan=lifespan)
+    app.state.service = service
     app.include_router(generation_routes(service, agent_mode=False), prefix="/v1")
     app.include_router(generation_routes(service, agent_mode=True), prefix="/agent/v1")
     for prefix in ("/v1", "/agent/v1"):
         app.include_router(lookup_routes(service), prefix=prefix)
+    app.include_router(passed_routes(service))
 
     @app.get("/health")
     async def health() -> Response:
@@ -49,11 +57,11 @@ def create_app(service: Service) -> FastAPI:
         return json_response({"status": "ok"})
 
     @app.get("/ready")
-    async def ready(owner: Annotated[str | None, Depends(service.keys.owner)]) -> Response:
+    async def ready(client: Annotated[Client | None, Depends(service.keys.client)]) -> Response:
         """200 once a model's backend is reached and its template and format are known; 503 again while draining."""
         models: list[Json] = [
             {"name": model.name, "ready": not model.problem}
-            | ({"problem": model.problem} if model.problem and owner is not None else {})
+            | ({"problem": without_addresses(model.problem)} if model.problem and client else {})
             for model in service.models.all
         ]
         status = "draining" if service.draining else "ready" if any(model["ready"] for model in models) else "waiting"
@@ -69,18 +77,7 @@ def create_app(service: Service) -> FastAPI:
         refusal = RequestError(message, status=error.status_code)
         return ErrorResponse(dialect_of(request.url.path), refusal, dict(error.headers or {}), body_unread=True)
 
-    settings = service.settings
-    origins = [origin.lower().rstrip("/") for origin in settings.allowed_origins]  # as browsers write them
-    if origins:
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=origins,
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=["X-Request-Id", "Request-Id", "Retry-After"],
-        )
-    if not settings.api_key and not settings.allow_anonymous:
-        app.add_middleware(RefuseWebPages, allowed_origins=origins)
+    app.add_middleware(BrowserRules, settings=lambda: service.settings)
     return app
 
 
@@ -95,22 +92,23 @@ class _App(FastAPI):
         return description
 
 
-def _drain_on_signals(service: Service, watchers: list[asyncio.Task[None]]) -> None:
+def _drain_on_signals(service: Service) -> None:
     """Pass a signal on to uvicorn only after draining, since it stops listening at once and cuts open streams."""
-    if threading.current_thread() is not threading.main_thread():
-        return
-    loop, stop_uvicorn = asyncio.get_running_loop(), signal.getsignal(signal.SIGTERM)
+    stop_uvicorn = signal.getsignal(signal.SIGTERM)
 
-    async def drain(number: int, frame: FrameType | None) -> None:
+    async def drain(number: int) -> None:
         if service.draining:
             if number == signal.SIGINT:  # a second Ctrl-C does not wait
                 await service.close()
             return
-        for watcher in watchers:
-            watcher.cancel()
         await service.drain()
         if callable(stop_uvicorn):
-            stop_uvicorn(signal.SIGTERM, frame)
+            stop_uvicorn(signal.SIGTERM, None)
 
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, frame: asyncio.run_coroutine_threadsafe(drain(number, frame), loop))
+        _on_signal(number, partial(drain, number))
+
+
+def _on_signal(number: int, act: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    loop = asyncio.get_running_loop()
+    signal.signal(number, lambda *_: asyncio.run_coroutine_threadsafe(act(), loop))

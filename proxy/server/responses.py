@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -12,6 +13,18 @@ from proxy.dialects.chat.reader import CHAT
 from proxy.dialects.messages.reader import MESSAGES
 
 _DISCARD_SECONDS = 10
+_ADDRESS = re.compile(
+    r"""\b[a-z]{2,8}://[^\s"',;)]+"""  # a URL
+    r"|\[[0-9a-f:]*:[0-9a-f:]*:[0-9a-f.]*\](:\d+)?"  # IPv6
+    r"|\b\d{1,3}(\.\d{1,3}){3}(:\d+)?\b"  # IPv4
+    r"|(?<![\w.-])(localhost|[a-z][\w-]*(\.[\w-]+)*\.[a-z]+):\d{2,5}\b",  # a host name with a port
+    re.IGNORECASE,
+)
+
+
+def without_addresses(text: str) -> str:
+    """For a backend's words on their way to a client. A router's errors name the engines behind it."""
+    return _ADDRESS.sub("[address]", text)
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -1,6 +1,5 @@
 """The routes of the three APIs. Each stands under /v1 and under /agent/v1."""
 
-import time
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
@@ -8,16 +7,15 @@ import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 
-from proxy.core.errors import RequestError
 from proxy.core.wire import Json
 from proxy.dialects.base import Dialect, unsupported
 from proxy.dialects.chat.reader import CHAT
 from proxy.dialects.messages.reader import MESSAGES
 from proxy.dialects.responses.items import page
 from proxy.dialects.responses.reader import RESPONSES
-from proxy.server.access import authorized
-from proxy.server.handler import RequestHandler, Route, id_headers, request_id
-from proxy.server.logs import log_request
+from proxy.server.access import Client, authorized
+from proxy.server.conversation import ConversationHandler, Route
+from proxy.server.record import RequestRecord
 from proxy.server.responses import ErrorResponse, json_response
 from proxy.server.service import Service
 
@@ -36,8 +34,10 @@ def generation_routes(service: Service, *, agent_mode: bool) -> APIRouter:
     router = APIRouter()
 
     def add(path: str, summary: str, route: Route) -> None:
-        async def endpoint(request: Request, owner: Annotated[str | None, Depends(service.keys.owner)]) -> Response:
-            return RequestHandler(service, route, request, owner)
+        async def endpoint(
+            request: Request, client: Annotated[Client | None, Depends(service.keys.client)]
+        ) -> Response:
+            return ConversationHandler(service, route, request, client)
 
         # The dialects read bodies themselves, with msgspec, so FastAPI is only told their shape.
         schema = {"$ref": SCHEMA_REFERENCE.format(name=route.dialect.request.__name__)}
@@ -58,8 +58,10 @@ def generation_routes(service: Service, *, agent_mode: bool) -> APIRouter:
 def lookup_routes(service: Service) -> APIRouter:
     """The routes for stored responses and for the list of models."""
 
-    async def require_key(owner: Annotated[str | None, Depends(service.keys.owner)]) -> str:
-        return authorized(owner)
+    async def require_key(request: Request, client: Annotated[Client | None, Depends(service.keys.client)]) -> str:
+        """Returns the owner of the client's stored responses."""
+        owner, request.state.record.key = authorized(client)
+        return owner
 
     router = APIRouter(route_class=_LoggedRoute, dependencies=[Depends(require_key)])
 
@@ -95,20 +97,20 @@ def lookup_routes(service: Service) -> APIRouter:
 
 
 class _LoggedRoute(APIRoute):
-    """Gives a request an id and a log line, as RequestHandler does on the routes that take a conversation."""
+    """Gives a request an id and a log line, as Handler does on the routes that reach a backend."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def logged(request: Request) -> Response:
-            started, id, outcome = time.monotonic(), request_id(request), "ok"
+            request.state.record = record = RequestRecord(request.app.state.service, request, self.name)
             try:
                 response = await handle(request)
-            except RequestError as error:
-                response, outcome = ErrorResponse(CHAT, error), error.code or "invalid_request"
-            response.headers.update(id_headers(id))
-            ms = round((time.monotonic() - started) * 1000)
-            log_request(id=id, api=self.name, status=response.status_code, outcome=outcome, ms=ms)
+                record.outcome, record.status = "ok", response.status_code
+            except Exception as error:
+                response = ErrorResponse(CHAT, record.note_failure(error))
+            response.headers.update(record.id_headers)
+            record.write()
             return response
 
         return logged

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import logging
-import os
 import signal
 import socket
 import sys
@@ -11,23 +10,20 @@ from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
 import uvicorn
 from starlette.types import ASGIApp
 
 from proxy.core.errors import SetupError
 from proxy.generation import captures
-from proxy.server import logs, workers
+from proxy.server import workers
 from proxy.server.app import create_app
 from proxy.server.connection import Connection
-from proxy.server.metrics import SHARED_FOLDER
-from proxy.server.service import Service
+from proxy.server.reloading import ReadSettings
+from proxy.server.service import Service, configure_process
 from proxy.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# Workers are new processes, and get the settings in this variable.
-_WORKER_SETTINGS = "_TOOLCALL_PROXY_WORKER_SETTINGS"
 _OPEN_FILES = 65536
 UVICORN_OPTIONS: dict[str, Any] = {
     "http": Connection,
@@ -43,34 +39,35 @@ UVICORN_OPTIONS: dict[str, Any] = {
 }
 
 
-def serve(settings: Settings) -> None:
-    app = _application(settings)  # The parent of several workers does this too, to find mistakes before they start.
+def serve(settings: Settings, reread: ReadSettings) -> None:
+    """`reread` gives the settings anew on SIGHUP."""
+    configure_process(settings)
+    service = Service(settings)  # The parent of several workers does this too, to find mistakes before they start.
     if settings.capture_dir:
         captures.prepare(settings.capture_dir)
     _check_address(settings)
     _raise_open_file_limit()
-    log.info("the store is %s; API keys: %d", _without_login(settings.store), len(set(settings.api_key)))
+    log.info("the store is %s; API keys: %s", _without_login(settings.store), service.keys)
     log.info("listening on http://%s:%d", settings.host, settings.port)
     options: dict[str, Any] = UVICORN_OPTIONS | {"host": settings.host, "port": settings.port}
     # uvicorn raises the signal again when it has stopped. Having drained, the process should exit with 0.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     if settings.workers == 1:
-        uvicorn.run(app, **options)
-        return
-    with workers.shared_folder() as folder, workers.shared_store(settings, folder) as settings:
-        os.environ.update({SHARED_FOLDER: folder, _WORKER_SETTINGS: msgspec.json.encode(settings).decode()})
-        uvicorn.run(f"{__name__}:worker_application", factory=True, workers=settings.workers, **options)
+        uvicorn.run(_application(service, reread), **options)
+    else:
+        config = uvicorn.Config(f"{__name__}:worker_application", factory=True, workers=settings.workers, **options)
+        workers.supervise(config, settings, reread)
 
 
 def worker_application() -> ASGIApp:
-    workers.exit_with_parent(os.environ[SHARED_FOLDER])
-    return _application(msgspec.json.decode(os.environ[_WORKER_SETTINGS], type=Settings))
+    workers.exit_with_parent()
+    settings = workers.settings_from_parent()
+    configure_process(settings)
+    return _application(Service(settings), workers.settings_from_parent)
 
 
-def _application(settings: Settings) -> ASGIApp:
-    logs.configure(settings.log_format, settings.log_level)
-    Connection.patience = settings.client_timeout
-    app = create_app(Service(settings))
+def _application(service: Service, reread: ReadSettings) -> ASGIApp:
+    app = create_app(service, reread)
     sys.setswitchinterval(0.001)  # While a thread renders, the event loop waits this long after each system call.
     gc.freeze()  # Otherwise a full collection walks every imported module, and all streams pause for it.
     return app

@@ -141,3 +141,25 @@ def test_the_page_of_settings_has_each_with_its_default_and_its_choices():
         kind = option.type.item_type if option.repeats else option.type
         choices = kind.values if isinstance(kind, inspect.LiteralType) else ()
         assert [word for word in choices if f"`{word}`" not in default + meaning] == [], flag
+
+
+def test_keys_may_be_written_under_labels(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_KEYS", "old, new")
+    settings = load(tmp_path, URL + "api_key:\n  shop: ${SHOP_KEYS}\n  ci-jobs: [third]")
+    assert settings.api_key == ("old", "new", "third")
+    assert settings.key_labels == {"old": "shop", "new": "shop", "third": "ci-jobs"}
+
+
+@pytest.mark.parametrize("table", ["{s3cret: }", "{a: s3cret, b: s3cret}", "{a: {b: s3cret}}", "{s3cret: 12}", "{}"])
+def test_a_wrong_table_of_keys_is_refused_and_not_quoted(tmp_path, table):
+    with pytest.raises(SetupError, match="api_key") as error:
+        load(tmp_path, f"{URL}api_key: {table}")
+    assert "s3cret" not in str(error.value).replace(str(tmp_path), "")
+
+
+def test_passed_routes_are_named_whole(tmp_path):
+    assert load(tmp_path, URL + "pass_routes: /tokenize, /rerank").pass_routes == ("/tokenize", "/rerank")
+    assert load(tmp_path, URL + "pass_routes: off").pass_routes == ("none",)
+    for text, complaint in (("/embeddings", "did you mean '/v1/embeddings'"), ("[all, none]", "not both")):
+        with pytest.raises(SetupError, match=complaint):
+            load(tmp_path, f"{URL}pass_routes: {text}")

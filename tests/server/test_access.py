@@ -53,7 +53,14 @@ def test_an_allowed_origin_is_served_but_only_under_a_local_name(backend, allowe
         assert status(proxy, Origin="https://app.test", Host="app.test") == 403
 
 
-@pytest.mark.parametrize("flags", [{"api_key": ["secret"]}, {"allow_anonymous": True}], ids=str)
-def test_a_key_or_allow_anonymous_lifts_the_checks(backend, flags):
-    with serving(backend, **flags) as proxy:
-        assert status(proxy, **PAGE, Authorization="bearer secret") == 200
+def test_a_key_lifts_both_checks(backend):
+    with serving(backend, api_key=["secret"]) as proxy:
+        assert status(proxy, Host="proxy.example", Origin="null", Authorization="bearer secret") == 200
+
+
+def test_allow_anonymous_admits_any_host_name_but_no_foreign_page(backend):
+    with serving(backend, allow_anonymous=True, allowed_origins=["https://app.test"]) as proxy:
+        assert status(proxy, Host="proxy.example") == status(proxy, Origin="https://app.test") == 200
+        assert status(proxy, **PAGE) == 200  # the proxy's own page, such as /docs, behind a gateway
+        assert status(proxy, Origin="https://pages.example") == status(proxy, Origin="null") == 403
+        assert len(backend.requests) == 3
