@@ -2,11 +2,13 @@
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
+# EXTRAS=otel adds what exporting spans needs.
+ARG EXTRAS=
 WORKDIR /src
 RUN python3 -m venv /opt/venv
 COPY pyproject.toml requirements.lock README.md LICENSE ./
 COPY proxy proxy
-RUN /opt/venv/bin/pip install --no-cache-dir --constraint requirements.lock . \
+RUN /opt/venv/bin/pip install --no-cache-dir --constraint requirements.lock ".${EXTRAS:+[$EXTRAS]}" \
     && /opt/venv/bin/pip uninstall --yes pip setuptools
 
 FROM ${BASE}

@@ -19,6 +19,7 @@ spec:
       containers:
         - name: proxy
           image: registry.example.com/toolcall-proxy:0.1.0
+          # Add "--pass-routes, all" for the engine's embeddings, completions, tokenizer and metrics.
           args: [--backend-url, "http://127.0.0.1:8000", --log-format, json]
           env:
             - name: TOOLCALL_PROXY_API_KEY

@@ -33,7 +33,18 @@ spec:
                   type: array
                   items:
                     type: object
-                    properties: {port: {type: string}, path: {type: string}, interval: {type: string}}
+                    properties:
+                      port: {type: string}
+                      path: {type: string}
+                      interval: {type: string}
+                      params: {type: object, additionalProperties: {type: array, items: {type: string}}}
+                      authorization:
+                        type: object
+                        properties:
+                          credentials: {type: object, properties: {name: {type: string}, key: {type: string}}}
+                      relabelings:
+                        type: array
+                        items: {type: object, properties: {targetLabel: {type: string}, replacement: {type: string}}}
 ---
 # Likewise for the Gateway API.
 apiVersion: apiextensions.k8s.io/v1

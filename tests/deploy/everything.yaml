@@ -3,7 +3,8 @@ image: {tag: test, pullSecrets: [{name: registry}]}
 config:
   drain-timeout: 90.5
   max_body_bytes: 67108864
-  api_key: ["${CLIENT_KEY}"]
+  api_key: {apps: "${CLIENT_KEY}"}
+  pass_routes: all
   models:
     - served_model_name: coder
       backend_url: http://vllm:8000
@@ -38,4 +39,4 @@ networkPolicy:
 httpRoute: {enabled: true, parentRefs: [{name: public}], hostnames: [models.example.com]}
 valkey: {enabled: true, existingClaim: store}
 ingress: {enabled: true, className: traefik, host: models.example.com, tlsSecret: models-tls}
-serviceMonitor: {enabled: true, labels: {release: prometheus}}
+serviceMonitor: {enabled: true, labels: {release: prometheus}, backend: {enabled: true, keySecret: {name: keys, key: clients}}}

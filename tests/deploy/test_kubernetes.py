@@ -6,12 +6,14 @@ import yaml
 
 from proxy.cli import config
 from proxy.formats.catalogue import Catalogue
+from proxy.settings import PASSED_ROUTES
 
 ROOT = Path(__file__).parents[2]
 SIDECAR = ROOT / "deploy/kubernetes/sidecar.yaml"
 VALUES = Path(__file__).with_name("everything.yaml")
 LEAST = ["--set=config.backend_url=http://vllm:8000"]
 EVERYTHING = [f"--values={VALUES}", rf"--set-file=files.mine\.toml={ROOT}/config/my-format.toml"]
+SCRAPING = [*LEAST, "--set=serviceMonitor.enabled=true,serviceMonitor.backend.enabled=true,config.pass_routes=all"]
 ALWAYS = {"ConfigMap", "Deployment", "Secret", "Service"}
 OPTIONAL = {"HorizontalPodAutoscaler", "HTTPRoute", "Ingress", "NetworkPolicy", "PodDisruptionBudget", "ServiceMonitor"}
 
@@ -183,12 +185,36 @@ def test_an_existing_secret_makes_rendering_repeatable(chart):
     assert text == chart(*LEAST, "--set=existingSecret=mine") and text.count("secretKeyRef: {name: mine,") == 3
 
 
-def test_both_base_urls_are_exposed_and_nothing_else(chart):
-    objects = by_kind(chart(*EVERYTHING))
-    routed = [match["path"]["value"] for match in objects["HTTPRoute"]["spec"]["rules"][0]["matches"]]
+@pytest.mark.parametrize(
+    ("flag", "further"),
+    [
+        ("--set=config.pass_routes=none", []),
+        ("--set=config.pass_routes=all", [one for one in PASSED_ROUTES if not one.startswith(("/v1/", "/backend/"))]),
+        ("--set=config.pass_routes={/tokenize,/v1/embeddings,/backend/metrics}", ["/tokenize"]),
+        (r"--set=env.TOOLCALL_PROXY_PASS_ROUTES=/rerank\, /tokenize", ["/rerank", "/tokenize"]),
+    ],
+)
+def test_the_base_urls_and_the_passed_routes_are_exposed_and_nothing_else(chart, flag, further):
+    objects = by_kind(chart(*EVERYTHING, "--set=serviceMonitor.backend.enabled=false", flag))
+    routed = [match["path"] for match in objects["HTTPRoute"]["spec"]["rules"][0]["matches"]]
     assert (
-        routed == [one["path"] for one in objects["Ingress"]["spec"]["rules"][0]["http"]["paths"]] == ["/v1", "/agent"]
+        [(one["value"], one["type"].removeprefix("Path")) for one in routed]
+        == [(one["path"], one["pathType"]) for one in objects["Ingress"]["spec"]["rules"][0]["http"]["paths"]]
+        == [("/v1", "Prefix"), ("/agent", "Prefix"), *((path, "Exact") for path in further)]
     )
+
+
+def test_prometheus_scrapes_each_engine_with_a_key(chart):
+    def scraped(*flags):
+        _, *engines = by_kind(chart(*flags))["ServiceMonitor"]["spec"]["endpoints"]
+        assert {one["path"] for one in engines} == {"/backend/metrics"}
+        assert len({one["relabelings"][0]["replacement"] for one in engines}) == len(engines)
+        return [(one.get("params"), one.get("authorization", {}).get("credentials")) for one in engines]
+
+    key = {"name": "keys", "key": "clients"}
+    assert scraped(*EVERYTHING) == [({"model": ["coder"]}, key), ({"model": ["small"]}, key)]
+    assert scraped(*SCRAPING) == [(None, {"name": "test-toolcall-proxy", "key": "api-key"})]
+    assert scraped(*SCRAPING, "--set=config.allow_anonymous=true") == [(None, None)]
 
 
 def test_a_changed_config_replaces_the_pods(chart):
@@ -217,6 +243,9 @@ def test_a_network_policy_with_no_peers_admits_nobody(chart):
         ([*LEAST, "--set=config.api_key="], "api_key is empty"),
         ([*LEAST, "--set=valkey.enabled=false"], "a store of its own"),
         ([*LEAST, "--set=config.store=memory"], "a store of its own"),
+        ([*SCRAPING, "--set=config.pass_routes=/tokenize"], "needs /backend/metrics"),
+        ([*SCRAPING, "--set=config.api_key=${KEY}"], "set serviceMonitor.backend.keySecret"),
+        ([*LEAST, "--set=config.api_key.apps={plain}"], "api_key would be readable"),
         ([*LEAST, "--set=config.api_key=plain"], "api_key would be readable"),
         ([*LEAST, "--set=config.models[0].backend-api-key=plain"], "backend-api-key would be readable"),
     ],

@@ -19,7 +19,7 @@ secretEnv: {}
 #  TOOLCALL_PROXY_BACKEND_API_KEY: {name: proxy-keys, key: backend}
 #  HF_TOKEN: {name: hugging-face, key: token}
 
-# Other variables.
+# Other variables, such as OTEL_EXPORTER_OTLP_ENDPOINT.
 env: {}
 
 # A Secret of your own with `api-key` and `valkey-password`, in place of the one with random values.
@@ -64,7 +64,8 @@ networkPolicy:
   # If there are rules here, the proxy reaches only these and DNS.
   egress: []
 
-# For the Gateway API. This and `ingress` expose /v1 and /agent only, since /metrics and /ready ask for no key.
+# For the Gateway API. This and `ingress` expose /v1, /agent and the routes in config.pass_routes.
+# They never expose metrics or /ready.
 httpRoute:
   enabled: false
   parentRefs: [] # required, such as [{name: public, namespace: gateways}]
@@ -97,3 +98,6 @@ serviceMonitor:
   enabled: false
   interval: 30s
   labels: {} # those that your Prometheus selects by
+  backend: # Also scrape each model's engine through the proxy. It needs /backend/metrics in config.pass_routes.
+    enabled: false
+    keySecret: {} # one API key, such as {name: proxy-keys, key: prometheus}; by default the chart's own

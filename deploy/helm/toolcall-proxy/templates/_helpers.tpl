@@ -68,6 +68,30 @@ labels:
 {{- toYaml $settings }}
 {{- end }}
 
+{{/* The routes that pass_routes opens, as a JSON list. */}}
+{{- define "proxy.passedRoutes" -}}
+{{- $named := (include "proxy.settings" . | fromYaml).pass_routes | default list | join "," | lower | nospace | splitList "," }}
+{{- $all := list "/v1/completions" "/v1/embeddings" "/v1/rerank" "/v1/score" "/rerank" "/tokenize" "/detokenize" "/backend/metrics" }}
+{{- $open := list }}
+{{- range $all }}
+  {{- if or (has "all" $named) (has . $named) }}
+    {{- $open = append $open . }}
+  {{- end }}
+{{- end }}
+{{- toJson $open }}
+{{- end }}
+
+{{/* Those that the Ingress and the HTTPRoute must name beside /v1. The engine's metrics stay inside the cluster. */}}
+{{- define "proxy.exactPaths" -}}
+{{- $paths := list }}
+{{- range include "proxy.passedRoutes" . | fromJsonArray }}
+  {{- if not (regexMatch "^/(v1|backend)/" .) }}
+    {{- $paths = append $paths . }}
+  {{- end }}
+{{- end }}
+{{- toJson $paths }}
+{{- end }}
+
 {{/* These two give "true" or nothing. */}}
 {{- define "proxy.makesKey" -}}
 {{- $settings := include "proxy.settings" . | fromYaml }}

@@ -21,7 +21,11 @@
 {{- range $table := concat ($config.models | default list) (list $config $settings) }}
   {{- range $key, $value := $table }}
     {{- $name := replace "-" "_" $key }}
-    {{- range ternary $value (list $value) (kindIs "slice" $value) | compact }}
+    {{- $items := list }}
+    {{- range ternary $value (dict "" $value) (and (eq $name "api_key") (kindIs "map" $value)) }}
+      {{- $items = concat $items (ternary . (list .) (kindIs "slice" .)) }}
+    {{- end }}
+    {{- range compact $items }}
       {{- $isKey := and (has $name (list "api_key" "backend_api_key")) (not (regexMatch `^\$\{\w+\}$` (toString .))) }}
       {{- $hasLogin := regexMatch `(?i)://[^/]*@|[?&][^=]*(key|token|secret|password|sig)[^=]*=` (toString .) }}
       {{- if or $isKey (and (has $name (list "backend_url" "store")) $hasLogin) }}

@@ -17,7 +17,7 @@ spec:
       labels:
         {{- include "proxy.selector" . | nindent 8 }}
       annotations:
-        # The proxy reads its files once, so a change has to replace the pods.
+        # Nothing in the pod sends SIGHUP, so a change has to replace the pods.
         checksum/config: {{ include (print .Template.BasePath "/configmap.yaml") . | sha256sum | quote }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}

@@ -12,6 +12,9 @@ spec:
     - matches:
         - path: {type: PathPrefix, value: /v1}
         - path: {type: PathPrefix, value: /agent}
+        {{- range include "proxy.exactPaths" . | fromJsonArray }}
+        - path: {type: Exact, value: {{ . }}}
+        {{- end }}
       timeouts:
         request: {{ quote .Values.httpRoute.timeout }}
       backendRefs:

@@ -17,9 +17,10 @@ spec:
     - host: {{ required "set ingress.host" .Values.ingress.host | quote }}
       http:
         paths:
-          {{- range list "/v1" "/agent" }}
+          {{- $exact := include "proxy.exactPaths" . | fromJsonArray }}
+          {{- range concat (list "/v1" "/agent") $exact }}
           - path: {{ . }}
-            pathType: Prefix
+            pathType: {{ has . $exact | ternary "Exact" "Prefix" }}
             backend:
               service:
                 name: {{ include "proxy.name" $ }}
