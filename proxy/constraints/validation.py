@@ -54,10 +54,6 @@ async def find_misfits(text: str, schema: Schema, *, partial: bool = False) -> l
     return []
 
 
-async def fault_in(text: str, schema: Schema) -> tuple[str, str] | None:
-    return next(((misfit.keyword, misfit.message) for misfit in await find_misfits(text, schema)), None)
-
-
 def _next_method(failed: Method, error: Uncheckable, *, has_patterns: bool) -> Method | None:
     """The method to try next. Each gives up more than the one before."""
     if error.lasting and failed.left_out is None:

@@ -1,4 +1,4 @@
-"""A format as the text of a format file."""
+"""Prints a format as the text of a format file."""
 
 import json
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def format_file(format: Format) -> str:
         for table in items:
             title = f"[[{key}]]" if len(items) > 1 else f"[{key}]"
             tables.append("\n".join([title, *(f"{name} = {_toml(item)}" for name, item in _given(table))]))
-    if not format.reasoning:  # without the key it would have the usual markers
+    if not format.reasoning:  # Without the key, the format would get the default markers.
         keys.append("reasoning = []")
     return "\n\n".join(["\n".join(keys), *tables]) + "\n"
 
@@ -32,6 +32,6 @@ def _given(table: Struct) -> Iterator[tuple[str, object]]:
 
 
 def _toml(value: object) -> str:
-    """JSON's strings, numbers and arrays are TOML's too. A single item stands alone."""
+    """JSON's strings, numbers and arrays are TOML's too. A list of one item is written as that item."""
     single = value[0] if isinstance(value, tuple) and len(value) == 1 else value
     return json.dumps(single, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -44,7 +44,7 @@ class CallSyntax(Pair, frozen=True):
 
 
 class Argument(Pair, frozen=True):
-    cdata: bool = False  # MiniCPM5 may wrap a value in a CDATA section
+    cdata: bool = False  # MiniCPM5 may wrap a value in a CDATA section.
 
     @property
     def padded(self) -> bool:
@@ -54,7 +54,7 @@ class Argument(Pair, frozen=True):
 
 class Strings(Table, frozen=True):
     quote: str
-    typed: bool = True  # FunctionGemma quotes numbers too, so its quotes say nothing of the type
+    typed: bool = True  # FunctionGemma quotes numbers too, so its quotes say nothing of the type.
 
 
 class Format(Table, frozen=True):
@@ -78,8 +78,8 @@ class Format(Table, frozen=True):
     end: tuple[str, ...] = ()
     call_id: str = ""
     id_length: Annotated[int, Meta(ge=1, le=64)] = 9
-    decorated_name: str = ""  # Muse's template lists the tool `read` as `read.*`, and the model writes `read.read`
-    escaped_names: bool = False  # Kimi K3 writes & and " in names and keys as HTML entities
+    decorated_name: str = ""  # Muse's template lists the tool `read` as `read.*`, so the model writes `read.read`.
+    escaped_names: bool = False  # Kimi K3 writes & and " in names and keys as HTML entities.
     trim_spaces: bool = False
 
     @property
@@ -88,7 +88,7 @@ class Format(Table, frozen=True):
 
     @property
     def group(self) -> Pair | None:
-        """What stands around calls: a section holds all of a turn's, a wrapper one."""
+        """The markers around calls. A section holds all the calls of a turn, and a wrapper holds one."""
         return self.section or self.wrapper
 
     @property

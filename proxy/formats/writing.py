@@ -1,4 +1,4 @@
-"""Calls written in a format's own syntax, as its model would write them."""
+"""Writes calls in a format's own syntax, as its model would."""
 
 import json
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ def write_calls(format: Format, calls: Sequence[tuple[str, dict[str, Any]]]) -> 
 
 
 def turn_frame(format: Format) -> Frame:
-    """What stands around all the calls of a turn."""
+    """The text around all the calls of a turn."""
     call = format.call[0]
     frame = _frame(format.section.open, format.section.close) if format.section else Frame()
     if call.list:
@@ -40,7 +40,7 @@ def turn_frame(format: Format) -> Frame:
 
 
 def call_frame(format: Format, name: str, index: int | str = 0) -> Frame:
-    """What stands around one call's arguments. A text for `index` fills every hole that varies between calls."""
+    """The text around one call's arguments. A string as `index` fills every hole that varies between calls."""
     call = format.call[0]
     holes = {"name": _escape(format, name), "index": index, "ordinal": index, "id": index}
     if isinstance(index, int):
@@ -58,17 +58,17 @@ def call_frame(format: Format, name: str, index: int | str = 0) -> Frame:
 
 
 def withheld_closer(format: Format) -> str:
-    """The end of a turn's last call that is also an end-of-turn token, as in a channel format, and so may not come."""
+    """The call's closer if it also ends the turn, as in a channel format. Backends withhold such a token."""
     return format.call[0].close[0] if format.channels and not format.group and format.call[0].close else ""
 
 
 def after_reasoning(format: Format) -> str:
-    """What stands between the reasoning's closer and the answer or the calls."""
+    """The text between the reasoning's closer and the answer or the calls."""
     return format.message_start
 
 
 def answer_header(format: Format) -> str:
-    """What an answer cannot do without. A wrapper is optional, but a channel format's message needs its header."""
+    """The text that an answer must begin with. Only a channel format has one, since a wrapper is optional."""
     return format.content.open[0] if format.content and format.channels else ""
 
 

@@ -1,15 +1,18 @@
-"""Raw model text to events. No I/O, and no model's name: a format file says what the markers are.
+"""Turns raw model text into events. No model's name appears here: a format file says what the markers are.
 
 Read it from the outside in:
 
-    parser                       the entry
-    turn                         the states of a turn, in one table
+    parser                       the entry point
+    turn                         the states of a turn, in two tables
     reasoning, answer            the two kinds of prose, and when a call in them is real
-    calls, headers               what frames a call
-    tagged, elements, objects    a call's body; `literals` reads what stands in brackets
-    arguments, values, shapes    its keys and values, typed by the tool's schema; `doubt` looks for slips in them
+    groups                       sections and wrappers; `mentions` tells a malformed call from prose about one
+    recovery                     calls whose opener is garbled, missing, or one of the other `families`'
+    headers, calls               one call's header, and the choice of a reader for its body
+    tagged, elements, objects    the bodies; `literals` reads what stands in brackets
+    arguments, values, shapes    keys and values, typed by the tool's schema
+    doubt, escapes               signs that a value may hide a slip
 
-All readers are generators over one `scanner`, and write to one `output` and its `spans`.
+All readers are generators over one `scanner`. They share a `state`, and write to one `output` and its `spans`.
 They wait for sets of `markers`, which `syntax` and `forms` compile from the format. A reader tries the sound spelling
-first, so slips cost nothing until one occurs.
+first, so a tolerance costs little until its slip occurs.
 """

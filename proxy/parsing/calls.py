@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from proxy.core.events import Arguments
 from proxy.parsing.elements import read_elements
+from proxy.parsing.forms import CallForm
 from proxy.parsing.headers import Header
 from proxy.parsing.literals import Malformed
 from proxy.parsing.objects import read_bracketed
@@ -33,11 +34,18 @@ def _read_body(context: CallContext, header: Header) -> Reader[None]:
     form, name, body, _ = header
     kind = body and body.lastgroup
     if name and body and kind in ("argument", "keyless"):
-        yield from (read_tagged if form.call.body == "tagged" else read_elements)(context, form, name, body)
-    elif name and kind not in ("bracket", "fence") and (form.tags or (yield from context.scan.peek(form.after_value))):
+        return (read_tagged if form.call.body == "tagged" else read_elements)(context, form, name, body)
+    if name and kind not in ("bracket", "fence"):
+        return _read_without_body(context, form, name)
+    return read_bracketed(context, form, name, fenced=kind == "fence")
+
+
+def _read_without_body(context: CallContext, form: CallForm, name: str) -> Reader[None]:
+    """The call has no arguments, unless they are `null` or encoded as a string."""
+    if form.tags or (yield from context.scan.peek(form.after_value)):
         yield from context.empty_call(form, name)
     else:
-        yield from read_bracketed(context, form, name, fenced=kind == "fence")
+        yield from read_bracketed(context, form, name, fenced=False)
 
 
 def _arguments_ahead(context: CallContext, header: Header) -> Reader[dict[str, object]]:

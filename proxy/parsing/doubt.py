@@ -7,7 +7,7 @@ from functools import cached_property
 import regex
 
 from proxy.formats.schema import HOLE, Format, lead
-from proxy.parsing.markers import with_any_bars
+from proxy.parsing.markers import escape_any_bars
 
 _SHORTEST_PIECE = 4  # Anything shorter, such as `/>`, is common in ordinary text.
 _TAG = re.compile(r"<[^<>\n]+>?")
@@ -22,12 +22,7 @@ class MarkerDetector:
         self._of_values = _pieces([*(format.argument.open + format.argument.close if format.argument else ()), *quotes])
         frames = (marker for pair in (format.group, *format.call) if pair for marker in pair.open + pair.close)
         self.pieces = sorted(self._of_values | _pieces(frames))
-        self.has_bars = any("|" in piece or "｜" in piece for piece in self.pieces)
-        self._any_piece = re.compile("|".join(with_any_bars(piece).source for piece in self.pieces) or "(?!)")
-        self._search = self._any_piece.search
-
-    def finds_damaged_bars(self, text: str) -> bool:
-        return not set(self._any_piece.findall(text)).issubset(self.pieces)
+        self._search = re.compile("|".join(map(escape_any_bars, self.pieces)) or "(?!)").search
 
     def finds_call(self, text: str) -> bool:
         """Whether text between calls holds both a marker and what could be an argument."""

@@ -1,4 +1,4 @@
-"""Bodies of nested elements: one with children is an object or an array, and the schema types the leaves."""
+"""Reads a body of nested elements. One with children is an object or an array, and the schema types the leaves."""
 
 from json.encoder import encode_basestring
 
@@ -12,14 +12,16 @@ from proxy.parsing.values import Value
 
 
 def read_elements(context: CallContext, form: CallForm, name: str, opener: Hit) -> Reader[None]:
-    """`opener` is the first element's, and still unread."""
+    """`opener` is the first element's opener, still unread."""
     scan, spans = context.scan, context.out.spans
     context.start_call(name)
     spans.begin_arguments(scan.position)
     spans.begin_members()
     arguments = context.arguments
     hit: Hit | None = opener
-    while hit and not (yield from scan.peek(context.syntax.call_header)):  # else this call lacks its closer
+    while hit and not (
+        yield from scan.peek(context.syntax.call_header)
+    ):  # A header here means that this call lacks its closer.
         comma = ", " if arguments.used else ""
         key = arguments.key(hit["key"])
         spans.begin_member(key, scan.position, key_span(hit, scan.position))
@@ -67,7 +69,7 @@ def _read_element(context: CallContext, form: CallForm, key: str, shape: Shape, 
         if closer:
             context.doubt(text := scan.text_since(start))
             scan.take(closer)
-            if text.lstrip().startswith(f"<{key}>") and f"</{key}>" not in text:  # half of a doubled opener
+            if text.lstrip().startswith(f"<{key}>") and f"</{key}>" not in text:  # This is half of a doubled opener.
                 context.out.repair("doubtful_value")
             value.close(owns_newline=True)
     if not closer or not _closes(closer, key):

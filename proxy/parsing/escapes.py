@@ -1,4 +1,4 @@
-"""Telling when a backslash in a quoted string was meant as itself, as in a Windows path or in LaTeX."""
+"""Decides whether a backslash in a quoted string was meant as itself, as in a Windows path or in LaTeX."""
 
 import re
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _DRIVE = re.compile(r"[A-Za-z]:\\(?!\\)")
 _ONLY_A_PATH = re.compile(r"[A-Za-z]:(?:\\[\\abfnrtv]\w[\w.$-]*(?: [\w.$-]+)?)+")
-_COMMAND = re.compile(r"\\[abfv][a-z]{2}")  # such as \frac or \beta, where nobody wants a form feed or a backspace
+_COMMAND = re.compile(r"\\[abfv][a-z]{2}")  # Such as \frac or \beta, where no control character is meant.
 
 
 def judge_escapes(written: str, *, unknown: bool, python: bool) -> Literal["sound", "doubtful", "malformed"]:

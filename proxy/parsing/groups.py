@@ -28,7 +28,7 @@ def read_calls(turn: ParseState, kind: str) -> Reader[bool]:
             if kind == "guess":
                 return not turn.after_malformed and (yield from recover_in_prose(context, read_calls))
             if syntax.format.group and (opener := (yield from scan.accept(syntax.group_open))):
-                context.bare = False
+                context.bare, context.damaged_bars = False, opener["damaged"]
                 yield from _read_section(context, malformed) if syntax.format.section else _read_wrapper(context)
                 if opener.lastgroup == "sibling":
                     out.repair("sibling_section")
@@ -47,8 +47,8 @@ def read_calls(turn: ParseState, kind: str) -> Reader[bool]:
                 return False
             out.skip_calls()
             yield from scan.until(_NO_MARKERS, lambda _: None)
-        if syntax.detector.has_bars and syntax.detector.finds_damaged_bars(scan.text_since(context.opening)):
-            out.repair("damaged_bars")
+    if context.damaged_bars:
+        out.repair("damaged_bars")
     turn.after_malformed = False
     if malformed:
         out.write("".join(malformed))

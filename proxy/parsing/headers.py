@@ -24,6 +24,7 @@ def read_header(context: CallContext, openers: Markers) -> Reader[Header | None]
     scan, start = context.scan, context.scan.position
     header = None
     if opener := (yield from scan.accept(openers)):
+        context.damaged_bars = context.damaged_bars or opener["damaged"]
         form = context.syntax.forms[str(opener.lastgroup)]
         name = context.name_in(opener, "name").rstrip() if form.call.named else None
         header = Header(form, name, (yield from _body(context, form, name)))

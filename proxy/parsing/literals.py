@@ -58,6 +58,7 @@ _IN_JSON_STRING = Markers(
     rare=[Pattern(r"\\[bf]")],
     unknown=[Pattern(r"\\(?=[\s\S])")],
 )
+_IN_JSON_STRING.whole = ('"',)
 # Simple escapes pass on the fast path too: in source code a third of the deltas hold one.
 _IN_JSON_STRING.trigger = re.compile(
     r'[^"\\\x00-\x1f]*+(?:\\["\\/nrt][^"\\\x00-\x1f]*+)*(["\x00-\x1f]|\\(?!["\\/nrt]))'
@@ -125,9 +126,10 @@ class Literals:
     _single_quoted: bool = False  # A string had single quotes, so the escapes in all later ones are Python's too.
 
     def expect(self, markers: Markers) -> Reader[Hit]:
-        hit = yield from self.scan.accept(markers)
+        hit = yield from self.scan.peek(markers)
         if not hit:
             raise Malformed
+        self.scan.take(hit)
         return hit
 
     def value(self, depth: int = 0, token: Hit | None = None) -> Reader[None]:
@@ -173,7 +175,7 @@ class Literals:
                 self.write(f"{comma}{token[1]}{encode_basestring(key)}:")
             else:
                 written = yield from self.quoted(token)
-                if (key := meant(unescape(written), True)) != unescape(written):
+                if (key := meant(spelt := unescape(written), True)) != spelt:
                     written = escape(key)
                 spans.begin_member(key, start, (after_token, scan.position - len(token["quote"])))
                 colon = (yield from self.expect(self.notation.colon))[0]
@@ -209,7 +211,10 @@ class Literals:
                 break
             if kind == "quote":
                 written = scan.text_since(start)
-                self._judge(written, quote, unknown=unknown, python=markers is not _IN_JSON_STRING)
+                if quote not in _PYTHON_STRINGS:
+                    self.doubt(written)
+                elif "\\" in written:
+                    self._judge(written, unknown=unknown, python=markers is not _IN_JSON_STRING)
                 if held:
                     passed_on("".join(held))
                 scan.take(hit)
@@ -234,17 +239,14 @@ class Literals:
             write(text if kind in ("escape", "rare") else escape(character))
         raise Malformed
 
-    def _judge(self, written: str, quote: str, *, unknown: bool, python: bool) -> None:
-        if quote not in _PYTHON_STRINGS:
-            self.doubt(written)
-        elif "\\" in written:
-            verdict = judge_escapes(written, unknown=unknown, python=python)
-            if verdict == "malformed":
-                raise Malformed
-            if unknown and not python:
-                self.repair("unknown_escape")
-            if verdict == "doubtful":
-                self.repair("doubtful_value")
+    def _judge(self, written: str, *, unknown: bool, python: bool) -> None:
+        verdict = judge_escapes(written, unknown=unknown, python=python)
+        if verdict == "malformed":
+            raise Malformed
+        if unknown and not python:
+            self.repair("unknown_escape")
+        if verdict == "doubtful":
+            self.repair("doubtful_value")
 
     def _unquoted(self, token: Hit) -> Reader[None]:
         """Reads a word such as a number. In bare-key notation anything else is a string that lost its opening quote."""

@@ -31,6 +31,7 @@ _TOKEN = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]|`+|\w+|\S")
 _BARS = {"|": r"\|{1,2}", "｜": "[|｜]{1,2}"}
 # This much of a marker's start is enough to keep HTML and source code on the fast path.
 _TRIGGER_LENGTH = 4
+_MAX_SEEN = 256
 
 
 class Pattern(NamedTuple):
@@ -56,12 +57,12 @@ def exactly(text: str) -> Pattern:
 
 
 def with_any_bars(text: str) -> Pattern:
-    return Pattern(_escape_any_bars(text), text)
+    return Pattern(escape_any_bars(text), text)
 
 
 def source_of(spelling: str) -> str:
     """The regular expression for a spelling, with any bars."""
-    return _pattern(spelling, _escape_any_bars).source
+    return _pattern(spelling, escape_any_bars).source
 
 
 def in_sequence(*choices: Iterable[str]) -> Pattern:
@@ -99,9 +100,10 @@ class Markers:
     after_space = False
     any_bars = False
     final: Collection[str] = ()  # Kinds of hit that no further text can change, so `undecided` need not be asked.
+    whole: Collection[str] = ()  # Characters that are a whole marker, for the same purpose.
 
     def __init__(self, **kinds: Iterable[str | Pattern]) -> None:
-        escape = _escape_any_bars if self.any_bars else regex.escape
+        escape = _escape_noting_bars if self.any_bars else regex.escape
         self._kinds = {kind: [_pattern(one, escape) for one in _longest_first(ones)] for kind, ones in kinds.items()}
         self.seen: dict[tuple[str, int], tuple[Hit | None]] = {}  # The scanner's cache of matches on short texts.
 
@@ -120,6 +122,11 @@ class Markers:
         starts = {pattern.start[:_TRIGGER_LENGTH] for patterns in self._kinds.values() for pattern in patterns}
         return re.compile(f"({'|'.join(map(_or_prefix_at_end, sorted(starts))) or '(?!)'})").search
 
+    def remember(self, text: str, at: int, hit: Hit | None) -> None:
+        if len(self.seen) >= _MAX_SEEN:
+            self.seen.clear()
+        self.seen[text, at] = (hit,)
+
     def last(self, text: str) -> str | None:
         """The kind of the marker that the text ends in, ignoring trailing whitespace."""
         hit = self._search_last(text)
@@ -136,7 +143,7 @@ class Markers:
             if patterns
         )
         # `lastgroup` ranks a repeated name by its last place, so the kinds are named again after the holes.
-        names = "".join(f"(?P<{name}>)" for name in ("name", "key", "type", "is_string", *self._kinds))
+        names = "".join(f"(?P<{name}>)" for name in ("name", "key", "type", "is_string", "damaged", *self._kinds))
         space = f"({SPACE})" if self.after_space else ""
         return f"{space}(?:{'|'.join(kinds) or '(*FAIL)'})(?:{names}){{0}}"
 
@@ -148,7 +155,7 @@ class Next(Markers):
 
 
 class CallMarkers(Markers):
-    """Markers of a call, which also match with damaged bars."""
+    """Markers of a call, which also match with damaged bars. The group `damaged` of such a hit is set."""
 
     any_bars = True
 
@@ -173,14 +180,20 @@ def _longest_first(markers: Iterable[str | Pattern]) -> list[str | Pattern]:
     )
 
 
-def _escape_any_bars(text: str) -> str:
+def escape_any_bars(text: str) -> str:
     return "".join(_BARS.get(character) or re.escape(character) for character in text)
+
+
+def _escape_noting_bars(text: str) -> str:
+    """Like `escape_any_bars`, but a damaged bar sets the group `damaged`."""
+    bars = {bar: f"(?:[{bar}](?![|｜])|(?P<damaged>{source}))" for bar, source in _BARS.items()}
+    return "".join(bars.get(character) or re.escape(character) for character in text)
 
 
 def _or_prefix_at_end(start: str) -> str:
     """A regular expression for the text, or for any beginning of it at the end of the input."""
     rest = f"(?:{_or_prefix_at_end(start[1:])}|\\Z)" if start[1:] else ""
-    return _escape_any_bars(start[:1]) + rest
+    return escape_any_bars(start[:1]) + rest
 
 
 def _pattern(marker: str | Pattern, escape: Callable[[str], str]) -> Pattern:

@@ -1,4 +1,4 @@
-"""Telling a call that broke before its arguments from prose that only mentions a marker."""
+"""Tells a call that broke before its arguments from prose that only mentions a marker."""
 
 import re
 
@@ -24,7 +24,7 @@ def name_after_marker(context: CallContext) -> Reader[str | None]:
         name = max(names, key=len, default="")
         if name and not _GOES_ON.match(text, word.start() + len(name)):
             return name
-        if word[0] in ("arguments", "parameters") and context.begins_line:  # the name may follow them
+        if word[0] in ("arguments", "parameters") and context.begins_line:  # The name may come after them.
             return ""
         if word[0] not in syntax.words and not word[0].isdigit():
             return "" if context.begins_line and ran_out and word.end() == len(text) and "{" in text else None

@@ -1,4 +1,4 @@
-"""The parser: text in, events out, in one pass. A whole answer is the same stream, folded."""
+"""The parser takes text in pieces and returns events, in one pass. A whole answer is parsed as a single piece."""
 
 import functools
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from proxy.parsing.state import ParseState
 from proxy.parsing.syntax import syntax_of
 from proxy.parsing.turn import read_turn
 
-_USUAL_SPACE = 1000  # most tokens leave a little whitespace held, which does not mean that a call may be open
+_USUAL_SPACE = 1000  # Most tokens leave a little whitespace held. That is no sign of an open call.
 
 
 class Parser:
@@ -43,7 +43,7 @@ class Parser:
     def feed(self, text: str) -> list[Event]:
         if (
             self._end_initial not in text and self._end_filter.idle and text
-        ):  # no end token begins here, as in most deltas
+        ):  # Most deltas can bypass the filter for end tokens.
             self._scan.feed(text)
         elif text:
             self._end_filter.feed(text)
@@ -52,7 +52,7 @@ class Parser:
         return events
 
     def finish(self, reason: FinishReason) -> list[Event]:
-        """The last events. The very last is a Finish."""
+        """The remaining events, of which the last is a Finish."""
         if self._end_filter is not self._scan:
             self._end_filter.finish()
         self._scan.finish(truncated=reason == "length")
@@ -66,7 +66,7 @@ class Parser:
 
     @property
     def held(self) -> int:
-        """The length of what is being kept: a call, undecided text, or an unusually long run of whitespace."""
+        """How many characters are held back: a call, undecided text, or an unusually long run of whitespace."""
         space = self._out.held
         return (self._scan.held or self._end_filter.held) + (space if space > _USUAL_SPACE else 0)
 
@@ -77,7 +77,7 @@ def _end_markers(tokens: tuple[str, ...]) -> tuple[Markers, Markers]:
 
 
 def _without_end_tokens(scan: Scanner, tokens: tuple[str, ...], sink: Sink) -> Reader[None]:
-    """Drop end-of-turn tokens at the end of the turn. Anywhere else they are text."""
+    """Drops end-of-turn tokens at the end of the turn. Anywhere else they are text."""
     first, further = _end_markers(tokens)
     while (yield from scan.until(first, sink)):
         with scan.recording() as start:

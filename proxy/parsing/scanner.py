@@ -15,7 +15,7 @@ Reader = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _AHEAD = 300  # More than the longest name.
-_SHORT, _MAX_SEEN = 80, 256
+_SHORT = 80  # A tag is mostly one token, so the same short texts come again and again, and their matches are cached.
 _CONCURRENT = False  # Otherwise `regex` releases the GIL for each match, which makes a short one a quarter slower.
 _REREAD_FACTOR, _REREAD_ALLOWANCE = 8, 20_000
 
@@ -65,9 +65,20 @@ class Scanner:
             hit = None
             while found := markers.trigger(text, stop):
                 stop = found.start(1)
-                if not self.ended and markers.undecided(text, stop, None, _CONCURRENT, True):
+                is_tag = text[-1] == ">" and len(text) <= _SHORT
+                if is_tag and (seen := markers.seen.get((text, stop))):
+                    hit = seen[0]
+                elif text[stop : stop + 1] in markers.whole or not markers.undecided(
+                    text, stop, None, _CONCURRENT, True
+                ):
+                    hit = markers.match(text, stop, None, _CONCURRENT)
+                    if is_tag:
+                        markers.remember(text, stop, hit)
+                elif self.ended:
+                    hit = markers.match(text, stop, None, _CONCURRENT)
+                else:
                     break
-                if hit := markers.match(text, stop, None, _CONCURRENT):
+                if hit:
                     break
                 stop += 1
             else:
@@ -92,7 +103,6 @@ class Scanner:
             return hit
         while True:
             text, at = self._text, self._at
-            # A tag is mostly one token, so the same few short texts come again and again.
             is_tag = len(text) <= _SHORT and text[-1:] == ">"
             if is_tag and (seen := markers.seen.get((text, at))):
                 hit = seen[0]
@@ -103,9 +113,7 @@ class Scanner:
             if not waits and not markers.undecided(text, at, None, _CONCURRENT, True):
                 hit = markers.match(text, at, None, _CONCURRENT)
                 if is_tag:
-                    if len(markers.seen) >= _MAX_SEEN:
-                        markers.seen.clear()
-                    markers.seen[text, at] = (hit,)
+                    markers.remember(text, at, hit)
                 break
             if self.ended:
                 self.ran_out = True
@@ -174,22 +182,29 @@ class Scanner:
         if position < here:
             self.reread += here - position
             self._furthest = max(self._furthest, here)
-        self._seek(position)
+        if position < self._base:
+            restored = self._pop_kept(position)
+            self._text, self._base = restored + self._text, self._base - len(restored)
+        self._at = position - self._base
 
     def text_since(self, position: int) -> str:
-        length = self._base + self._at - position
-        self._seek(position)
-        self._at += length
-        return self._text[self._at - length : self._at]
+        if position >= self._base:
+            return self._text[position - self._base : self._at]
+        self._kept.append(restored := self._pop_kept(position))
+        return restored[position - self._base :] + self._text[: self._at]
 
-    def _seek(self, position: int) -> None:
-        if self._base > position:
-            pieces, kept, base = [self._text], self._kept, self._base
-            while base > position:
-                pieces.append(piece := kept.pop())
-                base -= len(piece)
-            self._text, self._base = "".join(reversed(pieces)), base
-        self._at = position - self._base
+    def _pop_kept(self, position: int) -> str:
+        """Removes and joins the kept pieces, back to the position at least."""
+        kept, needed = self._kept, self._base - position
+        first = 0  # If most of them are needed, as for a long value, taking all is much faster than counting.
+        if needed < position - self._recordings[0]:
+            first = len(kept)
+            while needed > 0:
+                first -= 1
+                needed -= len(kept[first])
+        restored = "".join(kept[first:])
+        del kept[first:]
+        return restored
 
     def _drop_read_text(self) -> None:
         if self._at:

@@ -18,11 +18,11 @@ class ValueSpan:
     """A call's arguments, a member of an object, or an item of an array."""
 
     path: Path
-    start: int  # where its key begins, with the whitespace before that
-    key: tuple[int, int] | None = None  # the key's own characters
-    value: int | None = None  # where the value begins, with the whitespace before it
-    inside: int | None = None  # where its members begin, if it is an object or an array
-    end: int | None = None  # after the value and its closer; None while it is open, or if it broke
+    start: int  # Where its key begins, with the whitespace before that.
+    key: tuple[int, int] | None = None  # The key's own characters.
+    value: int | None = None  # Where the value begins, with the whitespace before it.
+    inside: int | None = None  # Where its members begin, if it is an object or an array.
+    end: int | None = None  # After the value and its closer. None while it is open, or if it broke.
     members: list["ValueSpan"] = field(default_factory=list)
 
     def find(self, path: Path) -> "ValueSpan | None":
@@ -36,14 +36,14 @@ class ValueSpan:
 
 @dataclass(slots=True, eq=False)
 class CallSpan:
-    opening: int  # where its wrapper or section begins, if it is the first call in that; else its `start`
+    opening: int  # Where its wrapper or section begins, if it is the first call in that. Otherwise its `start`.
     start: int
-    format: Format  # with the syntax of this call as its only one
-    continues_list: bool = False  # it shares its opener with the call before it
+    format: Format  # Its only call syntax is the one that this call was written in.
+    continues_list: bool = False  # It shares its opener with the call before it.
     name: str = ""
     arguments: ValueSpan | None = None
     doubtful: list[Path] = field(default_factory=list)
-    end: int | None = None  # after its closer; None unless it is complete
+    end: int | None = None  # After its closer. None unless the call is complete.
 
 
 class Spans:
@@ -51,9 +51,9 @@ class Spans:
 
     def __init__(self, scan: Scanner | None = None) -> None:
         self._scan = scan
-        self.ended: list[CallSpan] = []  # one for each call that was completed, cut or found malformed
+        self.ended: list[CallSpan] = []  # One for each call that was completed, cut or found malformed.
         self.current: CallSpan | None = None
-        self.reasoning_end: int | None = None  # where the last reasoning ends, before its closer
+        self.reasoning_end: int | None = None  # Where the last reasoning ends, before its closer.
         self._open: list[ValueSpan] = []
 
     def call(self, index: int) -> CallSpan | None:

@@ -65,6 +65,7 @@ class CallContext:
     begins_line: bool
     after_last_call: int  # A malformed call is given back as text from this position on.
     branch: Shape | None = None  # The part of the tool's union that the current call's constants select.
+    damaged_bars: str | None = None  # The first damaged bar in any marker of these calls.
     arguments: ArgumentKeys = field(init=False)
 
     @classmethod
@@ -128,6 +129,7 @@ class CallContext:
         kind = hit and hit.lastgroup
         if hit and kind == "close":
             scan.take(hit)
+            self.damaged_bars = self.damaged_bars or hit["damaged"]
         elif form.call.close or form.slip == "json_body":
             if not hit and form.slip == "bare_call" and (yield from scan.peek(LINE_END)):
                 kind = "next"
@@ -143,9 +145,9 @@ class CallContext:
         """Reads the closer of the section or wrapper, if it comes next. Stray closers may precede or replace it."""
         scan, syntax, start = self.scan, self.syntax, self.scan.position
         for strays in range(_MAX_STRAYS if syntax.format.group else 0):
-            if (yield from scan.accept(syntax.group_close)) or (
-                strays and not self.bare and (yield from scan.peek(AT_END))
-            ):
+            closer = yield from scan.accept(syntax.group_close)
+            if closer or (strays and not self.bare and (yield from scan.peek(AT_END))):
+                self.damaged_bars = self.damaged_bars or (closer["damaged"] if closer else None)
                 if strays:
                     self.out.repair("stray_closer")
                 yield from self.turn.skip_repeats(syntax.group_close)

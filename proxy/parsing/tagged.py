@@ -81,24 +81,24 @@ def _read_cdata(context: CallContext, form: CallForm, value: Value) -> Reader[No
 
 def _read_value(context: CallContext, form: CallForm, value: Value, opener: Hit) -> Reader[bool]:
     """Reads to the value's end. False means that its closer is missing."""
-    scan, first, detector = context.scan, context.scan.position, context.syntax.detector
+    scan = context.scan
     one_line = "\n" not in opener[0]
-    expects_sound_bars = detector.has_bars
+    first, sound_opener = scan.position, not opener["damaged"]
     write = _locating(context, value.write) if context.out.spans.recording and not value.streams else value.write
     while hit := (yield from scan.until(form.in_value, write)):
         start = scan.position
         scan.take(hit)
-        if expects_sound_bars and detector.finds_damaged_bars(hit[0]):
-            # After a sound opener, a marker with damaged bars is text if the sound closer is still to come.
-            if not detector.finds_damaged_bars(opener[0]) and (yield from _closer_follows(context, form)):
+        if sound_opener and hit["damaged"]:  # Such a marker is text if the sound closer is still to come.
+            if (yield from _closer_follows(context, form)):
                 context.doubt(text := scan.text_since(start))
                 write(text)
                 continue
-            expects_sound_bars = False
+            sound_opener = False
             scan.rewind(start + len(hit[0]))
         if hit.lastgroup == "value":
             if (yield from _closes_value(context, form, value)):
                 context.doubt(scan.text_since(first)[: start - first])
+                context.damaged_bars = context.damaged_bars or opener["damaged"] or hit["damaged"]
                 return True
         elif hit.lastgroup == "argument":
             if context.arguments.expects(context.name_in(hit, "key").strip()):

@@ -1,4 +1,4 @@
-"""Values that a format writes as plain text: their type comes from the tool's schema."""
+"""Gives a type, from the tool's schema, to values that a format writes as plain text."""
 
 import re
 from decimal import Decimal, InvalidOperation
@@ -30,8 +30,10 @@ _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 class Expected(NamedTuple):
     types: frozenset[str]
-    words: frozenset[str] = frozenset()  # strings that the schema lists, whatever else they could be read as
-    quoted: bool = False  # the format says that the value is JSON, so a string comes in quotes
+    words: frozenset[str] = (
+        frozenset()
+    )  # Strings that the schema lists. They stay strings, even if they look like numbers.
+    quoted: bool = False  # The format says that the value is JSON, so a string comes in quotes.
 
 
 STRING = Expected(frozenset({"string"}))
@@ -44,10 +46,10 @@ class Value:
     def __init__(self, write: Sink, expected: Expected, *, padded: bool = False) -> None:
         self._write = write
         self._expected = expected
-        self._held: list[str] | None = []  # None once the value streams
+        self._held: list[str] | None = []  # None once the value streams.
         self._deciding = "string" in expected.types
-        self._leading_newline = padded  # still to be skipped
-        self._newline = False  # a final newline, held since it may belong to the closer
+        self._leading_newline = padded  # It is still to be skipped.
+        self._newline = False  # A final newline is held, since it may belong to the closer.
         self._empty = True
         self._after_padding = False
         if expected.types == STRING.types:
@@ -133,6 +135,6 @@ def _integer(number: str) -> str | None:
         return number
     try:
         exact = Decimal(number)
-    except InvalidOperation:  # an exponent beyond what Decimal holds
+    except InvalidOperation:  # The exponent is beyond what Decimal holds.
         return None
     return str(int(exact)) if abs(exact.adjusted()) < _MAX_DIGITS and exact == exact.to_integral_value() else None

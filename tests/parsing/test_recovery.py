@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from proxy.core.plan import Start
 from proxy.formats.schema import fill, lead
 from proxy.formats.writing import argument_frame, write_calls
-from tests.support.parsing import CATALOGUE, FORMATS, calls_of, parse, spans_of
+from proxy.parsing.scanner import Scanner
+from tests.support.parsing import CATALOGUE, FORMATS, calls_of, events_of, parse, spans_of
 
 CALL = [("forecast", {"city": "Oslo", "days": 2})]
 FAMILIES = ["hermes", "qwen3_xml", "glm47", "minimax_m2", "deepseek_v32", "kimi_k2", "gemma4", "mistral"]
@@ -224,3 +225,27 @@ def test_the_limit_on_names_and_keys(format):
 )
 def test_the_last_channel_of_a_header_counts(format, header, is_reasoning):
     assert parse(format, header + "Yes.")[:2] == (("Yes.", "") if is_reasoning else ("", "Yes."))
+
+
+@pytest.mark.parametrize(
+    "unfinished",
+    [
+        '\n<invoke name="save"><parameter name="body">x',
+        "\n<tool_calls>\nx",
+        "`<tool_call><function=save><parameter=body>x y` ",
+        "```\n<tool_call><function=save><parameter=body>x\n```\n",
+    ],
+)
+def test_lookaheads_that_fail_at_the_end_do_not_make_parsing_quadratic(monkeypatch, unfinished):
+    def characters_reread(count):
+        distances.clear()
+        events_of(CATALOGUE.find("qwen3_xml"), [unfinished * count])
+        return sum(distances)
+
+    def counted(scan, position):
+        distances.append(max(0, scan.position - position))
+        rewind(scan, position)
+
+    distances, rewind = [], Scanner.rewind
+    monkeypatch.setattr(Scanner, "rewind", counted)
+    assert characters_reread(1200) < 6 * characters_reread(300)
