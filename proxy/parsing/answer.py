@@ -27,7 +27,7 @@ class AnswerReader:
         turn = self._turn
         scan, out, syntax = turn.scan, turn.out, turn.syntax
         while True:
-            if out.blank and not self._delimiter and (syntax.format.content or syntax.may_begin_with_name):
+            if out.blank and not self._delimiter:
                 yield from self._read_beginning()
             in_span = self._delimiter and not self._in_block
             hit = yield from scan.until(syntax.in_span if in_span else syntax.in_answer, out.write)
@@ -60,11 +60,16 @@ class AnswerReader:
         if turn.syntax.format.content and not self._wrapped and (yield from scan.accept(turn.syntax.content_open)):
             self._wrapped = True
             turn.out.begin(Text)
-        while (
-            turn.syntax.may_begin_with_name and scan.position >= turn.barrier and (yield from scan.begins(turn.tools))
-        ):
-            if not (yield from read_calls(turn, "bare" if turn.syntax.opens_with_name else "guess")):
+        while turn.tools and scan.position >= turn.barrier and (kind := (yield from self._unmarked_call_kind())):
+            if not (yield from read_calls(turn, kind)):
                 break
+
+    def _unmarked_call_kind(self) -> Reader[str | None]:
+        """The kind of call that may begin here with a tool's name, or with the rest of an opener."""
+        scan, syntax = self._turn.scan, self._turn.syntax
+        if syntax.may_begin_with_name and (yield from scan.begins(self._turn.tools)):
+            return "bare" if syntax.opens_with_name else "guess"
+        return "guess" if (yield from scan.peek(syntax.opener_ending)) else None
 
     def _read_unopened_call(self) -> Reader[None]:
         """At the start of a line, a tool's name may begin a call that lacks its opener."""

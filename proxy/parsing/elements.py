@@ -19,9 +19,7 @@ def read_elements(context: CallContext, form: CallForm, name: str, opener: Hit) 
     spans.begin_members()
     arguments = context.arguments
     hit: Hit | None = opener
-    while hit and not (
-        yield from scan.peek(context.syntax.call_header)
-    ):  # A header here means that this call lacks its closer.
+    while hit and not (yield from scan.peek(context.syntax.call_header)):  # The call may lack its closer.
         comma = ", " if arguments.used else ""
         key = arguments.key(hit["key"])
         spans.begin_member(key, scan.position, key_span(hit, scan.position))

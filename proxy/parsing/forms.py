@@ -19,6 +19,7 @@ from proxy.parsing.markers import (
     Next,
     NextInCall,
     Pattern,
+    endings,
     in_sequence,
     loosely,
     source_of,
@@ -119,10 +120,10 @@ class CallForm:
         self.header_token = Next(token=tokens)
         self.header_words = [word for word in re.findall(r"\w+", " ".join(tokens_of(*call.open))) if len(word) > 3]
         self.first_token = "".join(split_tokens(call.open[0])[:1]) if format.section else ""
-        # A garbled opener is any tag, the format's own tag without its `>`, or any other beginning of a tag.
+        # A garbled opener is any tag, the format's own without its `>`, any other beginning, or its own ending.
         unclosed = [with_any_bars(tag[:-1]) for tag in tokens_of(*call.open) if re.fullmatch("<.+>", tag)]
         whole, begun = Pattern(r"""<[^\s<>/="'{]{1,64}+>"""), Pattern(r"""<[^\s<>/=:"'{]{1,64}+""")
-        self.garbled_tag = Next(tag=[whole, *unclosed, begun])
+        self.garbled_tag = Next(tag=[whole, *unclosed, begun, *endings(call.open[0])])
         self.ends_in_name = call.open[0].rstrip().endswith("{name}")
 
     def _compile_values(self, format: Format, call: CallSyntax) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import regex
 
-from proxy.formats.schema import HOLE
+from proxy.formats.schema import HOLE, lead
 
 Hit = regex.Match[str]
 Finder = Callable[..., re.Match[str] | None]
@@ -84,6 +84,13 @@ def split_tokens(marker: str) -> list[str]:
 
 def token(text: str) -> Pattern:
     return Pattern(regex.escape(text) + (r"(?!\w)" if text[-1].isalnum() else ""))
+
+
+def endings(marker: str) -> list[Pattern]:
+    """What is left of a marker's first tag if its beginning is lost, cut at a word or a sign. Longest first."""
+    tag = lead(marker)
+    cuts = [cut.start() for cut in re.finditer(r"\w+|\S", tag)][1:] if tag.startswith("<") else []
+    return [Pattern(r"[|｜]?" + regex.escape(tag[cut:])) for cut in cuts]
 
 
 def loosely(text: str) -> str:

@@ -68,9 +68,7 @@ class Scanner:
                 is_tag = text[-1] == ">" and len(text) <= _SHORT
                 if is_tag and (seen := markers.seen.get((text, stop))):
                     hit = seen[0]
-                elif text[stop : stop + 1] in markers.whole or not markers.undecided(
-                    text, stop, None, _CONCURRENT, True
-                ):
+                elif text[stop] in markers.whole or not markers.undecided(text, stop, None, _CONCURRENT, True):
                     hit = markers.match(text, stop, None, _CONCURRENT)
                     if is_tag:
                         markers.remember(text, stop, hit)

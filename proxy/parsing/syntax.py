@@ -19,6 +19,7 @@ from proxy.parsing.markers import (
     Next,
     NextInCall,
     Pattern,
+    endings,
     exactly,
     source_of,
     split_tokens,
@@ -166,7 +167,9 @@ class Syntax:
         heads = (head for call in format.call for one in call.open for head in (HOLE.split(one)[0], lead(one)))
         self.call_tag = NextInCall(open=[head for head in heads if head.strip().endswith((">", "]"))])
         self.call_close = NextInCall(close=[marker for call in format.call for marker in call.close])
-        self.any_group_open = Next(open=map(_with_any_name, group.open[:1]))
+        self.any_group_open = Next(open=[one for marker in group.open[:1] for one in _garbled_group(marker)])
+        outermost = [*group.open[:1], *(call.open[0] for call in self._closed)]
+        self.opener_ending = Next(ending=[one for marker in outermost for one in endings(marker)])
         self.any_group_close = NextInCall(close=[*group.close, *map(_with_any_name, group.close[:1])])
         self.in_section = CallMarkers(
             close=group.close, call=marked, other=[*_leads(group.open), *self._reasoning_closers]
@@ -209,6 +212,10 @@ def _tag_start(openers: list[str]) -> Pattern:
     words = {word for opener in openers for word in re.findall(r"[^\W_]+", lead(opener))}
     parts = {word[at : at + 4] for word in words for at in range(len(word) - 3)}
     return Pattern(rf"<(?=[^\s<>/])(?P<similar>(?=[^\s<>]{{0,32}}?(?:{_any_of(sorted(parts))})))?+", "<")
+
+
+def _garbled_group(opener: str) -> list[Pattern]:
+    return [_with_any_name(opener), with_any_bars(opener.strip()[:-1]), *endings(opener)]
 
 
 def _with_any_name(marker: str) -> Pattern:

@@ -35,8 +35,9 @@ def _read_argument(context: CallContext, form: CallForm, opener: Hit) -> Reader[
     scan.take(opener)
     comma = ", " if arguments.used else ""
     key = arguments.key(context.name_in(opener, "key"))
-    out.spans.begin_member(key, start, key_span(opener, start))
-    out.spans.begin_value(scan.position)
+    if out.spans.recording:
+        out.spans.begin_member(key, start, key_span(opener, start))
+        out.spans.begin_value(scan.position)
     if opener.lastgroup == "keyless":
         out.repair("missing_key_opener")
     if opener.lastgroup == "keyless" or _stops_short(opener, form) or arguments.resembles(key):

@@ -30,9 +30,7 @@ _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 class Expected(NamedTuple):
     types: frozenset[str]
-    words: frozenset[str] = (
-        frozenset()
-    )  # Strings that the schema lists. They stay strings, even if they look like numbers.
+    words: frozenset[str] = frozenset()  # Strings that the schema lists, even if they look like numbers.
     quoted: bool = False  # The format says that the value is JSON, so a string comes in quotes.
 
 

@@ -249,3 +249,11 @@ def test_lookaheads_that_fail_at_the_end_do_not_make_parsing_quadratic(monkeypat
     distances, rewind = [], Scanner.rewind
     monkeypatch.setattr(Scanner, "rewind", counted)
     assert characters_reread(1200) < 6 * characters_reread(300)
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen3_xml", "gemma4", "glm47", "deepseek_v32", "kimi_k2"])
+def test_an_outer_opener_that_lacks_its_beginning_or_its_bracket(format):
+    format = CATALOGUE.find(format)
+    text = write_calls(format, CALL)
+    for damaged in (text[1:], text[text.index(">") :], "|" + text[text.index(">") :], text.replace(">", "", 1)):
+        assert_repaired(format, damaged)
