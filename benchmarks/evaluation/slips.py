@@ -1,0 +1,159 @@
+"""Bad calls that a model really wrote, played again as a turn's first generation. The model itself writes the tries.
+
+The turn runs in this process, so that a recorded text can take the place of any backend's first stream.
+"""
+
+import asyncio
+import itertools
+import json
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from benchmarks.evaluation import tasks
+from benchmarks.evaluation.routes import seed_for
+from benchmarks.evaluation.world import Json, Task, World, read_tasks
+from benchmarks.tables import table
+from proxy.cli import config
+from proxy.core.answers import CompleteCall, fold
+from proxy.core.delta import Delta
+from proxy.core.errors import RequestError
+from proxy.dialects.chat.reader import CHAT
+from proxy.generation.state import Limits
+from proxy.generation.stats import RequestStats
+from proxy.generation.turn import Turn
+from proxy.models.served import ServedModels
+
+RECORDED = Path(__file__).with_name("slips.jsonl")  # of granite-4.0-350m
+_WANTED, _MAX_ROUNDS = 24, 12
+_OUTCOMES = ("right", "wrong", "another tool", "invalid", "no call")
+
+
+class Recorded:
+    def __init__(self, text: str) -> None:
+        self._deltas = [Delta(text, finish="stop")]
+
+    async def read(self) -> list[Delta]:
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    async def aclose(self) -> None:
+        pass
+
+
+class InProcess:
+    def __init__(self, flags: Mapping[str, object]) -> None:
+        self._settings, self._runner = config.load(flags), asyncio.Runner()
+        self._model = self._runner.run(self._served())
+
+    async def _served(self):
+        return ServedModels(self._settings).all[0]
+
+    def close(self) -> None:
+        self._runner.run(self._model.http.close())
+        self._runner.close()
+
+    def answer(self, body: Json, first: str | None = None) -> tuple[list[CompleteCall], Turn]:
+        """The calls that the client gets, which are none after an error."""
+        return self._runner.run(self._answer(body, [Recorded(first)] if first else []))
+
+    async def _answer(self, body: Json, recorded: list[Recorded]) -> tuple[list[CompleteCall], Turn]:
+        ready, chat = await self._model.ready(), self._model.with_defaults(CHAT.read(body)[0])
+        ready.adapt(chat)
+        compute, backend = self._model.compute(ready, large=False), ready.backend
+        limits = Limits(backend.support, self._settings.max_call_characters, backend.facts.constrained_tokens)
+        turn = Turn(await compute(partial(ready.render, chat)), limits, RequestStats("eval"), compute)
+
+        async def open_stream(plan):
+            return recorded.pop() if recorded else await backend.open(plan, {})
+
+        try:
+            return fold([event async for batch in turn.run(open_stream) for event in batch]).calls, turn
+        except RequestError as error:
+            if error.code != "malformed_tool_call":
+                raise
+            return [], turn
+
+
+def run(flags: Mapping[str, object], file: Path, options) -> None:
+    model, by_id = InProcess(flags), {task.id: task for task in read_tasks()}
+    try:
+        if not file.exists():
+            _record(model, file, options)
+        slips = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()][: options.slips]
+        ways = {
+            "No interventions": {"interventions": []},
+            "`/v1`": {},
+            "`/agent/v1`": {"tool_call_delivery": "verified"},
+        }
+        totals = {name: Counter() for name in ways}
+        for slip, seed, name in itertools.product(slips, range(options.seed, options.seed + options.rounds), ways):
+            sampling = {
+                "temperature": tasks.TEMPERATURE,
+                "seed": seed_for(seed, slip["raw"]),
+                "max_tokens": options.max_tokens,
+            }
+            body = {"messages": slip["messages"], "tools": by_id[slip["task"]].tools} | sampling | ways[name]
+            calls, turn = model.answer(body, slip["raw"])
+            outcome, tokens = (
+                _judge(by_id[slip["task"]], slip, calls),
+                sum(one.tokens for one in turn.state.transcript[1:]),
+            )
+            totals[name].update({outcome: 1, "tokens": tokens})
+            print(
+                f"{slip['task']}, seed {seed}, {name}: {outcome} {[call.arguments for call in calls]}", file=sys.stderr
+            )
+    finally:
+        model.close()
+    plays = max(1, len(slips) * options.rounds)
+    table(
+        f"{len(slips)} recorded slips with {options.rounds} seeds each",
+        ["Way", "Right", "Valid but wrong", "Another tool", "Invalid", "No call", "Tokens a slip"],
+        ([name, *(one[key] for key in _OUTCOMES), one["tokens"] // plays] for name, one in totals.items()),
+    )
+
+
+def _judge(task: Task, slip: Json, calls: list[CompleteCall]) -> str:
+    world = World(task)
+    for call in (call["function"] for message in slip["messages"] for call in message.get("tool_calls", ())):
+        world.run(call["name"], call["arguments"])
+    verdicts = {world.run(call.name, call.arguments)[0] for call in calls}
+    if not calls or "invalid" in verdicts:
+        return "invalid" if calls else "no call"
+    if slip["tool"] and all(call.name != slip["tool"] for call in calls):
+        return "another tool"
+    return "wrong" if "wrong" in verdicts else "right"
+
+
+def _record(model: InProcess, file: Path, options) -> None:
+    """Runs the tasks with no interventions, and keeps each distinct turn that has a bad call."""
+    slips: dict[str, Json] = {}
+
+    def ask(task: Task, **body) -> Json | None:
+        calls, turn = model.answer(body | {"tool_call_delivery": "verified", "interventions": []})
+        text, offered = turn.state.text, [tool["function"]["name"] for tool in task.tools]
+        for index, call in enumerate(text.calls):
+            if call.state == "malformed" or call.misfits or (call.complete and call.name not in offered):
+                name = text.spans.ended[index].name
+                slip = {"task": task.id, "tool": name if name in offered else "", "raw": text.raw}
+                slips.setdefault(text.raw, slip | {"messages": body["messages"]})
+                return None
+        made = [
+            {
+                "id": f"call_{len(body['messages'])}_{at}",
+                "type": "function",
+                "function": {"name": name, "arguments": arguments},
+            }
+            for at, (name, arguments, _) in enumerate(calls)
+        ]
+        return {"role": "assistant", "content": text.content} | ({"tool_calls": made} if made else {})
+
+    for seed in range(-1, -1 - _MAX_ROUNDS, -1):  # none of the seeds that are measured with
+        for task in read_tasks():
+            if len(slips) < _WANTED:
+                tasks.attempt(task, partial(ask, task), seed, options.max_tokens)
+        print(f"{len(slips)} slips are recorded", file=sys.stderr)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("".join(json.dumps(slip) + "\n" for slip in slips.values()), encoding="utf-8")
