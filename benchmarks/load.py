@@ -18,13 +18,19 @@ _WARM_UP_TOKENS = 25  # these come while other streams are still being opened
 class Client(asyncio.Protocol):
     """Does as little as it can, since it shares the cores with the proxy."""
 
+    def __init__(self, base: str) -> None:
+        self._line = f"POST {base}/chat/completions HTTP/1.1\r\n".encode()
+
     def connection_made(self, transport):
         self.transport, self.done = transport, None
 
     def ask(self, order: str, lags: list[int] | None = None) -> asyncio.Future:
         message = {"role": "user", "content": f"{order} " + "Some more words of the question. " * 60}
         body = json.dumps({"model": "m", "stream": True, "tools": TOOLS, "messages": [message]}).encode()
-        head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\nauthorization: Bearer sk-benchmark-on-loopback-0123456789\r\n"
+        head = (
+            self._line
+            + b"host: localhost\r\ncontent-type: application/json\r\nauthorization: Bearer sk-benchmark-on-loopback-0123456789\r\n"
+        )
         self.tokens, self._lags, self._tail, self.done = 0, lags, b"", asyncio.get_running_loop().create_future()
         self.transport.write(head + b"content-length: %d\r\n\r\n%b" % (len(body), body))
         return self.done
@@ -43,8 +49,8 @@ class Client(asyncio.Protocol):
 
 
 class Load:
-    def __init__(self, proxy: Server, backend: Server) -> None:
-        self._proxy, self._backend = proxy, backend
+    def __init__(self, proxy: Server, backend: Server, base: str = "/v1") -> None:
+        self._proxy, self._backend, self._base = proxy, backend, base
 
     def cpu(self) -> float:
         """Seconds, from each process's own CPU clock."""
@@ -100,7 +106,7 @@ class Load:
     @asynccontextmanager
     async def _clients(self, count: int):
         connect = asyncio.get_running_loop().create_connection
-        clients = [(await connect(Client, "127.0.0.1", self._proxy.port))[1] for _ in range(count)]
+        clients = [(await connect(lambda: Client(self._base), "127.0.0.1", self._proxy.port))[1] for _ in range(count)]
         try:
             async with asyncio.timeout(_PATIENCE):
                 yield clients

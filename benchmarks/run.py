@@ -130,7 +130,9 @@ def service() -> None:
             servers["LiteLLM"] = start(
                 litellm, "--config", config, "--host", "127.0.0.1", "--port", "PORT", path="/health/liveliness", env=env
             )
-        uvloop.run(_compare({name: Load(server, backend) for name, server in servers.items()}, Load(backend, backend)))
+        loads = {name: Load(server, backend) for name, server in servers.items()}
+        loads["ours, /agent/v1"] = Load(stack.enter_context(processes.proxy(*flags)), backend, "/agent/v1")
+        uvloop.run(_compare(loads, Load(backend, backend)))
         two = stack.enter_context(processes.proxy(*flags, "--workers", 2))
         while two.log.count("is ready") < 2 and two.process.poll() is None:
             time.sleep(0.1)

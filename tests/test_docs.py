@@ -1,8 +1,9 @@
+import re
 from pathlib import Path
 from typing import get_args
 
 from proxy.cli.config import OPTIONS
-from proxy.core.events import RepairKind
+from proxy.core.events import Cause, RepairKind
 from tests.support.format_table import page
 
 
@@ -10,7 +11,21 @@ def test_the_table_of_formats_is_current():
     assert Path("docs/formats.md").read_text(encoding="utf-8") == page(), "run `make docs`"
 
 
-def test_every_setting_and_repair_is_documented():
+def test_every_setting_repair_and_cause_is_documented():
     docs = "".join(file.read_text(encoding="utf-8") for file in Path("docs").glob("*.md"))
-    names = [*(option.flag for option in OPTIONS.values()), *get_args(RepairKind)]
+    names = [*(option.flag for option in OPTIONS.values()), *get_args(RepairKind), *get_args(Cause)]
     assert [name for name in names if f"`{name}`" not in docs] == []
+
+
+def test_every_link_between_the_docs_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in [Path("README.md"), Path("CHANGELOG.md"), *Path("docs").glob("*.md")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, file, anchor))
+    assert broken == []

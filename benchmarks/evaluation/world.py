@@ -18,7 +18,7 @@ _STATE = {"type": "string", "enum": ["new", "packed", "shipped", "cancelled"]}
 _SHIPPING = {"type": "string", "enum": ["standard", "express"]}
 
 
-def _tool(name: str, description: str, **properties: Json) -> Json:
+def _tool(name: str, description: str, /, **properties: Json) -> Json:
     parameters = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 

@@ -1,5 +1,7 @@
 """One version of a turn's text, and what the parser reads from it."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -120,13 +122,14 @@ class TurnText:
                 self._located.end(self.reason)
         return self._located.spans
 
-    def calls_after(self, index: int) -> list[CallSpan]:
+    def calls_after(self, index: int) -> Iterator[CallSpan]:
         """In a section, the pieces of one malformed call may be reported as further calls, which have no name."""
-        return [call for call in self.spans.ended[index + 1 :] if call.name]
+        ended = self.spans.ended
+        return (ended[at] for at in range(index + 1, len(ended)) if ended[at].name)
 
     def extent(self, index: int) -> tuple[int, int]:
         """Where a malformed call's closer begins and ends. With none, both are at the next call or the text's end."""
-        call, following = self.spans.ended[index], self.calls_after(index)[:1]
+        call, following = self.spans.ended[index], itertools.islice(self.calls_after(index), 1)
         # Calls in one section share its opening.
         starts = (at for one in following for at in (one.opening, one.start) if at > call.start)
         limit = next(starts, self.open_length)

@@ -146,6 +146,15 @@ def test_each_further_generation_is_in_the_metrics_the_log_and_the_capture(backe
     assert [one["outcome"] for one in replayed["rewinds"]] == ["failed", "helped"]
 
 
+def test_a_mended_turn_is_remembered_as_its_final_text(proxy, backend):
+    backend.say("<think>A plan.</think>" + ABANDONED.replace(": ", ":"), REST, "Fine.")
+    message = proxy.http.post(CHAT, json={"messages": HELLO, "tools": TOOLS}).json()["choices"][0]["message"]
+    (made,), first = message["tool_calls"], backend.requests[0]["prompt"]
+    turn = [{"role": "assistant", "tool_calls": [made]}, {"role": "tool", "tool_call_id": made["id"], "content": "ok"}]
+    proxy.choice(messages=[*HELLO, *turn], tools=TOOLS)
+    assert backend.prompt.startswith(backend.requests[1]["prompt"] + REST) and "A plan." in backend.prompt[len(first) :]
+
+
 def test_a_capture_of_version_1_replays_with_its_tries(tmp_path, capsys):
     retry = {"cause": "malformed_call", "bridge": "Again.", "start": "turn", "finish": None, "raw": call()[:20]}
     later = [retry, {"cause": "resume", "bridge": "", "start": None, "finish": "stop", "raw": call()[20:]}]

@@ -111,7 +111,7 @@ class _Rewrite:
     def __init__(self, state: TurnState, index: int, call: CallSpan, closer: int, end: int, cause: Cause) -> None:
         self._state, self._text, self._raw = state, state.text, state.text.raw
         self._index, self._call, self._closer, self._end, self._cause = index, call, closer, end, cause
-        self._later_calls = len(state.text.calls_after(index))
+        self._later_calls = len([*state.text.calls_after(index)])
         self._schema = schema_of(state, call.name)
         self._shape = Shapes({call.name: self._schema})[call.name]
 
@@ -169,7 +169,7 @@ class _Rewrite:
             return last.arguments.end
 
         def accepts(text: TurnText) -> bool:
-            later = text.calls_after(index)
+            later = [*text.calls_after(index)]
             added = later[: len(later) - self._later_calls]
             if not self._is_sound(text) or any(call.doubtful or call.name not in swallowed for call in added):
                 return False
@@ -252,7 +252,7 @@ class _Rewrite:
 
     def _is_sound(self, text: TurnText) -> bool:
         """Whether the call is now complete, with no marker made up and no key repeated, and no other call is lost."""
-        if len(text.calls) <= self._index or len(text.calls_after(self._index)) < self._later_calls:
+        if len(text.calls) <= self._index or len([*text.calls_after(self._index)]) < self._later_calls:
             return False
         call = text.calls[self._index]
         doubtful = call.doubtful and not has_escapes(self._call.format)
