@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from proxy.core.chat import Budget, Delivery, InterventionName, Sampling
+from proxy.core.chat import Budget, Delivery, InterventionName, Sampling, TokenLimit
 from proxy.core.wire import MAX_NESTING
 
 Key = Annotated[str, Meta(min_length=1)]
@@ -28,6 +28,12 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     ] = "auto"
     backend_model: Annotated[str | None, _about("the backend's name for the model, if it lists several")] = None
     backend_api_key: Annotated[Key | None, _about("sent to the backend; a client's key never is")] = None
+    backend_extra_body: Annotated[
+        dict[str, Any], _about("fields to add to each request for a generation, as a JSON object")
+    ] = {}
+    context_length: Annotated[
+        TokenLimit | None, _about("the model's context in tokens, if the backend does not tell it")
+    ] = None
     chat_template: Annotated[
         str | None,
         _about(

@@ -16,8 +16,10 @@ from proxy.dialects.responses.writer import ResponsesWriter
 def read_request(dialect: Dialect, body: Any, history: Sequence[Json] = ()) -> tuple[Chat, WriterFactory]:
     """`history` holds the stored items that a Responses request names with `previous_response_id`."""
     if dialect is responses.RESPONSES:
-        return responses.read(body, history, CodexWriter if is_codex(body) else ResponsesWriter)
-    chat, make_writer = dialect.read(body)
+        chat, make_writer = responses.read(body, history, CodexWriter if is_codex(body) else ResponsesWriter)
+    else:
+        chat, make_writer = dialect.read(body)
     if dialect is CHAT and (asked := body.get("interruptions")) is not None:
         make_writer = allow_interruptions(chat, asked.get("context_window"))
-    return chat, make_writer
+    # The writer is made once the model is ready, when it is known whether an adapter answers.
+    return chat, lambda model, settings: make_writer(chat.adapter or model, settings)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -142,6 +142,9 @@ class Backend:
         if name := self.lacks(plan.sampling):
             message = f"{name}: the {self.name} backend has no such option"
             raise RequestError(message, code="unsupported_parameter", param=name)
+        if plan.images and plan.sampling.get("return_token_ids"):
+            message = "return_token_ids: the backend returns no token ids for a prompt with images"
+            raise RequestError(message, code="unsupported_parameter", param="return_token_ids")
 
     def lacks(self, sampling: Json) -> str | None:
         asked = (name for name, value in sampling.items() if value and value != _NEUTRAL.get(name))
@@ -171,8 +174,9 @@ class Backend:
 
     async def open(self, plan: Plan, headers: Mapping[str, str]) -> Stream:
         """A stream whose first event has come. The caller closes it."""
+        backend = replace(self, card=Card(plan.adapter, parent=self.card.id)) if plan.adapter else self
         try:
-            return await (self._open_with_images if plan.images else self._open_to_fit)(plan, headers)
+            return await (backend._open_with_images if plan.images else backend._open_to_fit)(plan, headers)
         except RequestError as error:
             if error.code == OVERFLOW:
                 raise self.overflow(error.message) from error

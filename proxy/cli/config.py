@@ -20,7 +20,8 @@ from proxy.settings import PASSED_ROUTES, ModelSettings, Settings
 
 PREFIX = variables.PREFIX
 MODEL_OPTIONS = ModelSettings.__struct_fields__
-_MERGED = ("sampling", "chat_template_kwargs")  # A model's entry adds to these, and replaces any other setting.
+# A model's entry adds to these, and replaces any other setting.
+_MERGED = ("sampling", "chat_template_kwargs", "backend_extra_body")
 _MAY_BE_SECRET = ("api_key", "backend_api_key", "backend_url", "store")  # In a file, these may be ${NAME}.
 _WITH_COMMAS = ("interventions", "pass_routes")  # Even in a flag or a file, one item may name several.
 _REFERENCE = re.compile(r"\$\{(\w+)\}")

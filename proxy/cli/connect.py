@@ -18,6 +18,7 @@ class ServedCard(Struct):
     id: str
     input_modalities: list[str]
     context_window: int | None = None
+    parent: str | None = None  # set for a LoRA adapter
 
 
 class ServedList(Struct):
@@ -64,9 +65,9 @@ def _cards(address: str, key: str | None) -> list[ServedCard]:
 
 
 def _choose(cards: list[ServedCard], name: str | None) -> ServedCard:
-    chosen = [card for card in cards if name in (None, card.id)]
+    chosen = [card for card in cards if card.id == name or (name is None and not card.parent)]
     if len(chosen) != 1:
-        problem = f"serves no model {name!r}" if name else f"serves {len(cards)} models"
+        problem = f"serves no model {name!r}" if name else f"serves {len(chosen)} models"
         raise SetupError(f"the proxy {problem}; give --model one of {', '.join(repr(card.id) for card in cards)}")
     if not chosen[0].id.isprintable():
         raise SetupError(f"the model's name {chosen[0].id!r} cannot be printed; set --served-model-name")

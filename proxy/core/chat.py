@@ -138,6 +138,7 @@ class ToolChoice(Struct, frozen=True):
 
 class Chat(Struct, kw_only=True):
     model: str | None = None
+    adapter: str | None = None  # the LoRA adapter that the request names, by `lora_path` or as its model
     messages: list[Message]
     tools: list[Tool] = []  # of the deferred ones, only those that a message has loaded
     hosted_tools: list[str] = []  # offered too, but only their vendor's servers could run them
@@ -145,6 +146,7 @@ class Chat(Struct, kw_only=True):
     parallel: bool = True
     answer_schema: Schema | None = None
     sampling: dict[str, Any] = {}
+    other_fields: dict[str, Any] = {}  # those that the API does not know, but an engine may
     stop: list[str] = []
     include_stop: bool = False  # the stop string that ended the answer stays in it
     n: int = 1

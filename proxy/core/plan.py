@@ -50,3 +50,4 @@ class Plan(Struct, frozen=True, kw_only=True):
     stops: tuple[str, ...] = ()
     sampling: dict[str, Any] = {}
     top_logprobs: int | None = None
+    adapter: str | None = None  # the LoRA adapter that is to write, in place of the served model

@@ -1,9 +1,8 @@
 """What a dialect is, and the pieces that the dialects share."""
 
-import logging
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,19 +10,15 @@ import msgspec
 from msgspec import Struct
 
 from proxy.core.chat import Chat, InterventionName, Message
-from proxy.core.errors import OVERFLOW, RequestError, problem_and_place
+from proxy.core.errors import OVERFLOW, WITHHELD, RequestError, problem_and_place
 from proxy.core.events import Event, Finish
 from proxy.core.wire import Json
 from proxy.settings import ModelSettings
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T", bound=Struct)
 
 encode = msgspec.json.Encoder().encode
-_NEEDS_OPERATOR = ("backend_unauthorized", "backend_refused")
-_MAX_UNKNOWN_FIELDS = 200
-_unknown_fields: set[str] = set()
+_NEEDS_OPERATOR = ("backend_unauthorized", "backend_refused", WITHHELD)
 
 
 class Writer(ABC):
@@ -59,7 +54,7 @@ class Dialect:
     error: Callable[[RequestError], Json]
 
 
-def convert(body: object, kind: type[T], *, refused: Mapping[str, str], ignored: Iterable[str]) -> T:
+def convert(body: object, kind: type[T], *, refused: Mapping[str, str]) -> T:
     """Validate a request body. `refused` maps each unsupported field that would change the answer to the reason."""
     try:
         request = msgspec.convert(body, kind)
@@ -71,15 +66,13 @@ def convert(body: object, kind: type[T], *, refused: Mapping[str, str], ignored:
     for name in body.keys() - kind.__struct_fields__:
         if name in refused and (body[name] or body[name] == {} or type(body[name]) is int):
             raise unsupported(name, refused[name])
-        if (
-            name not in refused
-            and name not in ignored
-            and name[:64] not in _unknown_fields
-            and len(_unknown_fields) < _MAX_UNKNOWN_FIELDS
-        ):
-            _unknown_fields.add(name[:64])
-            log.warning("ignoring the unknown request field %r", name[:64])
     return request
+
+
+def other_fields(body: Json, request: Struct, ignored: Collection[str]) -> Json:
+    """The fields that the API does not know, but an engine may."""
+    names = body.keys() - request.__struct_fields__
+    return {name: body[name] for name in names if name not in ignored and body[name] is not None}
 
 
 def unsupported(place: str, reason: str) -> RequestError:

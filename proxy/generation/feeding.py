@@ -40,7 +40,7 @@ class Feeder:
             if delta.text and generation.events >= generation.room:  # some engines overshoot
                 self._end("length")
                 return False
-            if delta.logprobs:
+            if delta.logprobs or delta.ids:
                 self.logprobs.add(text.length, delta)
             if delta.text:
                 generation.events += 1

@@ -81,6 +81,7 @@ class Job:
 
         async def plan() -> None:
             self.loaded = await self._model.ready()
+            await self._model.choose_adapter(self.chat)
             self.loaded.adapt(self.chat)
             if caller := self._caller:
                 await caller.turns.recall(caller.owner, self.loaded.backend.card.id, self.chat)
@@ -161,11 +162,12 @@ class Job:
         return dataclasses.replace(self.prompt, plan=replace(plan, sampling=sampling))
 
     async def _prompt_tokens(self, transcript: Transcript) -> int:
-        """Counts them if the first generation ended before the backend could report them."""
-        if transcript[0].usage or transcript[0].finish or not self.chat.wants_usage:
+        """Counts them if the first generation did not report them. If it ran to its end, no other would either."""
+        if transcript[0].usage or not self.chat.wants_usage:
             return 0
+        plan = self.prompt.plan
         try:
-            return await self.loaded.backend.count(self.prompt.plan.prompt, self.prompt.plan.images)
+            return await self.loaded.backend.count(plan.prompt, plan.images, by_usage=not transcript[0].finish)
         except RequestError:  # the answer is complete, and worth more than its count
             return 0
 

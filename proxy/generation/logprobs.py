@@ -1,7 +1,7 @@
-"""The logprobs that are still to be sent, kept in step with the text as parts of it are written again."""
+"""The logprobs and token ids that are still to be sent. Logprobs follow the text as parts of it are written again."""
 
 from proxy.core.delta import Delta
-from proxy.core.events import Event, Logprobs
+from proxy.core.events import Event, Logprobs, TokenIds
 from proxy.core.wire import Json
 
 
@@ -9,8 +9,11 @@ class PendingLogprobs:
     def __init__(self, alternatives: int | None) -> None:
         self._alternatives = alternatives
         self._entries: list[tuple[int, Json]] = []  # each with its token's offset in the text
+        self._ids: list[TokenIds] = []  # a turn with these has one generation, so none is ever replaced
 
     def add(self, offset: int, delta: Delta) -> None:
+        if delta.ids:
+            self._ids.append(delta.ids)
         if self._alternatives is not None:
             self._entries += ((offset, one.entry(self._alternatives)) for one in delta.logprobs)
 
@@ -23,7 +26,11 @@ class PendingLogprobs:
         ]
 
     def take(self) -> list[Event]:
-        if not self._entries:
-            return []
-        entries, self._entries = self._entries, []
-        return [Logprobs([entry for _, entry in entries])]
+        events: list[Event] = []
+        if self._ids:
+            events.append(TokenIds([id for ids in self._ids for id in ids.output], self._ids[0].prompt))
+            self._ids = []
+        if self._entries:
+            events.append(Logprobs([entry for _, entry in self._entries]))
+            self._entries = []
+        return events

@@ -38,10 +38,6 @@ class Transcript(list[Generation]):
     prompt_tokens = 0  # stands in for a count that the first generation did not bring
 
     @property
-    def last_try(self) -> str:
-        return self.raw
-
-    @property
     def tokens(self) -> int:
         return sum(one.tokens for one in self)
 

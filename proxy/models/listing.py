@@ -16,7 +16,7 @@ class Listing:
         self._http, self._settings = http, settings
         self.card: Card | None = None
         self.adapters: dict[str, Card] = {}
-        self._ever_loaded: set[str] = set()
+        self.ever_loaded: set[str] = set()
         self._read_count = self._newest_read = 0
 
     @property
@@ -36,30 +36,19 @@ class Listing:
         if number > self._newest_read:  # a slow answer must not replace a newer one
             self._newest_read, self.card = number, card
             self.adapters = {one.id: one for one in adapters} if self.may_have_adapters else {}
-            self._ever_loaded.update(self.adapters)
+            self.ever_loaded.update(self.adapters)
         return card
 
-    async def adapter(self, name: str, *, required: bool = False) -> Card | None:
-        """The adapter of that name, or None if the name is no adapter's.
-
-        A trainer samples right after loading an adapter, so an unknown name makes this read the list again. A name
-        that is meant as an adapter's gets a 404, since the base model's answer would pass for the adapter's.
-        """
-        if self.card and (named := self.engine.adapter_in(name, self.card)):
-            name, required = named, True
+    async def adapter(self, name: str) -> Card | None:
+        """A trainer samples right after loading an adapter, so an unknown name makes this read the list again."""
         if name not in self.adapters and self.may_have_adapters:
-            await self._read_again(required=required)
-        if name not in self.adapters and (required or name in self._ever_loaded):
-            message = f"model: the adapter {name[:200]!r} is not loaded, or is not served here"
-            raise RequestError(message, status=404, code="model_not_found", param="model")
+            try:
+                # A backend that has never had an adapter goes on serving while its list is slow or failing.
+                async with asyncio.timeout(None if self.ever_loaded else _BRIEF_SECONDS):
+                    await self.read(self.card)
+            except (RequestError, SetupError, TimeoutError) as error:
+                if self.ever_loaded:
+                    raise Outage(
+                        f"The adapters cannot be listed: {error}", status=503, code="model_not_ready"
+                    ) from error
         return self.adapters.get(name)
-
-    async def _read_again(self, *, required: bool) -> None:
-        """A backend that has never had an adapter goes on serving while its list is slow or failing."""
-        needed = required or self._ever_loaded
-        try:
-            async with asyncio.timeout(None if needed else _BRIEF_SECONDS):
-                await self.read(self.card)
-        except (RequestError, SetupError, TimeoutError) as error:
-            if needed:
-                raise Outage(f"The adapters cannot be listed: {error}", status=503, code="model_not_ready") from error

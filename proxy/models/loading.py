@@ -5,8 +5,10 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from proxy.backends import discovery
-from proxy.backends.base import Asleep, Backend, Card
+from proxy.backends.base import Asleep, Backend, Card, Facts
 from proxy.backends.http import Http
 from proxy.backends.rendering import BackendTemplate
 from proxy.core.errors import SetupError
@@ -22,11 +24,15 @@ from proxy.templates.vision import VisionSupport, vision_support
 
 log = logging.getLogger(__name__)
 
+_OWN_FIELDS = ("model", "prompt", "inputs", "stream", "stop", "n", "max_tokens")
+
 
 class Loader:
     def __init__(self, settings: ModelSettings, catalogue: Catalogue) -> None:
         """Raises SetupError for every mistake that shows without the backend."""
         self._settings, self._catalogue = settings, catalogue
+        if own := sorted(settings.backend_extra_body.keys() & _OWN_FIELDS):
+            raise SetupError(f"backend_extra_body: the proxy sets {own[0]} itself; take it out")
         if settings.tool_call_parser.lower() != "auto":
             catalogue.find(settings.tool_call_parser)
         catalogue.with_reasoning(catalogue.formats[0], settings.reasoning_parser)
@@ -43,7 +49,13 @@ class Loader:
 
     async def connect(self, http: Http, card: Card) -> Backend:
         """Raises Asleep if the backend has not loaded the model."""
-        return await discovery.connect(http, self._settings.backend, card)
+        backend = await discovery.connect(http, self._settings.backend, card)
+        backend = replace(backend, extra_body=self._settings.backend_extra_body)
+        return self.with_facts(backend, backend.facts)
+
+    def with_facts(self, backend: Backend, facts: Facts) -> Backend:
+        """The setting `context_length` overrides what the backend reports."""
+        return replace(backend, facts=structs.replace(facts, context=self._settings.context_length or facts.context))
 
     async def wake(self, http: Http) -> Backend:
         """Connect, and have the backend load the model if it has not yet."""
@@ -115,7 +127,8 @@ class Loader:
                     found = sources.sampling_defaults(facts.hub_id, facts.revision)
             except SetupError as error:
                 log.warning("the model's sampling defaults are unknown, so set --sampling: %s", error)
-        return {name: value for name, value in (found or {}).items() if name in backend.options}
+        taken = backend.options.keys() & backend.model_defaults
+        return {name: value for name, value in (found or {}).items() if name in taken}
 
     def _model(self, template: Template, vision: VisionSupport | None, hazards: tuple[str, ...] = ()) -> Model:
         settings, hazards = self._settings, hazards + (vision.tokens if vision else ())

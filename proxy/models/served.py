@@ -93,9 +93,27 @@ class ServedModel:
         return self.listing.card
 
     async def adapter(self, name: str | None) -> Card | None:
-        """The adapter that a request's `model` names, if it names one."""
-        is_own = name in self.own_names or (self.listing.card and name == self.listing.card.id)
-        return await self.listing.adapter(name) if name and not is_own else None
+        """The adapter that a request's `model` names, if it names one.
+
+        One that is meant and is not loaded gets a 404, since the base model's answer would pass for the adapter's.
+        """
+        listing, card = self.listing, self.listing.card
+        if not name or not card or name in (card.id, *self.own_names):
+            return None
+        spelled_out = listing.engine.adapter_in(name, card)
+        adapter = await listing.adapter(spelled_out or name)
+        if not adapter and (spelled_out or name in listing.ever_loaded):
+            raise RequestError(f"model: {_not_loaded(name)}", status=404, code="model_not_found", param="model")
+        return adapter
+
+    async def choose_adapter(self, chat: Chat) -> None:
+        """Set `chat.adapter` to the adapter that is to answer, or to None. Until now it holds `lora_path`."""
+        card, named = self.listing.card, chat.adapter
+        if not named or (card and card.parent and named == card.id):
+            adapter = await self.adapter(chat.model)
+        elif not (adapter := await self.listing.adapter(named)):
+            raise RequestError(f"lora_path: {_not_loaded(named)}", code="model_not_found", param="lora_path")
+        chat.adapter = adapter.id if adapter else None
 
     def compute(self, loaded: ReadyModel, *, large: bool) -> Compute:
         if loaded.profile.template.remote:
@@ -160,7 +178,7 @@ class ServedModel:
                 if self._health.in_doubt:
                     self.loaded = None
         if (loaded := self.loaded) and (facts := await loaded.backend.probe()) != loaded.backend.facts:
-            self.loaded = self._last = replace(loaded, backend=replace(loaded.backend, facts=facts))
+            self.loaded = self._last = replace(loaded, backend=self.loader.with_facts(loaded.backend, facts))
 
     async def _load(self, card: Card) -> None:
         backend, self._asleep = await self.loader.connect(self.http, card), None
@@ -173,6 +191,10 @@ class ServedModel:
         if not self._last or loaded.profile is not self._last.profile or self.problem:
             _announce(self.name, loaded)
         self.loaded = self._last = loaded
+
+
+def _not_loaded(adapter: str) -> str:
+    return f"the adapter {adapter[:200]!r} is not loaded, or is not served here"
 
 
 def _announce(name: str, loaded: ReadyModel) -> None:

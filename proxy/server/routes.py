@@ -118,7 +118,8 @@ class _LoggedRoute(APIRoute):
 
 def _model_card(service: Service, name: str) -> Json:
     """The fields that OpenAI's and Anthropic's SDKs require, and the context size under each name that clients read."""
-    loaded = service.models.find(name).loaded
+    model = service.models.find(name)
+    loaded = model.loaded
     card: Json = {
         "id": name,
         "object": "model",
@@ -127,6 +128,8 @@ def _model_card(service: Service, name: str) -> Json:
         "input_modalities": ["text", "image"] if loaded and loaded.sees else ["text"],
     }
     card |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+    if name in model.listing.adapters and name not in model.own_names:
+        card["parent"] = model.name
     if loaded and (context := loaded.backend.facts.context):
         card |= dict.fromkeys(("max_model_len", "context_window", "max_input_tokens"), context)
     return card

@@ -15,8 +15,8 @@ from proxy.core.files import convert, read_text
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SETS_EOS = re.compile(r"\bset\s+eos_token\b")
-# What vLLM, and SGLang's chat route, take from a generation_config.json.
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# What any engine takes from a generation_config.json.
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _CONFIG = "tokenizer_config.json"  # the first file that is fetched
 
 Fetch = Callable[[str], Path | None]

@@ -194,3 +194,21 @@ def test_tgis_payload_limit_is_named(tgi):
     _, proxy = tgi
     response = proxy.post(messages=[{"role": "user", "content": "x" * 2_100_000}])
     assert response.status_code == 400 and "--payload-limit" in response.text
+
+
+def test_tgi_reaches_a_limit_where_a_whole_further_round_would_not_fit(folder):
+    with FakeBackend("tgi", context=2000) as backend, serving(backend, chat_template=folder) as proxy:
+        backend.say(["a"] * 3000)
+        assert proxy.choice(max_tokens=1500)["message"]["content"] == "a" * 1500
+
+
+def test_tgi_gets_no_more_stop_strings_than_it_takes(tmp_path):
+    (tmp_path / "t.jinja").write_text(templates.TOOLS)  # with no EOS token named, <|im_end|> is a stop string
+    with (
+        FakeBackend("tgi", server={"max_stop_sequences": 0}) as backend,
+        serving(backend, chat_template=str(tmp_path / "t.jinja")) as proxy,
+    ):
+        script = backend.say(["Fine.", "<|im_", "end|>", *["More."] * 500], pause=0.01)
+        answer = proxy.post().json()
+        assert (answer["choices"][0]["message"]["content"], answer["usage"]["completion_tokens"]) == ("Fine.", 3)
+        assert script.abandoned.wait(10)

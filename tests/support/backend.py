@@ -9,6 +9,7 @@ import json
 import re
 import secrets
 import threading
+import uuid
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -20,6 +21,7 @@ BOS = "<s>"
 IMAGE_TOKENS = 100
 PLACEHOLDER = "<|image|>"
 TGI_ROUND = 1024
+_PLAIN = ("openai", "llama-cpp-python")
 _MARKDOWN_IMAGE = re.compile(r"!\[\]\(([^)]*)\)")
 
 
@@ -53,6 +55,10 @@ def _decoded(url):
     return data
 
 
+def _is_uuid(text):
+    return re.fullmatch("[0-9a-f]{32}", text.replace("-", ""))
+
+
 class FakeBackend:
     def __init__(
         self,
@@ -73,7 +79,7 @@ class FakeBackend:
     ):
         """`server` holds the engine's flags, under the names in its own source."""
         self.sees, self.root, self.adapters, self.server = sees, root, adapters, server or {}
-        self.well, self.loads = True, 0
+        self.well, self.loads, self._streams, self._interruptions = True, 0, 0, 0
         self.unload(engine == "ollama" or self.server.get("router"))
         self.engine, self.port, self.models, self.template, self.context = engine, port, models, template, context
         self.key, self.adds_bos, self.trims_limit, self.tls = key, adds_bos, trims_limit, tls
@@ -122,6 +128,10 @@ class FakeBackend:
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.json_response({"error": f"Unauthorized: {request.headers.get('Authorization')}"}, status=401)
         self.paths.append(request.path)
+        if self.engine == "llama-cpp-python":
+            self._interruptions += self._streams  # a request that waits for the model ends the stream that has it
+            if not _is_uuid(request.headers.get("X-Request-Id", uuid.uuid4().hex)):
+                return web.Response(status=400)
         if self.engine == "tgi" and (request.content_length or 0) > self.server.get("payload_limit", 2_000_000):
             return web.Response(text="Failed to buffer the request body: length limit exceeded", status=413)
         body = await request.json() if request.can_read_body else {}
@@ -132,11 +142,13 @@ class FakeBackend:
             "sglang": ["/v1/completions", "/generate"],
             "vllm": ["/v1/completions", "/inference/v1/generate"],
         }.get(self.engine, ["/v1/completions"])
+        base = self.server.get("base", "/v1")  # a hosted API may have its routes under another path
+        path = "/v1" + request.path.removeprefix(base) if request.path.startswith(f"{base}/") else request.path
         try:
             self._admit(request, body, routes)
-            if request.path in routes:
+            if path in routes:
                 return await self._generate(request, body)
-            if page := self._pages(body).get(request.path):
+            if page := (self._pages(body) | self.server.get("pages", {})).get(path):
                 return web.json_response(page())
         except Refused as refusal:
             return web.json_response(
@@ -159,7 +171,8 @@ class FakeBackend:
             self.loaded, self.loads = True, self.loads + 1
 
     def _cards(self):
-        owner = self.engine if self.engine in ("vllm", "llamacpp", "sglang") else "someone"
+        owners = {"vllm": "vllm", "llamacpp": "llamacpp", "sglang": "sglang", "llama-cpp-python": "me"}
+        owner = owners.get(self.engine, "someone")
         details = {"max_model_len": self.context, "root": self.root} if self.engine in ("vllm", "sglang") else {}
         if self.engine == "llamacpp" and self.loaded:
             details = {"meta": {"n_ctx": self.context}}
@@ -231,6 +244,7 @@ class FakeBackend:
                     "model_id": self.root or "fake",
                     "model_sha": self.server.get("revision"),
                     "max_total_tokens": self.context,
+                    "max_stop_sequences": self.server.get("max_stop_sequences", 4),
                     "version": "3.3.6",
                 },
                 "/tokenize": spans,
@@ -246,6 +260,7 @@ class FakeBackend:
                     "model_info": {"tokenizer.ggml.add_bos_token": self.adds_bos},
                 },
             },
+            "llama-cpp-python": {"/extras/tokenize/count": lambda: {"count": len(count(body["input"], True))}},
             "openai": {},
         }[self.engine]
 
@@ -263,6 +278,8 @@ class FakeBackend:
         except Refused as refusal:
             if self.engine == "tgi":
                 return web.Response(body=self._frame({"error": str(refusal), "error_type": "validation"}))
+            if self.engine == "llama-cpp-python" and body.get("stream"):  # it fails after the headers, with no word
+                return web.Response(content_type="text/event-stream")
             if request.path == "/generate":
                 return web.Response(body=self._frame({"error": {"message": str(refusal), "code": 400}}))
             raise
@@ -272,15 +289,22 @@ class FakeBackend:
         if self.engine == "tgi" and "grammar" in body["parameters"] and len(written) > TGI_ROUND:
             written = written[:TGI_ROUND] * 2  # each round begins the grammar again
         pieces, said, thinking = written[:limit], [], False
+        self._streams, interruptions = self._streams + 1, self._interruptions
         try:
             for piece in pieces:
                 await asyncio.sleep(script.pause)
+                if self._interruptions > interruptions:
+                    await response.write(self._frame("[DONE]"))
+                    return response
                 script.sent += 1
                 said.append(piece if piece not in SPECIAL or piece in kept else "")
                 thinking = (
                     self.engine == "ollama" and body.get("think") is not False and (thinking or piece == "<think>")
                 )
                 event = self._native(said, body) if request.path == "/generate" else self._token(said[-1], body)
+                if body.get("return_token_ids") and not self.server.get("ignores_token_ids"):
+                    prompt_ids = [*map(ord, body["prompt"])] if len(said) == 1 else None
+                    event["choices"][0] |= {"token_ids": [*map(ord, piece)], "prompt_token_ids": prompt_ids}
                 await response.write(self._frame({"response": "", "thinking": piece} if thinking else event))
                 thinking = thinking and piece != "</think>"
             await response.write(script.garbage)
@@ -295,6 +319,8 @@ class FakeBackend:
         except (asyncio.CancelledError, ConnectionError):
             script.abandoned.set()
             raise
+        finally:
+            self._streams -= 1
         return response
 
     def _read_prompt(self, body):
@@ -331,22 +357,30 @@ class FakeBackend:
                 raise Refused("Input validation error: a sampling value is out of range")
             if "grammar" in options and "properties" not in options["grammar"]["value"]:
                 raise Refused("Input validation error: grammar is not valid: Grammar must have a 'properties' field")
-            if used + (limit or 1) > self.context:
+            if len(options["stop"]) > (most := self.server.get("max_stop_sequences", 4)):
+                raise Refused(f"Input validation error: `stop` supports up to {most} stop sequences.")
+            if used + min(limit or 1, TGI_ROUND) > self.context:
                 raise Refused(f"Input validation error: `inputs` tokens + `max_new_tokens` must be <= {self.context}.")
-            return limit if (limit or 0) <= TGI_ROUND else limit + -limit % TGI_ROUND, SPECIAL  # only whole rounds
+            if (limit or 0) > TGI_ROUND:  # only whole rounds, and none that does not fit
+                limit = min(-(-limit // TGI_ROUND), (self.context - used) // TGI_ROUND) * TGI_ROUND
+            return limit or self.context - used, SPECIAL
         if used >= self.context and body.get("truncate", self.engine == "ollama") is False:
             raise Refused("the input length exceeds the context length")
         if self.engine in ("llamacpp", "ollama"):
             limit = body["n_predict"] if self.engine == "llamacpp" else body["options"]["num_predict"]
             return limit if limit > 0 else None, body.get("preserved_tokens", SPECIAL if body.get("raw") else ())
         options, room = body.get("sampling_params", body), self._capacity - used
-        if "sampling_params" not in body:
+        if self.engine == "llama-cpp-python":
+            limit = min(body.get("max_tokens", 16) or room, room)
+        elif "sampling_params" not in body:
             limit = body.get("max_tokens") or 16
         else:
             limit = (options.get("max_tokens") if self.engine == "vllm" else options.get("max_new_tokens", 128)) or room
         if room <= 0 or limit > (self.context if self.engine == "vllm" and self.trims_limit else room):
             raise Refused(f"This model's maximum context length is {self.context} tokens. However, you requested more.")
-        return min(limit, room), SPECIAL if options.get("skip_special_tokens", self.engine != "openai") is False else ()
+        return min(limit, room), SPECIAL if options.get(
+            "skip_special_tokens", self.engine not in _PLAIN
+        ) is False else ()
 
     def _native(self, said, body, reason=None, prompt=0):
         """An event of SGLang's own route, which as a rule repeats all that came before."""
@@ -415,6 +449,8 @@ class FakeBackend:
                         "eval_count": completion,
                     }
                 ]
+            case "llama-cpp-python":
+                return [{"choices": [{"text": "", "finish_reason": reason}]}, "[DONE]"]
         usage = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

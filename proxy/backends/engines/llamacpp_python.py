@@ -9,6 +9,7 @@ from proxy.backends.base import Card, Facts
 from proxy.backends.engines.openai import OpenAI
 from proxy.backends.http import Http
 from proxy.backends.stream import Stream
+from proxy.core.errors import StreamBroken
 from proxy.core.plan import Plan
 
 
@@ -39,6 +40,14 @@ class LlamaCppPython(OpenAI):
     async def open(self, plan: Plan, headers: Mapping[str, str]) -> Stream:
         """It answers an empty 400 to a request id that is no UUID."""
         return await super().open(plan, {name: one for name, one in headers.items() if name != "X-Request-Id"})
+
+    async def _open(self, plan: Plan, prompt: str, limit: int | None, headers: Mapping[str, str]) -> Stream:
+        """It ends a stream that it refuses with no word. Without streaming, the same request brings the reason."""
+        try:
+            return await super()._open(plan, prompt, limit, headers)
+        except StreamBroken:
+            await self.http.json("/v1/completions", {"model": self.card.id, "prompt": prompt, "max_tokens": 1})
+            raise
 
     async def tokenize(self, text: str) -> int | None:
         body = {"model": self.card.id, "input": text}

@@ -62,7 +62,7 @@ class Ollama(Backend):
         name: name
         for name in ("temperature", "top_p", "top_k", "min_p", "seed", "frequency_penalty", "presence_penalty")
     }
-    own_fields = frozenset({"repeat_penalty", "repeat_last_n", "typical_p"})
+    own_fields = frozenset({"repeat_penalty"})
     facts: _Facts
 
     @classmethod

@@ -1,10 +1,11 @@
 """Text Generation Inference's /generate_stream. Its /v1/completions lacks grammars and logprobs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.backends.base import Backend, Card, Facts
 from proxy.backends.http import Http
@@ -69,7 +70,7 @@ class Tgi(Backend):
         name: name for name in ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "repetition_penalty")
     }
     hazards = ("![](",)  # with a vision model, TGI would fetch the address
-    own_fields = frozenset({"typical_p", "watermark", "adapter_id"})
+    own_fields = frozenset({"adapter_id"})
     renders = True
     facts: _Facts
 
@@ -112,7 +113,7 @@ class Tgi(Backend):
             raise RequestError(message, code=error.code) from error
 
     async def request(self, plan: Plan, prompt: str, limit: int | None, options: Json) -> tuple[str, Json]:
-        stops = plan.stops[: self.facts.max_stops]  # the parser ends the answer at the others
+        stops = plan.stops[: self.facts.max_stops]  # `reader` watches for the others
         parameters = {"details": True, "stop": stops, **_accepted(options)}
         if limit:
             parameters["max_new_tokens"] = limit
@@ -121,6 +122,22 @@ class Tgi(Backend):
         if plan.constraint.schema:
             parameters["grammar"] = {"type": "json", "value": plan.constraint.schema}
         return "/generate_stream", {"inputs": prompt, "parameters": parameters}
+
+    def reader(self, plan: Plan) -> Callable[[bytes], Delta]:
+        """Ends the answer, as TGI would, at a stop string for which the request had no room."""
+        if self.facts.max_stops is None or not (stops := plan.stops[self.facts.max_stops :]):
+            return self.read
+        tail, longest = "", max(map(len, stops))
+
+        def read(event: bytes) -> Delta:
+            nonlocal tail
+            if tail.endswith(stops):  # after the finish reason, an error only ends the stream
+                raise RequestError("The answer has ended")
+            delta = self.read(event)
+            tail = (tail + delta.text)[-longest:]
+            return replace(delta, finish="stop") if tail.endswith(stops) else delta
+
+        return read
 
     def read(self, event: bytes) -> Delta:
         decoded = _decode(event)

@@ -23,7 +23,7 @@ from proxy.core.chat import (
 )
 from proxy.core.errors import RequestError
 from proxy.core.schemas import Schema
-from proxy.core.wire import Json
+from proxy.core.wire import Json, read_body
 from proxy.dialects.base import (
     Dialect,
     WriterFactory,
@@ -32,35 +32,21 @@ from proxy.dialects.base import (
     convert,
     encode,
     openai_error,
+    other_fields,
+    unsupported,
 )
 from proxy.dialects.chat.writer import ChatWriter
 from proxy.dialects.content import Part, compose, pieces_of
 from proxy.dialects.toolbox import Toolbox
 
-_UNSUPPORTED = "not supported"
 _REFUSED = {
     "functions": "use tools instead",
     "function_call": "use tool_choice instead",
     "audio": "only text is supported",
     "web_search_options": "the proxy runs no tools of its own",
     "moderation": "the proxy moderates nothing",
-    "structured_outputs": "use response_format instead",
-    "guided_json": "use response_format instead",
     "chat_template": "the template is set with --chat-template",
-} | dict.fromkeys(
-    (
-        "guided_regex",
-        "guided_choice",
-        "guided_grammar",
-        "grammar",
-        "json_schema",
-        "echo",
-        "use_beam_search",
-        "prompt_logprobs",
-        "truncate_prompt_tokens",
-    ),
-    _UNSUPPORTED,
-)
+} | dict.fromkeys(("echo", "use_beam_search", "prompt_logprobs", "truncate_prompt_tokens"), "not supported")
 _IGNORED = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "verbosity"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
@@ -143,6 +129,13 @@ class ResponseFormat(Struct):
     json_schema: JsonSchema | None = None
 
 
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    """vLLM's field. Its other constraints know nothing of reasoning and calls, so only these two are taken."""
+
+    json: Schema | str | None = None
+    json_object: bool | None = None
+
+
 class StreamOptions(Struct):
     include_usage: bool | None = None
 
@@ -170,6 +163,7 @@ class Interruptions(Struct):
 class ChatRequest(Sampling, kw_only=True):
     messages: list[ChatMessage]
     model: str | None = None
+    lora_path: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     tools: list[ChatTool] | None = None
@@ -179,12 +173,16 @@ class ChatRequest(Sampling, kw_only=True):
     interventions: list[InterventionName] | None = None
     interruptions: Interruptions | None = None
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | str | None = None
+    json_schema: Schema | str | None = None
     max_completion_tokens: TokenLimit | None = None
     stop: str | list[str] | None = None
     include_stop_str_in_output: bool | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    return_token_ids: bool | None = None
     modalities: list[Literal["text"]] | None = None
     reasoning_effort: Effort | None = None
     reasoning: bool | ReasoningSwitch | None = None
@@ -201,7 +199,7 @@ class ChatRequest(Sampling, kw_only=True):
 
 
 def read(body: Any) -> tuple[Chat, WriterFactory]:
-    request = convert(body, ChatRequest, refused=_REFUSED, ignored=_IGNORED)
+    request = convert(body, ChatRequest, refused=_REFUSED)
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs: needs logprobs to be true", param="top_logprobs")
     if request.continue_final_message and request.add_generation_prompt:
@@ -220,12 +218,14 @@ def read(body: Any) -> tuple[Chat, WriterFactory]:
     effort, budget, include_reasoning = _thinking(request)
     chat = Chat(
         model=request.model,
+        adapter=request.lora_path,
         messages=messages,
         tools=tools,
         choice=choice,
         parallel=request.parallel_tool_calls is not False,
-        answer_schema=_answer_schema(request.response_format),
-        sampling=request.options() | ({"max_tokens": limit} if (limit := request.max_completion_tokens) else {}),
+        answer_schema=_answer_schema(request),
+        sampling=_sampling(request),
+        other_fields=other_fields(body, request, _IGNORED),
         stop=[*filter(None, stop)],
         include_stop=bool(request.include_stop_str_in_output),
         n=request.n or 1,
@@ -242,9 +242,24 @@ def read(body: Any) -> tuple[Chat, WriterFactory]:
         stream=bool(request.stream),
         wants_usage=not request.stream or bool(request.stream_options and request.stream_options.include_usage),
         delivery=request.tool_call_delivery,
-        interventions=allowed_interventions(request.interventions, budget),
+        interventions=_interventions(request, budget),
     )
     return chat, partial(ChatWriter, chat)
+
+
+def _sampling(request: ChatRequest) -> Json:
+    further = {"max_tokens": request.max_completion_tokens, "return_token_ids": request.return_token_ids}
+    return request.options() | {name: value for name, value in further.items() if value}
+
+
+def _interventions(request: ChatRequest, budget: int | None) -> frozenset[InterventionName] | None:
+    if not request.return_token_ids:
+        return allowed_interventions(request.interventions, budget)
+    if request.interventions or budget not in (None, -1):
+        other = "interventions" if request.interventions else "a thinking budget"
+        reason = f"the ids are of what the model itself wrote, so they cannot be asked for together with {other}"
+        raise unsupported("return_token_ids", reason)
+    return frozenset()
 
 
 def _thinking(request: ChatRequest) -> tuple[Effort | None, int | None, bool]:
@@ -324,9 +339,31 @@ def _choice(choice: Literal["auto", "none", "required"] | ChatToolChoice) -> Too
     raise RequestError(f"tool_choice: needs the field {choice.type!r}", param="tool_choice")
 
 
-def _answer_schema(format: ResponseFormat | None) -> Schema | None:
+def _answer_schema(request: ChatRequest) -> Schema | None:
+    """The schema in `response_format`, or in an engine's own field for one."""
+    format, structured = request.response_format, request.structured_outputs or StructuredOutputs()
     schema = format.json_schema.schema if format and format.json_schema else None
-    return answer_schema(format.type, schema, "response_format") if format else None
+    schemas = {
+        "response_format": answer_schema(format.type, schema, "response_format") if format else None,
+        "structured_outputs": {"type": "object"} if structured.json_object else structured.json,
+        "guided_json": request.guided_json,
+        "json_schema": request.json_schema,
+    }
+    given = [(name, one) for name, one in schemas.items() if one not in (None, "")]
+    if len(given) > 1:
+        raise RequestError(f"{given[1][0]}: cannot be set beside {given[0][0]}", param=given[1][0])
+    return _schema(*given[0]) if given else None
+
+
+def _schema(place: str, value: Any) -> Schema:
+    """Engines take a schema as JSON text too."""
+    try:
+        schema = read_body(value.encode()) if isinstance(value, str) else value
+    except RequestError as error:
+        raise RequestError(f"{place}: {error.message.removeprefix('body: ')}", param=place) from error
+    if not isinstance(schema, dict):
+        raise RequestError(f"{place}: a schema is a JSON object", param=place)
+    return schema
 
 
 CHAT = Dialect("chat", ChatRequest, read, openai_error)

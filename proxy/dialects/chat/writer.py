@@ -8,7 +8,7 @@ import time
 from proxy.core.answers import fold
 from proxy.core.chat import Chat
 from proxy.core.errors import RequestError
-from proxy.core.events import Arguments, CallStart, Event, Finish, Logprobs, Reasoning, Text, Usage
+from proxy.core.events import Arguments, CallStart, Event, Finish, Logprobs, Reasoning, Text, TokenIds, Usage
 from proxy.core.wire import Json
 from proxy.dialects.base import Writer, encode, new_id, openai_error, receipts_field
 from proxy.settings import ModelSettings
@@ -17,6 +17,7 @@ from proxy.settings import ModelSettings
 class ChatWriter(Writer):
     def __init__(self, chat: Chat, model: str, settings: ModelSettings) -> None:
         self._wants_usage, self._wants_logprobs = chat.wants_usage, chat.top_logprobs is not None
+        self._wants_ids = bool(chat.sampling.get("return_token_ids"))
         self._reasoning_field = settings.reasoning_field
         self._header = {
             "id": new_id("chatcmpl-"),
@@ -38,7 +39,9 @@ class ChatWriter(Writer):
         self._arguments = before + b'"tool_calls":[{"index":%d,"function":{"arguments":%b}}]' + after
 
     def begin(self) -> bytes:
-        return b"".join(self._chunk(choice, {"role": "assistant", "content": ""}) for choice in sorted(self._open))
+        if self._wants_ids:  # the chunk with the role also has the prompt's ids, so it waits for them
+            return b""
+        return b"".join(self._data({"choices": [_opening(choice)]}) for choice in sorted(self._open))
 
     def write(self, choice: int, events: list[Event]) -> bytes:
         chunks = []
@@ -59,6 +62,10 @@ class ChatWriter(Writer):
                 self._calls[choice] += 1
             elif type(event) is Logprobs:
                 chunks.append(self._chunk(choice, {}, logprobs={"content": event.entries}))
+            elif type(event) is TokenIds:
+                if event.prompt is not None:
+                    chunks.append(self._data({"choices": [_opening(choice)], "prompt_token_ids": event.prompt}))
+                chunks.append(self._chunk(choice, {}, token_ids=event.output))
             elif type(event) is Finish:
                 chunks.append(self._finish(choice, event, event.reason))
         return b"".join(chunks)
@@ -74,7 +81,7 @@ class ChatWriter(Writer):
         return b"data: %b\n\n" % encode(openai_error(error))
 
     def whole(self, choices: list[list[Event]]) -> Json:
-        answers, written = [*map(fold, choices)], []
+        answers, written = [*map(fold, choices)], list[Json]()
         for index, answer in enumerate(answers):
             message: Json = {
                 "role": "assistant",
@@ -91,7 +98,13 @@ class ChatWriter(Writer):
             )
         usage = _usage([answer.finish.usage for answer in answers])
         receipts = receipts_field(*(answer.finish for answer in answers))
-        return self._header | {"object": "chat.completion", "choices": written, "usage": usage, **receipts}
+        whole = self._header | {"object": "chat.completion", "choices": written, "usage": usage, **receipts}
+        if self._wants_ids:
+            for choice, events in zip(written, choices, strict=True):
+                ids = [event for event in events if type(event) is TokenIds]
+                choice["token_ids"] = [id for event in ids for id in event.output]
+                whole["prompt_token_ids"] = ids[0].prompt if ids else None
+        return whole
 
     def _finish(self, choice: int, finish: Finish, reason: str) -> bytes:
         self._usages.append(finish.usage)
@@ -104,6 +117,10 @@ class ChatWriter(Writer):
 
     def _data(self, fields: Json) -> bytes:
         return self._start + encode(fields)[1:] + b"\n\n"
+
+
+def _opening(choice: int) -> Json:
+    return {"index": choice, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
 
 
 def _call(name: str, arguments: str, id: str) -> Json:

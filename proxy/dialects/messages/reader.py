@@ -8,7 +8,15 @@ from msgspec import Meta, Struct
 from proxy.core.chat import Budget, Chat, Delivery, Effort, InterventionName, Message, Sampling, ToolChoice
 from proxy.core.schemas import Schema
 from proxy.core.wire import Json
-from proxy.dialects.base import Dialect, WriterFactory, allowed_interventions, convert, forget_reasoning, unsupported
+from proxy.dialects.base import (
+    Dialect,
+    WriterFactory,
+    allowed_interventions,
+    convert,
+    forget_reasoning,
+    other_fields,
+    unsupported,
+)
 from proxy.dialects.messages.blocks import Block, read_blocks
 from proxy.dialects.messages.tools import AnthropicTool, MessagesToolbox
 from proxy.dialects.messages.writer import MessagesWriter, anthropic_error
@@ -71,6 +79,7 @@ class ContextManagement(Struct):
 class MessagesRequest(Sampling, kw_only=True):
     messages: list[AnthropicMessage]
     model: str | None = None
+    lora_path: str | None = None
     max_tokens: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None  # 0 only fills the backend's cache
     system: str | list[Block] | None = None
     stream: bool | None = None
@@ -87,7 +96,7 @@ class MessagesRequest(Sampling, kw_only=True):
 
 
 def read(body: Any) -> tuple[Chat, WriterFactory]:
-    request = convert(body, MessagesRequest, refused=_REFUSED, ignored=_IGNORED)
+    request = convert(body, MessagesRequest, refused=_REFUSED)
     output = request.output_config or OutputConfig()
     if output.task_budget:
         raise unsupported("output_config.task_budget", "the proxy counts no tokens across requests; use max_tokens")
@@ -106,6 +115,7 @@ def read(body: Any) -> tuple[Chat, WriterFactory]:
     budget = request.thinking.budget_tokens if request.thinking else None
     chat = Chat(
         model=request.model,
+        adapter=request.lora_path,
         messages=[system, *messages] if messages and system != Message("system") else messages,
         tools=toolbox.available(choice),
         hosted_tools=toolbox.hosted,
@@ -113,6 +123,7 @@ def read(body: Any) -> tuple[Chat, WriterFactory]:
         parallel=not wanted.disable_parallel_tool_use,
         answer_schema=format.schema if format else None,
         sampling=request.options(),
+        other_fields=other_fields(body, request, _IGNORED),
         stop=[*filter(None, request.stop_sequences or ())],
         effort=_effort(request.thinking, next(filter(None, efforts), output.effort)),
         thinking_budget=budget,

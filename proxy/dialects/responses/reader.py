@@ -30,6 +30,7 @@ from proxy.dialects.base import (
     encode,
     forget_reasoning,
     openai_error,
+    other_fields,
     unsupported,
 )
 from proxy.dialects.content import Part, compose, paragraphs, pieces_of
@@ -114,6 +115,7 @@ class Item(Struct):
 class ResponsesRequest(Sampling, kw_only=True):
     input: str | list[Item]
     model: str | None = None
+    lora_path: str | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool | None = None
@@ -144,14 +146,14 @@ def read(
     body: Any, history: Sequence[Json] = (), writer: type[ResponsesWriter] = ResponsesWriter
 ) -> tuple[Chat, WriterFactory]:
     """`history` holds the stored items of `previous_response_id`, which come before the input."""
-    request = convert(body, ResponsesRequest, refused=_REFUSED, ignored=_IGNORED)
+    request = convert(body, ResponsesRequest, refused=_REFUSED)
     if "message.output_text.logprobs" in (request.include or ()):
         raise RequestError("include: logprobs are served on /v1/chat/completions only", param="include")
     if request.truncation == "auto":
         raise unsupported("truncation", _NO_SHORTENING)
     toolbox = ResponsesToolbox(request.tools or [])
     items = [Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
-    earlier = convert({"history": history}, StoredItems, refused={}, ignored=()).history
+    earlier = convert({"history": history}, StoredItems, refused={}).history
     messages = _messages([*_with_places(earlier, "history"), *_with_places(items, "input")], toolbox)
     if request.reasoning and request.reasoning.context == "current_turn":
         asked = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
@@ -162,6 +164,7 @@ def read(
     limit = 0 if prewarm else request.max_output_tokens
     chat = Chat(
         model=request.model,
+        adapter=request.lora_path,
         messages=([Message("system", request.instructions)] if request.instructions else []) + messages,
         tools=toolbox.available(choice),
         hosted_tools=toolbox.hosted,
@@ -169,6 +172,7 @@ def read(
         parallel=request.parallel_tool_calls is not False,
         answer_schema=answer_schema(format.type, format.schema, "text.format") if format else None,
         sampling=request.options() | ({} if limit is None else {"max_tokens": limit}),
+        other_fields=other_fields(body, request, _IGNORED),
         effort=effort,
         thinking_budget=request.thinking_token_budget,
         template_variables=request.chat_template_kwargs or {},
