@@ -43,6 +43,7 @@ class Totals:
     def __init__(self, cases: Sequence[Case]) -> None:
         self.answers = len(cases)
         self.faulty = sum(bool(case.faults) for case in cases)
+        self.recorded = sum(case.version > 1 for case in cases)  # only these tell of costs and errors
         self.tokens = sum(case.tokens for case in cases)
         self.statuses = Counter(case.status for case in cases)
         self.faults = FaultTotals()

@@ -3,11 +3,14 @@
 import json
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from proxy.cli.main import main
+from proxy.formats.catalogue import Catalogue
 from proxy.generation import captures
 from proxy.generation.captures import Sent, SentCall, Slip
+from proxy.report import cases
 from tests.support.backend import Script, tokens
 from tests.support.proxy import HELLO, TOOLS, call, eventually, serving
 
@@ -94,3 +97,29 @@ def test_a_format_that_is_not_built_in_travels_in_the_capture(backend, tmp_path,
     assert main(["parse", str(file), "--json"]) == 0
     (replayed,) = json.loads(capsys.readouterr().out)["tool_calls"]
     assert json.loads(replayed["arguments"]) == {"city": "Oslo"}
+
+
+@pytest.mark.parametrize(
+    ("cause", "tool", "scripts", "body"),
+    [
+        ("malformed_call", "weather", [call().partition("lo")[0], call().partition('"city":')[2]], {}),
+        ("call_flood", "weather", [call() * 20], {}),
+        ("announced_step", "", ["I will look:", call()], {}),
+        ("unfinished_thought", "", ["<think>Hm.", call()], {}),
+        ("empty_answer", "", [" ", call()], {}),
+        ("thinking_budget", "", [["<think>", *["Hm."] * 9], call()], {"thinking_token_budget": 3}),
+        ("resume", "", [Script([call()[:30]], finish=None), call()[30:]], {}),
+        ("no_call", "", ["No.", call()], {"tool_choice": "required"}),
+    ],
+)
+def test_each_kind_of_intervention_replays_to_what_was_sent(backend, ask, tmp_path, capsys, cause, tool, scripts, body):
+    scripts = [tokens(one) if isinstance(one, str) else one for one in scripts]
+    backend.scripts = [Script(one) if isinstance(one, list) else one for one in scripts]
+    response, capture = ask(**body)
+    (file := tmp_path / "a.json").write_bytes(msgspec.json.encode(capture))
+    (fault,) = cases.load(file, Catalogue()).faults
+    assert (fault.cause, fault.tool, capture.sent.calls) == (cause, tool, [OSLO])
+    receipt = {"cause": cause, "outcome": fault.outcome, "tokens": fault.tokens}
+    assert response.json()["toolcall_proxy"]["interventions"] == [receipt]
+    assert main(["parse", str(file), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["tool_calls"] == [{"name": OSLO.name, "arguments": OSLO.arguments}]

@@ -96,7 +96,7 @@ def test_captures_of_both_releases_open_and_are_dated_by_their_files(tmp_path):
     assert faults(first) == [("trailing_comma", "weather", "repaired", 1, 0)]
     assert faults(second) == [("malformed_call", "weather", "unknown", 1, 0), ("resume", "", "unknown", 1, 0)]
     text = words(report(tmp_path))
-    assert "2025-05-01 09:30 to 2025-05-02 09:30 UTC" in text
+    assert "2025-05-01 09:30 to 2025-05-02 09:30 UTC" in text and "Errors sent" not in text
     assert text.count('The last try reads as Call weather {"city": "Oslo"}') == 2
 
 
