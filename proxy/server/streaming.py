@@ -59,6 +59,7 @@ class EventStream:
         except Exception as error:
             overflow = isinstance(error, RequestError) and error.code == OVERFLOW
             if not self._started and not (overflow and self._writer.streams_overflow):
+                self._keep_alive.cancel()  # the caller sends the error, with headers of its own
                 raise
             failure = error
         last = self._beginning() + await self._ending(self._writer, failure)
