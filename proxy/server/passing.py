@@ -7,7 +7,6 @@ from contextlib import aclosing
 from functools import partial
 from typing import Annotated, Any
 
-import anyio
 import httpx
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
@@ -26,7 +25,7 @@ from proxy.server.tracing import trace_headers
 from proxy.settings import PASSED_ROUTES
 
 _METRICS = "/backend/metrics"
-_RELAYED_HEADERS = ("content-type", "cache-control", "retry-after")
+_RELAYED_HEADERS = (b"content-type", b"cache-control", b"retry-after")
 _UUID = re.compile(r"[0-9a-fA-F]{8}(-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}")
 
 # vLLM, SGLang and llama.cpp download a URL, or open a path, that stands in one of these fields.
@@ -76,15 +75,11 @@ class PassingHandler(Handler):
 
     async def _relay(self, send: Send) -> None:
         http, path, content = await self._prepare()
-        response = await http.relay(path, content, self._engine_headers())
-        try:
+        async with aclosing(await http.relay(path, content, self._engine_headers())) as response:
             if response.status_code == 401:  # it is about the proxy's key and not the client's, and may quote it
                 raise http.refusal("", 401)
             await self._send_head(response, send)
             await _send_body(http, response, send)
-        finally:
-            with anyio.CancelScope(shield=True):
-                await response.aclose()
         self._record.outcome = "ok" if response.is_success else http.refusal("", response.status_code).code or ""
 
     async def _prepare(self) -> tuple[Http, str, bytes | None]:
@@ -114,11 +109,10 @@ class PassingHandler(Handler):
         return headers
 
     async def _send_head(self, response: httpx.Response, send: Send) -> None:
-        headers = [(name, value) for name, value in response.headers.raw if name.lower().decode() in _RELAYED_HEADERS]
-        headers += [(name.encode(), value.encode()) for name, value in self._record.id_headers.items()]
+        relayed = [(name.lower(), value) for name, value in response.headers.raw if name.lower() in _RELAYED_HEADERS]
+        ours = [(name.lower().encode(), value.encode()) for name, value in self._record.id_headers.items()]
         self._record.status, self._begun = response.status_code, True
-        head = [(name.lower(), value) for name, value in headers]
-        await send({"type": "http.response.start", "status": response.status_code, "headers": head})
+        await send({"type": "http.response.start", "status": response.status_code, "headers": relayed + ours})
 
 
 async def _send_body(http: Http, response: httpx.Response, send: Send) -> None:
