@@ -24,6 +24,8 @@ _NEEDS_OPERATOR = ("backend_unauthorized", "backend_refused", WITHHELD)
 class Writer(ABC):
     """Writes one answer. A stream is `begin`, any number of `write` and `keep_alive`, then `end` or `fail`."""
 
+    id: str  # of the answer
+
     @property
     def streams_overflow(self) -> bool:
         """Whether the client needs a context overflow as an event in the stream, and not as a 400."""

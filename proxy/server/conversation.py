@@ -52,7 +52,7 @@ class ConversationHandler(Handler):
         service, reader, record, body = self._service, self._reader, self._record, self._body
         await body.receive()
         await (cancel_on_disconnect(receive, self._read(client)) if body.large else self._read(client))
-        self._model = model = service.models.find(reader.chat.model)
+        self._model = model = await service.models.select(reader.chat.model)
         record.model = model.name
         chat = model.with_defaults(reader.chat, agent_mode=self._route.agent_mode)
         caller = Caller(client.owner, reader.session, service.turns, self._trace, record.span)
@@ -81,7 +81,6 @@ class ConversationHandler(Handler):
             return self._route.count_fields | {"input_tokens": count}
         choices, writer = await job.collect(), self._writer(model)
         answer = writer.whole(choices)
-        self._record.response_id = answer["id"]
         await self._finish(writer)
         return answer
 
@@ -101,7 +100,7 @@ class ConversationHandler(Handler):
 
     def _writer(self, model: ServedModel) -> Writer:
         writer = self._reader.writer(model)
-        self._record.model = model.name
+        self._record.model, self._record.response_id = model.name, writer.id
         return writer
 
     async def _finish(self, writer: Writer) -> None:

@@ -19,8 +19,9 @@ class ChatWriter(Writer):
         self._wants_usage, self._wants_logprobs = chat.wants_usage, chat.top_logprobs is not None
         self._wants_ids = bool(chat.sampling.get("return_token_ids"))
         self._reasoning_field = settings.reasoning_field
+        self.id = new_id("chatcmpl-")
         self._header = {
-            "id": new_id("chatcmpl-"),
+            "id": self.id,
             "object": "chat.completion.chunk",
             "created": int(time.time()),
             "model": model,

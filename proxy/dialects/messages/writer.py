@@ -28,7 +28,8 @@ def anthropic_error(error: RequestError) -> Json:
 
 class MessagesWriter(Writer):
     def __init__(self, model: str, settings: ModelSettings) -> None:
-        self._message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model, "content": []}
+        self.id = new_id("msg_")
+        self._message = {"id": self.id, "type": "message", "role": "assistant", "model": model, "content": []}
         self._index = -1
         self._open = ""  # the open block's type
         self._finished = False

@@ -21,8 +21,9 @@ class ResponsesWriter(Writer):
         self, chat: Chat, echoed: Json, origins: Mapping[str, Origin], model: str, settings: ModelSettings
     ) -> None:
         self._chat, self._origins = chat, origins
+        self.id = new_id("resp_")
         self.response: Json = echoed | {
-            "id": new_id("resp_"),
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
