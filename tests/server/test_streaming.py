@@ -16,5 +16,5 @@ def test_a_failure_as_the_first_keep_alive_falls_due_leaves_the_headers_to_the_c
     send = mock.AsyncMock()
     stream = EventStream(mock.Mock(prepare=prepare), mock.MagicMock, mock.AsyncMock(), 0.5, {})
     with pytest.raises(RequestError):
-        asyncio.run(stream({"type": "http"}, asyncio.Event().wait, send))
+        asyncio.run(stream({"type": "http", "method": "POST"}, asyncio.Event().wait, send))
     send.assert_not_called()
