@@ -81,19 +81,19 @@ def _shown(format: Format, tools: dict[str, Schema], one: Later, flags: Namespac
 
 
 def _described(text: str, flags: Namespace, settings: Settings, catalogue: Catalogue) -> Capture:
-    """Raw text, with what the flags say of it."""
+    """A capture made of raw text and the flags that describe it."""
     model = settings.models[0]
     name, reasoning = model.tool_call_parser, model.reasoning_parser
     if name == "auto":
-        profile = Loader(model, catalogue).own_profile
-        if not profile:
+        own = Loader(model, catalogue).own_model
+        if not own:
             raise SetupError("the text's format is unknown; give --tool-call-parser or --chat-template")
-        name, reasoning = profile.format.name, profile.reasoning_parser
+        name, reasoning = own.profile.format.name, own.profile.reasoning_parser
     return Capture(format=name, reasoning_parser=reasoning, tools=_AnyTool(), raw=text, finish="stop")
 
 
 def _read_tools(file: str) -> dict[str, Schema]:
-    """In the shape of any of the three APIs."""
+    """Read a list of tools, or a request's, in the shape of any of the three APIs."""
     try:
         data: Any = decode_json(read_text(Path(file)))
         tools = [tool.get("function", tool) for tool in (data["tools"] if isinstance(data, dict) else data)]
