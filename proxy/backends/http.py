@@ -110,8 +110,9 @@ class Http:
         raise refusal
 
     async def json(self, path: str, body: object = None, kind: Any = dict[str, Any]) -> Any:
+        seconds = self.silence_timeout if self.one_at_a_time else _LOOKUP_SECONDS  # it may wait for a whole answer
         try:
-            async with asyncio.timeout(_LOOKUP_SECONDS), aclosing(await self.open(path, body)) as response:
+            async with asyncio.timeout(seconds), aclosing(await self.open(path, body)) as response:
                 content = await response.aread()
             return msgspec.json.decode(content, type=kind)
         except TRANSPORT_ERRORS as error:

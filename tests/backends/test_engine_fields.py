@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.backend import PLACEHOLDER, FakeBackend
+from tests.support.backend import END_TOKEN, PLACEHOLDER, FakeBackend
 from tests.support.pictures import SEEING, image
 from tests.support.proxy import HELLO, TOOLS, WEATHER, call, serving
 
@@ -61,20 +61,26 @@ def test_token_ids_spell_the_prompt_and_the_raw_text(template_file, engine):
     with FakeBackend(engine) as backend, serving(backend, chat_template=template_file) as proxy:
         backend.say(RAW)
         whole = proxy.post(**ask).json()
-        assert [spelled(choice["token_ids"]) for choice in whole["choices"]] == [RAW, RAW]
+        assert [spelled(choice["token_ids"]) for choice in whole["choices"]] == [RAW + END_TOKEN] * 2
         assert spelled(whole["prompt_token_ids"]) == backend.prompt
         chunks = proxy.events(**ask, tool_call_delivery="atomic")
         for index in (0, 1):
             first, *rest = (chunk for chunk in chunks if chunk["choices"][0]["index"] == index)
             assert first["choices"][0]["delta"]["role"] and spelled(first["prompt_token_ids"]) == backend.prompt
-            assert spelled(id for chunk in rest for id in chunk["choices"][0].get("token_ids", ())) == RAW
+            assert spelled(id for chunk in rest for id in chunk["choices"][0].get("token_ids", ())) == RAW + END_TOKEN
         assert "token_ids" not in proxy.post(return_token_ids=False).text
+
+
+def test_the_first_chunk_has_the_prompts_ids_however_long_it_takes(backend):
+    with serving(backend, keep_alive_interval=0.05) as proxy:
+        backend.say(call(), pause=0.02)
+        assert spelled(proxy.events(tools=TOOLS, return_token_ids=True)[0]["prompt_token_ids"]) == backend.prompt
 
 
 def test_token_ids_turn_interventions_off(proxy, backend):
     backend.say(bad := call(7), call())
     choice = proxy.choice(tools=TOOLS, tool_call_delivery="verified", return_token_ids=True, interventions=[])
-    assert (spelled(choice["token_ids"]), len(backend.requests)) == (bad, 1)
+    assert (spelled(choice["token_ids"]), len(backend.requests)) == (bad + END_TOKEN, 1)
     for field in ({"interventions": ["mend"]}, {"thinking_token_budget": 5}):
         assert proxy.post(return_token_ids=True, **field).json()["error"]["param"] == "return_token_ids"
 

@@ -48,6 +48,7 @@ def test_llama_cpp_python_gets_one_request_at_a_time(llama_cpp_python):
         answers = [*pool.map(lambda _: proxy.post(interventions=[]).json(), range(3))]
     assert [answer["choices"][0]["message"]["content"] for answer in answers] == ["a" * 20] * 3
     assert {answer["usage"]["prompt_tokens"] for answer in answers} == {len(backend.prompt)}
+    assert "/extras/tokenize/count" not in backend.paths[-backend.paths[::-1].index("/v1/completions") - 1 :]
 
 
 def test_llama_cpp_python_is_free_again_after_a_client_leaves(llama_cpp_python):

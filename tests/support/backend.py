@@ -18,6 +18,7 @@ from tests.support import templates
 
 SPECIAL = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 BOS = "<s>"
+END_TOKEN = "\3"  # it has an id, and brings no text
 IMAGE_TOKENS = 100
 PLACEHOLDER = "<|image|>"
 TGI_ROUND = 1024
@@ -313,6 +314,8 @@ class FakeBackend:
             elif script.finish:
                 reason = "length" if len(pieces) < len(written) else script.finish
                 ending = self._ending(reason, used, len(pieces))
+                if body.get("return_token_ids") and reason == "stop":
+                    ending[0]["choices"][0]["token_ids"] = [ord(END_TOKEN)]
                 if request.path == "/generate":
                     ending = [self._native(said, body, reason, used), "[DONE]"]
                 await response.write(b"".join(map(self._frame, ending)))

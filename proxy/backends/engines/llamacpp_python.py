@@ -1,8 +1,10 @@
 """llama-cpp-python's server, which is a plain /v1/completions with a few traps."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import ClassVar
 
+from cachetools import LRUCache
 from msgspec import Struct
 
 from proxy.backends.base import Card, Facts
@@ -12,11 +14,14 @@ from proxy.backends.stream import Stream
 from proxy.core.errors import StreamBroken
 from proxy.core.plan import Plan
 
+_MAX_COUNTS = 1024
+
 
 class _Count(Struct):
     count: int
 
 
+@dataclass(frozen=True)
 class LlamaCppPython(OpenAI):
     name = "llama-cpp-python"
     options: ClassVar[dict[str, str]] = OpenAI.options | {
@@ -26,6 +31,8 @@ class LlamaCppPython(OpenAI):
         "repetition_penalty": "repeat_penalty",
     }
     own_fields = frozenset({"repeat_penalty", "mirostat_mode", "mirostat_tau", "mirostat_eta"})
+
+    _counts: LRUCache[int, int] = field(default_factory=lambda: LRUCache(_MAX_COUNTS))  # by the hash of a prompt
 
     @classmethod
     async def inspect(cls, http: Http, card: Card) -> Facts:
@@ -38,7 +45,9 @@ class LlamaCppPython(OpenAI):
         return wanted
 
     async def open(self, plan: Plan, headers: Mapping[str, str]) -> Stream:
-        """It answers an empty 400 to a request id that is no UUID."""
+        """Its stream has no usage. Counting the prompt afterwards would wait for the next stream, so count it now."""
+        await self.tokenize(await self._prompt(plan))
+        # It answers an empty 400 to a request id that is no UUID.
         return await super().open(plan, {name: one for name, one in headers.items() if name != "X-Request-Id"})
 
     async def _open(self, plan: Plan, prompt: str, limit: int | None, headers: Mapping[str, str]) -> Stream:
@@ -50,6 +59,10 @@ class LlamaCppPython(OpenAI):
             raise
 
     async def tokenize(self, text: str) -> int | None:
-        body = {"model": self.card.id, "input": text}
-        counted: _Count | None = await self.http.json_if_offered("/extras/tokenize/count", body, _Count)
-        return counted.count if counted else None
+        if hash(text) not in self._counts:
+            body = {"model": self.card.id, "input": text}
+            counted: _Count | None = await self.http.json_if_offered("/extras/tokenize/count", body, _Count)
+            if not counted:
+                return None
+            self._counts[hash(text)] = counted.count
+        return self._counts[hash(text)]

@@ -18,6 +18,7 @@ class ChatWriter(Writer):
     def __init__(self, chat: Chat, model: str, settings: ModelSettings) -> None:
         self._wants_usage, self._wants_logprobs = chat.wants_usage, chat.top_logprobs is not None
         self._wants_ids = bool(chat.sampling.get("return_token_ids"))
+        self._unbegun = set(range(chat.n)) if self._wants_ids else set()  # their first chunk waits for the prompt's ids
         self._reasoning_field = settings.reasoning_field
         self.id = new_id("chatcmpl-")
         self._header = {
@@ -40,9 +41,7 @@ class ChatWriter(Writer):
         self._arguments = before + b'"tool_calls":[{"index":%d,"function":{"arguments":%b}}]' + after
 
     def begin(self) -> bytes:
-        if self._wants_ids:  # the chunk with the role also has the prompt's ids, so it waits for them
-            return b""
-        return b"".join(self._data({"choices": [_opening(choice)]}) for choice in sorted(self._open))
+        return b"".join(self._data({"choices": [_opening(choice)]}) for choice in sorted(self._open - self._unbegun))
 
     def write(self, choice: int, events: list[Event]) -> bytes:
         chunks = []
@@ -64,7 +63,8 @@ class ChatWriter(Writer):
             elif type(event) is Logprobs:
                 chunks.append(self._chunk(choice, {}, logprobs={"content": event.entries}))
             elif type(event) is TokenIds:
-                if event.prompt is not None:
+                if choice in self._unbegun:
+                    self._unbegun.remove(choice)
                     chunks.append(self._data({"choices": [_opening(choice)], "prompt_token_ids": event.prompt}))
                 chunks.append(self._chunk(choice, {}, token_ids=event.output))
             elif type(event) is Finish:
@@ -72,7 +72,9 @@ class ChatWriter(Writer):
         return b"".join(chunks)
 
     def keep_alive(self) -> bytes:
-        return self._chunk(min(self._open), {}) if self._open else b""
+        if begun := self._open - self._unbegun:
+            return self._chunk(min(begun), {})
+        return b": keep-alive\n\n" if self._open else b""
 
     def end(self) -> bytes:
         usage = self._data({"choices": [], "usage": _usage(self._usages)}) if self._wants_usage else b""
