@@ -31,6 +31,16 @@ UNREPAIRED = {
     for cause in ("invalid_arguments", "malformed_call", "doubtful_value", "invalid_answer")
 }
 
+_COMMON_REPAIRS = {
+    "encoded_arguments": "The arguments are a string, not an object",
+    "trailing_comma": "The JSON has a trailing comma",
+    "raw_control_character": "A JSON string has an unescaped character",
+    "bare_call": "The call lacks its wrapper",
+    "fenced_call": "The call stands in a Markdown fence",
+    "missing_call_closer": "The call lacks its closer",
+    "call_in_reasoning": "The call stands in unclosed reasoning",
+}
+
 OUTCOMES = {
     "helped": "Helped",
     "failed": "Did not help",
@@ -42,7 +52,9 @@ STATUSES = {"mended": "Mended", "unmended": "Not mended", "error": "Error", "unk
 
 
 def problem(cause: str) -> str:
-    return INTERVENTIONS[cause][0] if cause in INTERVENTIONS else UNREPAIRED.get(cause, "A slip in the syntax")
+    if cause in INTERVENTIONS:
+        return INTERVENTIONS[cause][0]
+    return UNREPAIRED.get(cause) or _COMMON_REPAIRS.get(cause, "A slip in the syntax")
 
 
 def action(cause: str, outcomes: Collection[str]) -> str:
