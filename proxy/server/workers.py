@@ -46,7 +46,7 @@ class _Supervisor(Multiprocess):
 
 def supervise(config: uvicorn.Config, settings: Settings, reread: reloading.ReadSettings) -> None:
     """Run the workers until a signal stops them."""
-    with _shared_folder() as folder, _shared_store(settings, folder) as store:
+    with shared_folder() as folder, _shared_store(settings, folder) as store:
         os.environ[SHARED_FOLDER] = folder
         supervisor = _Supervisor(config, settings, reread)
         with _offered_settings(lambda: replace(supervisor.settings, store=store), folder):
@@ -74,7 +74,7 @@ def _offered_settings(current: Callable[[], Settings], folder: str) -> Iterator[
 
 
 @contextlib.contextmanager
-def _shared_folder() -> Iterator[str]:
+def shared_folder() -> Iterator[str]:
     """A private folder for the workers' metrics and sockets. Those that a killed proxy left are removed."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*{_SUFFIX}"):
         with contextlib.suppress(OSError):
