@@ -43,10 +43,6 @@ class Loader:
             vision = vision_support(template, Backend.image_types) if settings.vision == "on" else None
             self.own_model = self._model(template, vision)
 
-    @property
-    def own_profile(self) -> Profile | None:
-        return self.own_model.profile if self.own_model else None
-
     async def connect(self, http: Http, card: Card) -> Backend:
         """Raises Asleep if the backend has not loaded the model."""
         backend = await discovery.connect(http, self._settings.backend, card)
