@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from benchmarks import leaderboard
+from benchmarks.evaluation import leaderboard
 
 
 def run(module, *flags):
@@ -18,10 +18,15 @@ def test_the_demo_makes_a_call_that_nothing_forces():
 
 
 def test_the_evaluation_asks_each_route():
-    rows = [
-        line.split(" | ") for line in run("benchmarks.accuracy", "--sample", "1", "--temperature", "0").splitlines()
-    ]
+    shown = run("benchmarks.accuracy", "--parts", "questions", "--sample", "1", "--temperature", "0")
+    rows = [line.split(" | ") for line in shown.splitlines()]
     assert [(valid, errors) for _, _, valid, _, errors, _ in rows[-3:]] == [("1", "0")] * 3
+
+
+def test_the_evaluation_replays_slips_and_runs_tasks():
+    shown = run("benchmarks.accuracy", "--parts", "slips", "tasks", "--slips", "1", "--tasks", "1")
+    bodies = [table.partition("--- |\n")[2] for table in shown.split("\n### ")[1:]]
+    assert [len(body.splitlines()) for body in bodies] == [3, 3]
 
 
 def test_the_judge_tells_right_from_valid_from_neither():
