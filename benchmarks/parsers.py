@@ -33,9 +33,9 @@ def _our_format(name):
 
 
 def ours(format, deltas):
-    from proxy.parsing.parser import Parser
+    from proxy.parsing.parser import FormatParser
 
-    parser = Parser(_our_format(format), {"store": TOOLS[0]["function"]["parameters"]})
+    parser = FormatParser(_our_format(format), {"store": TOOLS[0]["function"]["parameters"]})
     return parser.feed, lambda: parser.finish("stop")
 
 

@@ -18,14 +18,14 @@ def test_every_setting_repair_and_cause_is_documented():
 
 
 def test_every_link_between_the_docs_leads_somewhere():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    def anchors(doc):
+        headings = re.findall(r"^#+ (.*)", doc.read_text(encoding="utf-8"), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
     broken = []
-    for page in [Path("README.md"), Path("CHANGELOG.md"), *Path("docs").glob("*.md")]:
-        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
-            target = page.parent / file if file else page
+    for doc in [Path("README.md"), Path("CHANGELOG.md"), *Path("docs").glob("*.md")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", doc.read_text(encoding="utf-8")):
+            target = doc.parent / file if file else doc
             if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append((page.name, file, anchor))
+                broken.append((doc.name, file, anchor))
     assert broken == []

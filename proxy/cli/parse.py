@@ -20,7 +20,7 @@ from proxy.formats.schema import Format
 from proxy.generation import captures
 from proxy.generation.captures import Capture, Later
 from proxy.models.loading import Loader
-from proxy.parsing.parser import Parser
+from proxy.parsing.parser import FormatParser
 from proxy.settings import Settings
 
 
@@ -69,7 +69,7 @@ def run(flags: Namespace) -> int:
 
 
 def _shown(format: Format, tools: dict[str, Schema], one: Later, flags: Namespace) -> Json:
-    parser = Parser(format, tools, Start.REASONING if flags.in_reasoning else one.start or Start.TURN)
+    parser = FormatParser(format, tools, Start.REASONING if flags.in_reasoning else one.start or Start.TURN)
     answer = fold(parser.feed(one.raw) + parser.finish(flags.finish or one.finish or "length"))
     return ({"cause": one.cause} if one.cause else {}) | {
         "reasoning": answer.reasoning,

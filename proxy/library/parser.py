@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from proxy.core.events import Arguments, CallStart, Event, FinishReason, Piece, Repair
 from proxy.core.plan import Plan
 from proxy.core.schemas import Schema
-from proxy.parsing.parser import Parser as FormatParser
+from proxy.parsing.parser import FormatParser
 from proxy.parsing.scanner import Reader, Scanner
 from proxy.templates.guard import Guard, restore
 from proxy.templates.profile import Profile

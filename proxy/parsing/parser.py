@@ -20,7 +20,7 @@ from proxy.parsing.turn import read_turn
 _USUAL_SPACE = 1000  # Most tokens leave a little whitespace held. That is no sign of an open call.
 
 
-class Parser:
+class FormatParser:
     """`tools` maps each offered tool's name to its parameters' schema. With none, nothing is a call.
 
     With `locate`, the parser records its `spans`.

@@ -15,7 +15,7 @@ from proxy.core.answers import Answer, CompleteCall, fold
 from proxy.core.chat import Call, Message, RawTurn
 from proxy.core.schemas import Schema, properties_of
 from proxy.formats.schema import Format
-from proxy.parsing.parser import Parser
+from proxy.parsing.parser import FormatParser
 from proxy.templates.guard import JOINER
 
 _CACHE_BYTES = 4 << 20
@@ -59,7 +59,7 @@ def _key(written: RawTurn, format: Format, schemas: dict[str, Schema]) -> Hashab
 @cached(LRUCache(_CACHE_BYTES, getsizeof=_size), _key, threading.Lock())
 def _read(written: RawTurn, format: Format, schemas: dict[str, Schema]) -> Answer:
     """Cached, since each turn is rendered again in several later prompts."""
-    parser = Parser(format, schemas, written.start)
+    parser = FormatParser(format, schemas, written.start)
     return fold(parser.feed(written.raw) + parser.finish("stop"))
 
 

@@ -16,7 +16,7 @@ from proxy.formats.writing import write_json
 from proxy.generation import captures
 from proxy.generation.captures import Capture, Later, Rewind, Sent, Slip
 from proxy.generation.capturing import repairs_in, what_was_sent
-from proxy.parsing.parser import Parser
+from proxy.parsing.parser import FormatParser
 from proxy.report.wording import UNREPAIRED
 
 # `helped` and `failed` are a receipt's. The parser `repaired` a slip by itself, or it was `left` as it stood.
@@ -157,6 +157,6 @@ def _parsed(capture: Capture, turn: Later, catalogue: Catalogue) -> tuple[list[S
     except SetupError:
         return [], None
     format = replace(format, end=capture.end_tokens or format.end)
-    parser = Parser(format, capture.tools, turn.start or Start.TURN, locate=True)
+    parser = FormatParser(format, capture.tools, turn.start or Start.TURN, locate=True)
     events = parser.feed(turn.raw) + parser.finish(turn.finish or "length")
     return [*repairs_in(events, parser.spans, len(turn.raw))], what_was_sent(events)

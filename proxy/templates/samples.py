@@ -9,7 +9,7 @@ from proxy.core.answers import Answer, fold
 from proxy.core.wire import Json
 from proxy.formats.schema import Format
 from proxy.formats.writing import write_json
-from proxy.parsing.parser import Parser
+from proxy.parsing.parser import FormatParser
 from proxy.parsing.turn import start_of
 from proxy.templates import probes
 from proxy.templates.probes import ANSWER, FOLLOW_UP, QUESTION, RESULT, ProbeCall, Prober, calling, say
@@ -33,7 +33,7 @@ class Sample(NamedTuple):
         last = max([0, *(at for name, keys in self.calls for at in (text.find(name), *map(text.rfind, keys)))])
         text = text[: min((at for end in format.end if (at := text.find(end, last)) >= 0), default=None)]
         tools = {call[0]: probes.tool(call)["function"]["parameters"] for call in self.calls}
-        parser = Parser(format, tools, start_of(format, header))
+        parser = FormatParser(format, tools, start_of(format, header))
         return fold(parser.feed(text) + parser.finish("stop"))
 
     def has_calls_of(self, answer: Answer) -> bool:

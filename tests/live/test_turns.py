@@ -48,7 +48,7 @@ def test_an_engine_that_is_killed_in_a_call_and_restarted_gives_one_whole_call(t
             (whole,) = asked.result().message.tool_calls
         (capture,) = eventually(lambda: [json.loads(file.read_text()) for file in tmp_path.glob("*.json")])
     assert "save_note" in capture["raw"] and "</tool_call>" not in capture["raw"]
-    assert [later["cause"] for later in capture["later"]] == ["resume"]
+    assert [later["cause"] for later in capture["rewinds"]] == ["resume"]
     assert json.loads(whole.function.arguments)["body"].rstrip(".") == BODY
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from proxy.core.events import Text
 from proxy.formats.writing import write_calls
-from proxy.parsing.parser import Parser
+from proxy.parsing.parser import FormatParser
 from tests.support.parsing import CATALOGUE, FORMATS, TOOLS, calls_of, parse
 
 CALL = [("save", {"body": "run `ls` now"})]
@@ -96,6 +96,6 @@ def test_a_call_in_a_message_to_the_user_is_text_if_prose_follows(format):
 )
 @pytest.mark.parametrize("format", ["hermes", "qwen3_xml", "gemma4"])
 def test_ordinary_code_streams(format, text):
-    parser = Parser(CATALOGUE.find(format), TOOLS)
+    parser = FormatParser(CATALOGUE.find(format), TOOLS)
     events = [event for character in text + " ." for event in parser.feed(character)]
     assert "".join(event.text for event in events if isinstance(event, Text)) == text + " ."

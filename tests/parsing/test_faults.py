@@ -4,7 +4,7 @@ import pytest
 
 from proxy.core.events import Arguments, Repair
 from proxy.formats.writing import write_calls, write_value
-from proxy.parsing.parser import Parser
+from proxy.parsing.parser import FormatParser
 from tests.support.parsing import FORMATS, TOOLS, calls_of, events_of, parse, spans_of
 
 
@@ -75,7 +75,7 @@ def test_spans_hold_each_call_key_and_value(format):
     nested = {"lines": [1, {"deep": 25}]}
     tools = TOOLS | {"save": {"properties": {"path": {"type": "string"}, "extra": {"type": "object"}}}}
     calls = [("forecast", {"city": "Oslo", "days": 2}), ("save", {"path": "a.txt", "extra": nested})]
-    text, parser = write_calls(format, calls), Parser(format, tools, locate=True)
+    text, parser = write_calls(format, calls), FormatParser(format, tools, locate=True)
     for character in text:
         parser.feed(character)
     parser.finish("stop")

@@ -5,7 +5,7 @@ import pytest
 from proxy.core.answers import fold
 from proxy.core.events import Arguments, CallAborted, CallStart, Finish, Repair, Text
 from proxy.core.plan import Start
-from proxy.parsing.parser import Parser
+from proxy.parsing.parser import FormatParser
 from proxy.parsing.turn import start_of
 from tests.support.parsing import CATALOGUE, TOOLS, calls_of, events_of, parse
 
@@ -233,7 +233,7 @@ def test_untyped_values_take_their_type_from_the_schema(schema, text, json):
     ],
 )
 def test_a_string_streams_before_its_end(format, opening, schema):
-    parser = Parser(CATALOGUE.find(format), {"f": {"properties": {"x": schema}}})
+    parser = FormatParser(CATALOGUE.find(format), {"f": {"properties": {"x": schema}}})
     parser.feed(opening + "nu")
     assert "".join(event.text for event in parser.feed("mber") + parser.feed(" one")).endswith("mber one")
 
@@ -277,7 +277,7 @@ def test_a_marker_with_a_hole_is_found_at_the_prompts_end():
 
 
 def test_held_counts_whitespace_that_may_be_the_templates():
-    parser = Parser(CATALOGUE.find("hermes"), TOOLS)
+    parser = FormatParser(CATALOGUE.find("hermes"), TOOLS)
     parser.feed("Text" + "\n" * 5000)
     assert parser.held == 5000
     parser.feed("more")
@@ -306,7 +306,7 @@ def test_past_the_budget_for_schemas_only_plain_types_are_known():
 
 
 def test_held_counts_only_what_may_be_given_back():
-    parser = Parser(CATALOGUE.find("hermes"), TOOLS)
+    parser = FormatParser(CATALOGUE.find("hermes"), TOOLS)
     parser.feed("x" * 500)
     assert parser.held == 0
     parser.feed(opening := '<tool_call>{"name": "save", "arguments": {"body": "' + "y" * 500)

@@ -8,7 +8,7 @@ from proxy.core.events import Arguments, CallAborted, CallEnd, CallStart, Reason
 from proxy.core.plan import Start
 from proxy.formats.catalogue import Catalogue
 from proxy.formats.schema import fill
-from proxy.parsing.parser import Parser
+from proxy.parsing.parser import FormatParser
 
 CATALOGUE = Catalogue()
 FORMATS = CATALOGUE.tool_formats
@@ -20,13 +20,13 @@ TOOLS = {
 
 
 def events_of(format, pieces, *, tools=TOOLS, start=Start.TURN, finish="stop"):
-    parser = Parser(format, tools, start)
+    parser = FormatParser(format, tools, start)
     return joined([event for piece in pieces for event in parser.feed(piece)] + parser.finish(finish))
 
 
 def spans_of(format, text, *, tools=TOOLS, start=Start.TURN, finish="stop"):
     """The calls' spans, once it has been seen that there is one for each call that ended, in any way."""
-    parser = Parser(format, tools, start, locate=True)
+    parser = FormatParser(format, tools, start, locate=True)
     events = parser.feed(text) + parser.finish(finish)
     endings = [event for event in events if event in (CallEnd(), Repair("malformed_call"), Repair("cut_call"))]
     assert [span.end is not None for span in parser.spans.ended] == [event == CallEnd() for event in endings]
