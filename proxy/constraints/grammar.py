@@ -1,10 +1,11 @@
 """The grammar of a whole turn: reasoning if the model thinks, then calls in its own syntax, a JSON answer, or text."""
 
+import string
 from typing import Literal
 
 from msgspec import Struct
 
-from proxy.constraints.gbnf import NEVER, Alternative, Rules, literal
+from proxy.constraints.gbnf import NEVER, Alternative, Rules, literal, none_of
 from proxy.constraints.values import PLAIN_JSON, ValueRules
 from proxy.core.chat import Tool
 from proxy.core.plan import Start
@@ -38,8 +39,7 @@ def turn_grammar(format: Format, start: Start, thinks: bool, demand: Demand) -> 
     rules = Rules()
     space = '""' if format.channels else rules.either([r"[ \n]{0,4}"])
     if demand.otherwise == "text":
-        opener = call_lead(format)
-        answer = rules.text_until(opener, then=[_calls(rules, format, demand, space, opener)], may_end=True)
+        answer = _text_then_calls(rules, format, demand, space)
     else:
         answer = _forced(rules, format, start, demand, space)
     after = [literal(after_reasoning(format)), answer]
@@ -50,6 +50,16 @@ def turn_grammar(format: Format, start: Start, thinks: bool, demand: Demand) -> 
         blocks = ([space, literal(fill(opener).rstrip()), thought, *after] for opener, thought in thoughts.items())
         return rules.print([rules.either(*blocks, [answer])])
     return rules.print([answer])
+
+
+def _text_then_calls(rules: Rules, format: Format, demand: Demand, space: str) -> str:
+    """Text is free until a call's header reaches a name, so that prose which mentions the opener forces no call."""
+    header = (turn_frame(format).before + call_frame(format, _VARIES, _VARIES).before).partition(_VARIES)[0]
+    initials = {*string.ascii_letters, *string.digits, "_", *(tool.name[:1] for tool in demand.tools)}
+    answer = rules.reserve()
+    after = rules.either([_calls(rules, format, demand, space, header)], [none_of(initials), answer], [])
+    rules.define(answer, [[rules.text_until(header, then=[after], may_end=True)]])
+    return answer
 
 
 def _forced(rules: Rules, format: Format, start: Start, demand: Demand, space: str) -> str:

@@ -4,6 +4,7 @@ import random
 import jsonschema
 import pytest
 
+from proxy.constraints.grammar import call_lead
 from proxy.core.errors import RequestError
 from proxy.core.plan import Start
 from proxy.formats.writing import withheld_closer, write_calls
@@ -102,6 +103,15 @@ def test_a_strict_tool_under_auto_binds_only_calls():
     assert constraint.triggers == ("<tool_call>",)
     assert grammar.accepts("a <b> c") and grammar.accepts(f"Sure.\n{CALL}")
     assert not grammar.accepts(CALL.replace("{}", '{"a": 1}')) and not grammar.accepts(f"{CALL}\n{CALL}")
+
+
+@pytest.mark.parametrize("format", [*filter(call_lead, FORMATS)], ids=lambda format: format.name)
+def test_under_auto_prose_may_mention_the_opener(format):
+    grammar, opener = Grammar(grammar_for(format, [record()], mode="auto").grammar), call_lead(format)
+    good, bad = (write_calls(format, [("tool0", one)]).removesuffix(withheld_closer(format)) for one in ({}, {"a": 1}))
+    for prose in ("", f"The {opener} tag.\n", f"Write `{opener}`, as here.\n", f"It is {opener}\n\nSo.\n"):
+        assert grammar.accepts(prose + good) and not grammar.accepts(prose + bad)
+        assert grammar.accepts(prose + opener)
 
 
 def test_beside_a_response_format_a_tool_may_be_called():
