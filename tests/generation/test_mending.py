@@ -88,11 +88,24 @@ def test_a_string_with_a_stray_quote_is_written_again_between_its_sound_neighbou
 
 
 @parsers_with("json")
-def test_broken_arguments_in_a_string_are_written_again_from_their_first_key(parser):
-    encoded = json.dumps(json.dumps(save()[1]).replace("Hello", '"Hello"'))
+@pytest.mark.parametrize(
+    ("asked", "sound", "broken", "lead"),
+    [
+        ("Go.", "Hello", '"Hello"', '{"'),
+        ("Save a.txt", "a.txt", '"a".txt', '{"'),
+        ("Save a.txt", "a.txt", 'a", "b": "c"".txt', '{"'),  # It reads as if it had ended, but there is no such key.
+        ("Save a.txt", "new", 'n"e"w', '{"path": "a.txt", "mode":'),
+        ("Save a new a.txt", "Hello", '"Hello"', '{"path": "a.txt", "mode": "new", "body":'),
+    ],
+)
+def test_broken_arguments_in_a_string_are_written_again_but_for_values_from_the_prompt(
+    parser, asked, sound, broken, lead
+):
+    encoded = json.dumps(json.dumps(save()[1], indent=2).replace(sound, broken))
     first = written(save(), parser=parser).replace(json.dumps(save()[1]), encoded)
-    outcome = assert_mended(parser, first, written(save(), SHOW, parser=parser), "malformed_call", [save()])
-    assert outcome.added(1).endswith('{"') and not outcome.plans[1].constraint.grammar
+    meant, messages = written(save(), SHOW, parser=parser), [{"role": "user", "content": asked}]
+    outcome = assert_mended(parser, first, meant, "malformed_call", [save()], messages=messages)
+    assert outcome.added(1).endswith(lead) and not outcome.plans[1].constraint.grammar
 
 
 @pytest.mark.parametrize(

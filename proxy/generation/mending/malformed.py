@@ -14,6 +14,7 @@ from proxy.core.schemas import required_of
 from proxy.formats.schema import fill
 from proxy.formats.writing import write_value
 from proxy.generation.intervention import MISSED, Intervention
+from proxy.generation.mending.encoded import copied_beginning
 from proxy.generation.mending.parts import (
     ANY_NAME,
     all_values,
@@ -121,7 +122,8 @@ class _Rewrite:
             header = own_frame(call, call.name).before
             return self._rest_of_call(past_space(raw, call.start), header + self._bracket())
         if not arguments.members:
-            return self._rest_of_call(past_space(raw, arguments.start), self._bracket())
+            start = past_space(raw, arguments.start)
+            return self._rest_of_call(start, self._copied_members(start) or self._bracket())
         value = self._faulty_value(arguments)
         if value is None:  # all that was read is sound
             last = last_values(arguments)[-1] if not has_tags(call.format) else arguments.members[-1]
@@ -188,6 +190,11 @@ class _Rewrite:
             resume=None if hidden else self._end,
             accepts=accepts,
         )
+
+    def _copied_members(self, start: int) -> str:
+        if self._call.format.call[0].body != "json" or not self._raw.startswith('"', start):
+            return ""
+        return copied_beginning(self._raw[start + 1 : self._closer], self._shape.keys, self._state.prompt.text)
 
     def _bracket(self) -> str:
         """The beginning of the arguments. Without the first key's quote, a model tends to encode them again."""
