@@ -1,7 +1,8 @@
 """A scripted model behind vLLM's routes, with a context that really fills, and a process that can go away.
 
-A script is a generator: it yields each answer, and is sent the next prompt. A digit is a token, as in many
-tokenizers, and so are four other characters. Agents reckon four for digits too, so numbers overflow them unawares.
+A script is a generator: it yields each answer, and is sent the next prompt. Where a prompt has begun the answer, the
+model writes only the rest of it. A digit is a token, as in many tokenizers, and so are four other characters. Agents
+count four digits to a token, so numbers overflow the context before they notice.
 """
 
 import json
@@ -12,7 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from proxy.templates.guard import JOINER
 from tests.support import templates
+from tests.support.turns import Meant
 
 NAME = "scripted/model-1"
 CONTEXT = 131_072
@@ -33,6 +36,17 @@ class Crash:
 
     text: str
     seconds: float
+
+
+class Thought(str):
+    """The model stops after this text, with its reasoning still open."""
+
+
+def _continuation(prompt, answer):
+    begun = prompt.rpartition("<|im_start|>assistant\n")[2].replace(JOINER, "")
+    if begun == "<think>\n":
+        return answer if isinstance(answer, Thought) else f"Let me see.\n</think>\n{answer}"
+    return Meant(answer).after(begun.rpartition("</think>")[2].lstrip("\n"))
 
 
 class Model:
@@ -116,8 +130,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _generate(self, model, prompt, used, limit):
         answer = model.answer(prompt, self.headers["X-Request-Id"])
-        thought = "Let me see.\n</think>\n" if prompt.endswith("<think>\n") else ""
-        pieces = tokens(thought + (answer.text if isinstance(answer, Crash) else answer))
+        pieces = tokens(_continuation(prompt, answer.text if isinstance(answer, Crash) else answer))
         cut, pieces = len(pieces) > limit, pieces[:limit]
         model.cuts += cut
         step = len(pieces) // 50 + 1

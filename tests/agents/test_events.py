@@ -1,28 +1,37 @@
 """Real coding agents meet the ordinary events of a long task. They are judged by their files and their exit status."""
 
 import base64
+import itertools
+import re
+import string
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import httpx
 import pytest
 
 from examples.local import processes
 from tests.agents.agents import call
-from tests.agents.model import CONTEXT, Crash, Model, tokens
+from tests.agents.model import CONTEXT, Crash, Model, Thought, tokens
 from tests.agents.session import KEY, Session
 
 # What parsers and shells like to change.
 EXACT = 'def f():\n\treturn "a\\nb" + \'</tool_call>\' + "<|im_end|> $HOME &amp; blåbær 007"\n'
 PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
-LINE = "a line of the long file\n"
+
+
+def long_text(lines):
+    """Each line is six tokens. No two are equal, since that would be a loop."""
+    labels = itertools.islice(itertools.product(string.ascii_lowercase, repeat=3), lines)
+    return "".join(f"line {''.join(label)} of a long file\n" for label in labels)
 
 
 class Work:
     def __init__(self, agent, folder, stack, *flags):
         self.model = stack.enter_context(closing(Model()))
         thinking = "--chat-template-kwargs", '{"enable_thinking": true}'
-        proxy = stack.enter_context(
+        self._proxy = proxy = stack.enter_context(
             processes.proxy("--backend-url", self.model.url, "--api-key", KEY, *thinking, *flags)
         )
         self.session = Session(agent, proxy.url, folder)
@@ -37,6 +46,11 @@ class Work:
         if self.model.failure:
             raise self.model.failure
         assert (status, self.model.finished) == (0, True)
+
+    def helped(self, cause):
+        """Whether the proxy itself dealt with the event, so that the agent's answer held a receipt."""
+        metrics = httpx.get(f"{self._proxy.url}/metrics", trust_env=False).text
+        return re.search(rf'interventions_total{{.*cause="{cause}".*outcome="helped".*}} [1-9]', metrics) is not None
 
 
 @pytest.fixture
@@ -122,7 +136,7 @@ def test_the_context_overflows_at_one_stroke(agent, begin):
 
 
 def test_a_nearly_full_context_cuts_a_call(agent, begin):
-    work, text = begin(), LINE * 3200
+    work, text = begin(), long_text(3200)
 
     def script():
         prompt = yield from fill(agent, 80_000)
@@ -141,7 +155,7 @@ def test_the_length_limit_cuts_a_call(agent, begin):
     work = begin("--sampling", '{"max_tokens": 32000}')  # for an agent that names no limit
 
     def script():
-        yield agent.write(work.path("half.txt"), LINE * 6000)
+        yield agent.write(work.path("half.txt"), long_text(6000))
         yield agent.write(work.path("out.py"), EXACT)
 
     work.do(script())
@@ -149,31 +163,94 @@ def test_the_length_limit_cuts_a_call(agent, begin):
 
 
 def test_the_model_stops_inside_a_call(agent, begin):
-    work = begin()
+    work, text = begin(), EXACT + long_text(9)
 
     def script():
-        whole = agent.write(work.path("out.py"), EXACT)
-        prompt = yield agent.write(work.path("half.txt"), LINE * 9)[:-99]
-        yield rest_of(whole, prompt)
+        whole = agent.write(work.path("out.py"), text)
+        yield whole[:-99]
+        yield whole
 
     work.do(script())
-    assert work.text("out.py") == EXACT and not Path(work.path("half.txt")).exists()
+    assert work.text("out.py") == text and work.helped("malformed_call")
 
 
-def rest_of(answer, prompt):
-    """The proxy may have begun the answer."""
-    return next(answer[length:] for length in range(len(answer), -1, -1) if prompt.endswith(answer[:length]))
-
-
-def test_a_wrong_argument_or_tool(agent, begin):
+def test_the_model_stops_inside_its_reasoning(agent, begin):
     work = begin()
 
     def script():
-        prompt = ""
+        yield Thought("I should write the file.")
+        yield agent.write(work.path("out.py"), EXACT)
+
+    work.do(script())
+    assert work.text("out.py") == EXACT and work.helped("unfinished_thought")
+
+
+def test_the_model_announces_a_step_and_stops(agent, begin):
+    work = begin()
+
+    def script():
+        yield "Now I will write the file:"
+        yield "Now I will write the file:\n\n" + agent.write(work.path("out.py"), EXACT)
+
+    work.do(script())
+    assert work.text("out.py") == EXACT and work.helped("announced_step")
+
+
+def test_a_value_loops(agent, begin):
+    work = begin()
+
+    def script():
+        yield agent.write(work.path("out.py"), "print('the same line once more')\n" * 6000)
+        yield agent.write(work.path("out.py"), EXACT)
+
+    work.do(script())
+    assert work.text("out.py") == EXACT and work.helped("value_loop")
+
+
+def test_one_call_floods_a_turn(agent, begin):
+    work = begin()
+
+    def script():
+        yield "\n".join([agent.shell("echo once >> log.txt")] * 100)
+        yield agent.write(work.path("out.py"), EXACT)
+
+    work.do(script())
+    assert work.text("log.txt") == "once\n" and work.text("out.py") == EXACT and work.helped("call_flood")
+
+
+def test_a_call_has_the_same_result_three_turns_running(agent, begin):
+    work = begin()
+
+    def script():
+        for _ in range(4):  # the fourth is the one that the proxy holds back
+            prompt = yield agent.shell("echo try >> log.txt; echo no change; sleep 0.3")
+        assert "got the same result each time" in prompt, "the model was not told"
+        yield agent.write(work.path("out.py"), EXACT)
+
+    work.do(script())
+    assert work.text("log.txt") == "try\n" * 3 and work.text("out.py") == EXACT and work.helped("repeated_call")
+
+
+def test_a_wrong_argument_is_mended(agent, begin):
+    work = begin()
+
+    def script():
+        right = agent.shell("echo once >> log.txt")
+        yield right.replace('"echo once >> log.txt"', '["echo", "twice"]')
+        yield right
+
+    work.do(script())
+    assert work.text("log.txt") == "once\n" and work.helped("invalid_arguments")
+
+
+def test_the_model_insists_on_a_wrong_argument_or_tool(agent, begin):
+    work = begin()
+
+    def script():
         for wrong in (call("teleport", to="mars"), agent.shell("true").replace('"true"', '["true"]')):
             request = work.model.request_id
             while work.model.request_id == request:  # the model insists, so the agent has to answer
-                prompt = yield rest_of(wrong, prompt)
+                yield wrong
         yield agent.write(work.path("out.py"), EXACT)
 
     work.do(script())
@@ -186,8 +263,8 @@ def outage(agent, begin, seconds, written):
     def script():
         whole = agent.write(work.path("out.py"), EXACT)
         yield agent.shell("echo once >> log.txt")
-        prompt = yield Crash(whole[:written], seconds)
-        yield rest_of(whole, prompt)
+        yield Crash(whole[:written], seconds)
+        yield whole
 
     work.do(script())
     assert work.text("out.py") == EXACT and work.text("log.txt") == "once\n"
