@@ -22,6 +22,7 @@ def _event(text: str, finish: str | None = None) -> bytes:
 class Backend:
     def __init__(self) -> None:
         self._open: set[str] = set()
+        self._tried: set[str] = set()  # the marks whose first try has been cut
         self._released = asyncio.Event()
 
     def application(self) -> web.Application:
@@ -46,17 +47,20 @@ class Backend:
         self._released = asyncio.Event()
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        prompt = (await request.json())["prompt"]
-        script, mark = re.search(r"script=(\w+) mark=(\w+)", prompt).groups()
+        body = await request.json()
+        script, mark = re.search(r"script=(\w+) mark=(\w+)", body["prompt"]).groups()
+        begun = body["prompt"].partition("<|im_start|>assistant\n")[2]
+        is_try = "seed" in body  # the clients name none, and the proxy gives each try its own
         try:
-            pieces, begins = scripts.pieces(script, mark, prompt)
+            pieces = scripts.pieces(script, mark, begun, is_try)
         except ValueError as error:
             # A flood is no part of an answer, and resuming it would never end.
             return web.Response(status=500 if script == "deaf" else 400, text=str(error)[:200])
         middle = scripts.MIDDLE
-        if script == "cut_always" or (script == "abandoned_then_cut" and begins and prompt.count("assistant\n") > 1):
+        if script == "cut_always" or (script == "abandoned_then_cut" and is_try and mark not in self._tried):
             script, middle = "cut", 1
-        elif script in scripts.BREAKS and not begins:
+            self._tried.add(mark)
+        elif script in scripts.BREAKS and begun:
             script = "answer"
         if script == "status_500":
             return web.Response(status=500, body=b"<html>\xff\xfe Internal Server Error")
@@ -97,8 +101,8 @@ class Backend:
         if script == "leave_early":
             await linger(never)
         if script == "deaf":
-            for _ in range(_FLOOD_PIECES):
-                await response.write(_event(mark * (16_000 // len(mark))))
+            for number in range(_FLOOD_PIECES):  # numbered, since /agent would end a loop
+                await response.write(_event(f"{mark}{number:04}" * 1200))
             await linger(never)
         await say(before)
         match script:
@@ -119,7 +123,7 @@ class Backend:
                 await response.write(b'data: {"error": {"message": "out of memory", "code": 500}}\n\n')
         await say(after)
         usage = b'data: {"choices": [], "usage": {"prompt_tokens": 50, "completion_tokens": 10}}\n\n'
-        await response.write(_event("", "stop") + usage + b"data: [DONE]\n\n")
+        await response.write(_event("", "length" if script == "limit" else "stop") + usage + b"data: [DONE]\n\n")
 
 
 if __name__ == "__main__":

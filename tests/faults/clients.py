@@ -14,6 +14,7 @@ from tests.faults.cluster import PATIENCE, Cluster
 
 RIGHT = "right answer"
 HUNG_UP = "the proxy hung up on the backend"
+UNMENDED = "event malformed_tool_call"
 DEADLINE = 60  # seconds for one request
 _BACK_OFF = 1  # as the proxy's Retry-After asks
 
@@ -25,6 +26,8 @@ EXPECTED = {
     "stall": "event backend_timeout",
     "cut_always": "event backend_stream_broken",
     "status_500": "502 backend_error",
+    "abandoned_always": UNMENDED,
+    "limit": "event tool_call_cut",
 }
 EXPECTED |= dict.fromkeys(scripts.BREAKS | scripts.BAD_CALLS, RIGHT) | dict.fromkeys(scripts.CLIENT_FAULTS, HUNG_UP)
 _OUTAGE_CODES = {
@@ -52,10 +55,14 @@ class Clients:
             async with asyncio.timeout(DEADLINE):
                 outcome = await self._exchange(number, script, mark, replica, midway)
             outages = self._cluster.outages_since(began, replica)
-            if scripts.is_verified(script, number) and EXPECTED[script] == RIGHT and "kill" in outages:
-                outages.remove("kill")  # under /agent that excuses nothing
-                self.outlived += outcome == RIGHT
-            cause = _cause(script, outcome, outages)
+            verified = scripts.is_verified(script, number)
+            if "kill" in outages and outcome == UNMENDED and _kill_takes_the_last_try(script, verified):
+                cause = "during a kill"
+            else:
+                if verified and EXPECTED[script] in (RIGHT, UNMENDED) and "kill" in outages:
+                    outages.remove("kill")  # under /agent that excuses nothing else
+                    self.outlived += outcome == RIGHT
+                cause = _cause(script, outcome, outages)
         except (Violation, aiohttp.ClientError, OSError, ValueError, KeyError) as error:
             cause, outcome = script, "VIOLATION"
             self.violations.append(f"{mark} ({script}, replica {replica + 1}): {error!r}")
@@ -90,6 +97,8 @@ class Clients:
                     if script == "leave":
                         response.close()
                         return await self._hang_up(mark)
+        if answer.name and path.startswith("/agent") and answer.arguments != scripts.arguments(mark):
+            raise Violation(f"half a call under verified delivery: {answer}")
         if answer.error and not answer.finished:
             return f"event {answer.error}"
         if answer != Answer(scripts.text(mark), "weather", scripts.arguments(mark), finished=True):
@@ -137,6 +146,11 @@ class Clients:
                     return await response.json()
             except aiohttp.ClientError:  # it has been killed, and will be back
                 await asyncio.sleep(0.5)
+
+
+def _kill_takes_the_last_try(script: str, verified: bool) -> bool:
+    """A call gets two tries, and a broken stream spends one. /v1 does not wait for the backend to make the other."""
+    return script == "abandoned_then_cut" or (script == "abandoned" and not verified)
 
 
 def _cause(script: str, outcome: str, outages: set[str]) -> str:

@@ -65,6 +65,7 @@ class Cluster(contextlib.ExitStack):
 
     def _start_replica(self, port: int) -> Server:
         timeouts = "--backend-timeout", PATIENCE, "--client-timeout", PATIENCE, "--drain-timeout", _DRAIN_SECONDS
+        timeouts += "--keep-alive-interval", 2.5 * PATIENCE  # so that a silent backend's 504 comes before the headers
         store = "--store-bytes", 1 << 20, "--store-lifetime", 10  # full after the warm-up, so that growth is a leak
         return self.enter_context(processes.proxy("--backend-url", self.backend.url, *timeouts, *store, port=port))
 

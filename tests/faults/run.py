@@ -130,7 +130,9 @@ def main() -> int:
         figures = uvloop.run(Run(cluster, options.streams, options.seed).perform(options.requests))
         show(figures, options.memory_tolerance)
         found = [*violations(figures, cluster, options.streams, options.memory_tolerance)]
-    print(f"\n{len(found)} violations", *(one[:600] for one in found[:30]), sep="\n")
+    # The end of a traceback says most.
+    shown = dict.fromkeys(one if len(one) < 1500 else f"{one[:200]}\n...\n{one[-1300:]}" for one in found)
+    print(f"\n{len(found)} violations", *itertools.islice(shown, 30), sep="\n")
     return bool(found)
 
 

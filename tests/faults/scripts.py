@@ -5,9 +5,11 @@ import json
 # Of every 1,000 requests, how many get each fault. The others get "answer".
 # These break the first stream alone, so the answer is resumed.
 BREAKS = {"bad_event": 10, "bad_http": 10, "cut": 10, "error_event": 10}
-# These need verified delivery. The last also breaks the stream of the second try.
+# The first writing of the call is bad, and a try mends it. The last also breaks the stream of its first try.
 BAD_CALLS = {"misfit": 10, "abandoned": 10, "abandoned_then_cut": 10}
-BACKEND_FAULTS = BREAKS | BAD_CALLS | {"silence": 2, "stall": 2, "cut_always": 4, "status_500": 4}
+# The call is never finished: the model stops inside it at every try, or the engine's limit ends it.
+HALF_CALLS = {"abandoned_always": 4, "limit": 4}
+BACKEND_FAULTS = BREAKS | BAD_CALLS | HALF_CALLS | {"silence": 2, "stall": 2, "cut_always": 4, "status_500": 4}
 CLIENT_FAULTS = {"leave_early": 5, "leave": 15, "deaf": 1}
 FAULTS = BACKEND_FAULTS | CLIENT_FAULTS
 
@@ -24,25 +26,27 @@ def call(arguments: str) -> str:
     return f'<tool_call>\n{{"name": "weather", "arguments": {arguments}}}\n</tool_call>'
 
 
-def pieces(script: str, mark: str, prompt: str) -> tuple[list[str], bool]:
-    """What is left to write, and whether this try begins with it. Raises ValueError for a prompt that is not right.
+def pieces(script: str, mark: str, begun: str, is_try: bool) -> list[str]:
+    """What is left to write of an answer that the prompt has begun. Raises ValueError if it has begun wrongly.
 
     A piece is shorter than two marks, so that one in the wrong stream would show.
     """
-    _, *tries = prompt.split("<|im_start|>assistant\n")
-    whole = call(arguments(mark))
-    if len(tries) == 1 and script in BAD_CALLS:
-        whole = call(json.dumps({"town": mark})) if script == "misfit" else whole[:60]
-    whole = text(mark) + whole if len(tries) == 1 else whole
-    if not whole.startswith(said := tries[-1]):
-        raise ValueError(f"the prompt does not end in this request's own text: {said!r}")
-    begins = said == "" or (len(tries) > 1 and said.endswith('"arguments":'))
-    return [whole[start : start + 16] for start in range(len(said), len(whole), 16)], begins
+    whole = text(mark) + call(arguments(mark))
+    value = whole.index('"city":') + len('"city":')
+    if is_try and (script not in BAD_CALLS | HALF_CALLS or begun.rstrip(' "') != whole[:value]):
+        raise ValueError(f"a try that does not go back to the start of a faulty value: {begun!r}")
+    if script in HALF_CALLS or (script.startswith("abandoned") and not is_try):
+        whole = whole[: value + 7]
+    elif script == "misfit" and not is_try:
+        whole = text(mark) + call(json.dumps({"city": [mark]}))
+    if not whole.startswith(begun):
+        raise ValueError(f"the prompt does not end in this request's own text: {begun!r}")
+    return [whole[start : start + 16] for start in range(len(begun), len(whole), 16)]
 
 
 def is_verified(script: str, number: int) -> bool:
-    """Half of the requests go to /agent, except those whose client acts in the middle of a call."""
-    return script in BAD_CALLS or (number % 2 == 0 and script not in ("held", "leave"))
+    """Half of the requests go to /agent. Only there is a misfit mended, and only /v1 sends a part of a call."""
+    return script == "misfit" or (number % 2 == 0 and script not in ("held", "leave", "limit"))
 
 
 MIDDLE = 6  # this many pieces end inside the arguments, where a fault hurts most
