@@ -1,0 +1,10 @@
+"""The code that is mutated."""
+
+_GUARDS = "access", "connection", "disconnect", "handler", "reader", "routes"
+# The files of each area, and its share of the sample.
+AREAS = {
+    "parsing": (["proxy/parsing/*.py"], 0.35),
+    "generation": (["proxy/generation/**/*.py"], 0.35),
+    "memory": (["proxy/memory/*.py"], 0.15),
+    "server": ([f"proxy/server/{name}.py" for name in _GUARDS], 0.15),
+}

@@ -1,0 +1,46 @@
+"""One run of the unchanged tests, which records the lines that each covers and the time that it takes."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import coverage
+import pytest
+
+from tests.mutation.areas import AREAS
+
+MEASURED = Path("measured.json")
+
+
+class Recorder:
+    def __init__(self, tracer: coverage.Coverage) -> None:
+        self._tracer, self._failed = tracer, False
+        self.passed: dict[str, tuple[float, float]] = {}  # processor and wall seconds
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item):
+        self._tracer.switch_context(item.nodeid)
+        self._failed, processor, wall = False, time.process_time(), time.monotonic()
+        result = yield
+        if not self._failed:
+            self.passed[item.nodeid] = time.process_time() - processor, time.monotonic() - wall
+        return result
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._failed |= not report.passed
+
+
+def main(files: list[str]) -> None:
+    include = [pattern for patterns, _ in AREAS.values() for pattern in patterns]
+    tracer = coverage.Coverage(data_file=None, include=include, config_file=False)
+    recorder = Recorder(tracer)
+    with tracer.collect():
+        pytest.main(["-q", "--tb=line", *files], plugins=[recorder])
+    data = tracer.get_data()
+    lines = {str(Path(path).relative_to(Path.cwd())): data.contexts_by_lineno(path) for path in data.measured_files()}
+    MEASURED.write_text(json.dumps({"seconds": recorder.passed, "lines": lines}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
