@@ -15,6 +15,7 @@ from tests.faults.cluster import PATIENCE, Cluster
 RIGHT = "right answer"
 HUNG_UP = "the proxy hung up on the backend"
 UNMENDED = "event malformed_tool_call"
+AS_WRITTEN = "the misfit as it was written"
 DEADLINE = 60  # seconds for one request
 _BACK_OFF = 1  # as the proxy's Retry-After asks
 
@@ -58,6 +59,8 @@ class Clients:
             verified = scripts.is_verified(script, number)
             if "kill" in outages and outcome == UNMENDED and _kill_takes_the_last_try(script, verified):
                 cause = "during a kill"
+            elif "roll" in outages and outcome in (AS_WRITTEN, UNMENDED) and script in scripts.BAD_CALLS:
+                cause = "during a roll"  # the shutdown has ended a try, which leaves the call as it was
             else:
                 if verified and EXPECTED[script] in (RIGHT, UNMENDED) and "kill" in outages:
                     outages.remove("kill")  # under /agent that excuses nothing else
@@ -73,6 +76,7 @@ class Clients:
     async def _exchange(self, number: int, script: str, mark: str, replica: int, midway: Callable[[], None]) -> str:
         api, answer = APIS[number % len(APIS)], Answer()
         path = "/agent" * scripts.is_verified(script, number) + api.path
+        possible = [scripts.arguments(mark), *[scripts.misfit(mark)] * (script == "misfit")]
         sending = self._post(replica, path, api.body(f"script={script} mark={mark}"))
         try:
             response = await asyncio.wait_for(sending, 2 if script == "leave_early" else None)
@@ -88,19 +92,20 @@ class Clients:
                     continue
                 had_arguments = bool(answer.arguments)
                 api.read(json.loads(line[6:]), answer)
-                if not (
-                    scripts.text(mark).startswith(answer.text) and scripts.arguments(mark).startswith(answer.arguments)
-                ):
+                own_arguments = any(one.startswith(answer.arguments) for one in possible)
+                if not (own_arguments and scripts.text(mark).startswith(answer.text)):
                     raise Violation(f"text that is not this request's: {answer}")
                 if answer.arguments and not had_arguments:
                     midway()
                     if script == "leave":
                         response.close()
                         return await self._hang_up(mark)
-        if answer.name and path.startswith("/agent") and answer.arguments != scripts.arguments(mark):
+        if answer.name and path.startswith("/agent") and answer.arguments not in possible:
             raise Violation(f"half a call under verified delivery: {answer}")
         if answer.error and not answer.finished:
             return f"event {answer.error}"
+        if answer == Answer(scripts.text(mark), "weather", scripts.misfit(mark), finished=True):
+            return AS_WRITTEN
         if answer != Answer(scripts.text(mark), "weather", scripts.arguments(mark), finished=True):
             raise Violation(f"neither a right answer nor an error: {answer}")
         return RIGHT

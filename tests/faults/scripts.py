@@ -22,6 +22,10 @@ def arguments(mark: str) -> str:
     return json.dumps({"city": f"{mark} é {mark} 雪 {mark}"}, ensure_ascii=False)
 
 
+def misfit(mark: str) -> str:
+    return json.dumps({"city": [mark]})
+
+
 def call(arguments: str) -> str:
     return f'<tool_call>\n{{"name": "weather", "arguments": {arguments}}}\n</tool_call>'
 
@@ -38,7 +42,7 @@ def pieces(script: str, mark: str, begun: str, is_try: bool) -> list[str]:
     if script in HALF_CALLS or (script.startswith("abandoned") and not is_try):
         whole = whole[: value + 7]
     elif script == "misfit" and not is_try:
-        whole = text(mark) + call(json.dumps({"city": [mark]}))
+        whole = text(mark) + call(misfit(mark))
     if not whole.startswith(begun):
         raise ValueError(f"the prompt does not end in this request's own text: {begun!r}")
     return [whole[start : start + 16] for start in range(len(begun), len(whole), 16)]
