@@ -38,7 +38,13 @@ def main(files: list[str]) -> None:
     with tracer.collect():
         pytest.main(["-q", "--tb=line", *files], plugins=[recorder])
     data = tracer.get_data()
-    lines = {str(Path(path).relative_to(Path.cwd())): data.contexts_by_lineno(path) for path in data.measured_files()}
+    # Tests are named by their number, since millions of names would fill the file. -1 stands for an import.
+    numbers, lines = {test: number for number, test in enumerate(recorder.passed)} | {"": -1}, {}
+    for path in data.measured_files():
+        lines[str(Path(path).relative_to(Path.cwd()))] = {
+            line: [numbers[test] for test in tests if test in numbers]
+            for line, tests in data.contexts_by_lineno(path).items()
+        }
     MEASURED.write_text(json.dumps({"seconds": recorder.passed, "lines": lines}))
 
 

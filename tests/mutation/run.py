@@ -19,6 +19,7 @@ from tests.mutation.mutants import Mutant, sample
 
 ROOT = Path(__file__).parents[2]
 REQUIRED_PERCENT = 85
+_FILE_SECONDS = 1  # to load a test file and start its fixtures
 _RESULTS = Path("mutants.json")
 
 
@@ -28,46 +29,53 @@ class Suite:
     def __init__(self, budget: float) -> None:
         measured = json.loads(MEASURED.read_text())
         self._seconds, self._lines, self._budget = measured["seconds"], measured["lines"], budget
+        self._names = [*self._seconds]
 
     def judge(self, mutant: Mutant) -> None:
-        """A test kills a mutant only if it passes without it, after the same tests of its file."""
         path, tests = Path(mutant.path), self._covering(mutant)
-        chosen, original = self._within_budget(tests), path.read_text()
+        chosen, original = self._within_budget(tests, mutant.area), path.read_text()
         try:
             path.write_text(mutant.source)
-            mutant.outcome, last = trial.first_failure(chosen)
+            mutant.outcome, mutant.detail = trial.first_failure(chosen)
         finally:
             path.write_text(original)
         if mutant.outcome == "survived":
             mutant.detail = f"{len(chosen)} of {len(tests)} covering tests were run"
-            return
-        mutant.detail = last
-        of_file = [test for test in chosen if _file(test) == _file(last)]
-        control = of_file[: of_file.index(last) + 1 if last in of_file else 1]
-        outcome, unsteady = trial.first_failure({test: chosen[test] for test in control})
-        if outcome != "survived":
+
+    def confirm(self, mutants: list[Mutant]) -> None:
+        """A test that also fails with no mutant has killed none. It is left out, and its mutants are tried again."""
+        while True:
+            killers = sorted({mutant.detail for mutant in mutants} & self._seconds.keys())
+            outcome, unsteady = trial.first_failure({test: self._seconds[test] for test in killers})
+            if outcome == "survived":
+                return
             print(f"Left out, since it fails with no mutant: {unsteady}")
-            self._seconds = {test: one for test, one in self._seconds.items() if unsteady not in (test, _file(test))}
-            self.judge(mutant)
+            del self._seconds[unsteady]
+            for mutant in mutants:
+                if mutant.detail == unsteady:
+                    self.judge(mutant)
 
     def _covering(self, mutant: Mutant) -> list[str]:
         """The quickest first, file by file. The area's own files lead, since they kill most of its mutants."""
         lines = self._lines.get(mutant.path, {})
-        tests = {test for line in mutant.lines for test in lines.get(str(line), ())}
-        if "" in tests:  # the line runs at import, so its effect may show wherever the module is used
-            tests.update(*lines.values())
+        numbers = {number for line in mutant.lines for number in lines.get(str(line), ())}
+        if -1 in numbers:  # the line runs at import, so its effect may show wherever the module is used
+            numbers.update(*lines.values())
+        tests = {self._names[number] for number in numbers - {-1}}
         files = defaultdict(list)
         for test in sorted(tests & self._seconds.keys(), key=lambda test: (self._seconds[test], test)):
             files[_file(test)].append(test)
         order = sorted(files, key=lambda file: (f"/{mutant.area}/" not in file, sum(map(self._cost, files[file]))))
         return [test for file in order for test in files[file]]
 
-    def _within_budget(self, tests: list[str]) -> trial.Seconds:
-        kept, left = set(), self._budget
-        for test in sorted(tests, key=self._cost):
-            if (left := left - self._cost(test)) < 0 and kept:
+    def _within_budget(self, tests: list[str], area: str) -> trial.Seconds:
+        kept, files, left = set(), set(), self._budget
+        for test in sorted(tests, key=lambda test: (f"/{area}/" not in test, self._cost(test))):
+            left -= self._cost(test) + _FILE_SECONDS * (_file(test) not in files)
+            if left < 0 and kept:
                 break
             kept.add(test)
+            files.add(_file(test))
         return {test: self._seconds[test] for test in tests if test in kept}
 
     def _cost(self, test: str) -> float:
@@ -97,6 +105,10 @@ def _enter(folder: Path) -> None:
         del sys.modules[name]
 
 
+def _save(mutants: list[Mutant]) -> None:
+    _RESULTS.write_text(json.dumps([*map(asdict, mutants)]))
+
+
 def report(mutants: list[Mutant]) -> bool:
     """Whether enough were killed."""
     listed = tomllib.loads(Path(__file__).with_name("equivalents.toml").read_text())["equivalent"]
@@ -123,7 +135,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=160, help="mutants in the sample")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--budget", type=float, default=30, help="seconds of tests after which a mutant has survived")
+    parser.add_argument("--budget", type=float, default=14, help="seconds of tests after which a mutant has survived")
     parser.add_argument("--again", type=Path, metavar="FOLDER", help="try only the survivors of the run in this folder")
     parser.add_argument("tests", nargs="*", help="test files, by default those of `make test`")
     options = parser.parse_args()
@@ -144,8 +156,10 @@ def main() -> int:
     for number, mutant in enumerate(mutants, 1):
         if mutant.outcome == "survived":
             suite.judge(mutant)
-            _RESULTS.write_text(json.dumps([*map(asdict, mutants)]))
+            _save(mutants)
             print(f"{number:4} {mutant.path}:{mutant.lines[0]} {mutant.outcome}: {mutant.detail[:100]}", flush=True)
+    suite.confirm(mutants)
+    _save(mutants)
     return not report(mutants)
 
 

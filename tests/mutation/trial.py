@@ -1,5 +1,6 @@
 """Running some tests in a forked process, which has the large libraries loaded but none of the project's code."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -22,6 +23,7 @@ Seconds = dict[str, tuple[float, float]]  # for each test, the processor and wal
 def preload() -> None:
     for name in _LIBRARIES.split():
         importlib.import_module(name)
+    gc.freeze()  # otherwise each child's collections would walk, and so copy, all of this process
 
 
 class _Plugin:
