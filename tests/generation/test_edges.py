@@ -1,0 +1,27 @@
+"""Where a faulty part begins and ends, in cases that the tables of slips do not reach."""
+
+from tests.support.mending import ask, save, written
+from tests.support.turns import Meant
+
+
+def test_a_misspelt_key_inside_a_list_is_respelled_and_its_value_stays():
+    right = save(edits=[{"text": "kept", "mode": "add"}])
+    meant = written(right, parser="hermes")
+    outcome = ask(meant.replace('"text"', '"Text"'), Meant(meant.replace("kept", "lost")), parser="hermes")
+    assert (outcome.calls, outcome.receipts) == ([right], [("invalid_arguments", "helped")])
+
+
+def test_a_closer_inside_a_broken_value_does_not_end_the_call():
+    right = save(body='Say "hi" and </tool_call> then stop')
+    meant = written(right, parser="hermes")
+    outcome = ask(meant.replace('\\"hi\\"', '"hi"') + "\nDone.", "?", parser="hermes")
+    assert "then stop" not in outcome.answer.content
+    outcome = ask(meant.replace('\\"hi\\"', '"hi"') + "\nDone.", Meant(meant), parser="hermes")
+    assert (outcome.calls, outcome.answer.content.strip()) == ([right], "Done.")
+
+
+def test_a_few_equal_long_calls_are_no_loop():
+    long = save(body="".join(f"line {number}\n" for number in range(400)))
+    text = written(*[long] * 8)
+    outcome = ask([text[at : at + 200] for at in range(0, len(text), 200)], "?")
+    assert (outcome.calls, outcome.receipts) == ([long] * 8, [])

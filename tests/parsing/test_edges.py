@@ -1,0 +1,47 @@
+"""Names, keys and markers at the edges of the parsing rules."""
+
+import pytest
+
+from proxy.core.events import Repair
+from proxy.formats.writing import write_calls
+from tests.support.parsing import CATALOGUE, calls_of, events_of, parse
+
+CALL = [("forecast", {"city": "Oslo"})]
+
+
+def written(format, calls=CALL):
+    return write_calls(CATALOGUE.find(format), calls)
+
+
+def test_an_entity_in_a_key_stays_where_the_template_escapes_none():
+    calls = [("save", {"R&amp;D": "x"})]
+    assert calls_of(parse("qwen3_xml", written("qwen3_xml", calls))) == calls
+
+
+def test_spaces_in_a_quoted_key_stay_unless_they_pad_a_declared_one():
+    text = "<|tool_call>call:forecast{%s:2}<tool_call|>"
+    assert calls_of(parse("gemma4", text % '<|"|> other <|"|>')) == [("forecast", {" other ": 2})]
+    assert calls_of(parse("gemma4", text % '<|"|> days <|"|>')) == [("forecast", {"days": 2})]
+
+
+def test_whitespace_may_stand_between_a_name_and_the_tag_after_it():
+    text = written("deepseek_v31").replace("forecast", "forecast\n")
+    assert calls_of(parse("deepseek_v31", text)) == CALL
+
+
+@pytest.mark.parametrize(("after", "calls"), [("</tool_call>", CALL), ("", CALL), ("It is an example.", [])])
+def test_another_familys_call_in_our_tag_needs_the_closer_or_the_end(after, calls):
+    text = f'<tool_call>\n<invoke name="forecast">\n<parameter name="city">Oslo</parameter>\n</invoke>\n{after}'
+    assert calls_of(parse("hermes", text)) == calls
+
+
+def test_noise_before_a_sections_closer_leaves_the_prose_after_it():
+    text = written("kimi_k2").replace("<|tool_calls_section_end|>", "noise<|tool_calls_section_end|>Done.")
+    answer = parse("kimi_k2", text)
+    assert (calls_of(answer), answer.content) == (CALL, "Done.")
+
+
+def test_a_channel_header_that_repeats_a_piece_is_read_and_reported():
+    text = "<|channel|>analysis<|channel|>final<|message|>Cold."
+    assert parse("openai", text).content == "Cold."
+    assert Repair("irregular_header") in events_of(CATALOGUE.find("openai"), [text])

@@ -1,0 +1,61 @@
+"""What the server tells of itself: in its log, its OpenAPI description and its refusals."""
+
+import socket
+
+from tests.support.proxy import TOOLS, call, eventually, serving
+
+
+def logged(caplog, response):
+    def lines():
+        return {record.fields["id"]: record.fields for record in caplog.records if record.msg == "request"}
+
+    return eventually(lambda: lines().get(response.headers["X-Request-Id"]))
+
+
+def test_the_log_line_has_the_answers_usage_and_interventions(proxy, backend, caplog):
+    caplog.set_level("INFO", "proxy")
+    backend.say("<think>Hm.", "First:", call())
+    response = proxy.post(tools=TOOLS, tool_call_delivery="verified")
+    line, answer = logged(caplog, response), response.json()
+    receipts = answer["toolcall_proxy"]["interventions"]
+    assert line["again"] == "unfinished_thought,announced_step"
+    assert line["interventions"].split(",") == [f"{one['cause']}:helped:{one['tokens']}" for one in receipts]
+    for name in ("prompt_tokens", "completion_tokens"):
+        assert line[name] == answer["usage"][name] > 0
+
+
+def test_a_lookups_log_line_names_its_route_and_outcome(proxy, caplog):
+    caplog.set_level("INFO", "proxy")
+    line = logged(caplog, proxy.http.get("/v1/models"))
+    assert (line["api"], line["status"], line["outcome"]) == ("list_models", 200, "ok")
+    id = proxy.http.post("/v1/responses", json={"input": "Hi"}).json()["id"]
+    line = logged(caplog, proxy.http.get(f"/v1/responses/{id}/input_items?order=sideways"))
+    assert (line["status"], line["outcome"]) == (400, "invalid_request")
+
+
+def test_the_openapi_description_has_the_body_and_the_stream_of_each_api(proxy):
+    paths = proxy.http.get("/openapi.json").json()["paths"]
+    for path in ("/v1/chat/completions", "/v1/responses", "/v1/messages"):
+        body, success = paths[path]["post"]["requestBody"], paths[path]["post"]["responses"]["200"]
+        assert body["required"] is True and "schema" in body["content"]["application/json"]
+        assert "text/event-stream" in success["content"]
+
+
+def test_a_listed_model_is_active_for_anthropics_sdk(proxy):
+    assert [(model.id, model.lifecycle) for model in proxy.anthropic.models.list()] == [("fake", "active")]
+
+
+def test_a_request_with_no_host_header_is_served(proxy):
+    with socket.create_connection(("127.0.0.1", proxy.http.base_url.port), timeout=30) as client:
+        client.sendall(b"GET /v1/models HTTP/1.0\r\n\r\n")
+        assert client.makefile("rb").readline().split()[1] == b"200"
+
+
+def test_a_refusal_names_the_key_or_the_flag_that_caused_it(backend):
+    body = {"input": "Hi", "previous_response_id": "resp_1"}
+    with serving(backend, api_key=["secret"], store="off") as proxy:
+        assert "API key is missing" in proxy.http.post("/v1/responses", json=body).json()["error"]["message"]
+        error = proxy.http.post("/v1/responses", json=body, headers={"X-Api-Key": "secret"}).json()["error"]
+    assert error["message"] == (
+        "Previous response with id 'resp_1' not found. The proxy stores none, since --store is off."
+    )
