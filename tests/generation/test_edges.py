@@ -25,3 +25,20 @@ def test_a_few_equal_long_calls_are_no_loop():
     text = written(*[long] * 8)
     outcome = ask([text[at : at + 200] for at in range(0, len(text), 200)], "?")
     assert (outcome.calls, outcome.receipts) == ([long] * 8, [])
+
+
+def test_a_long_run_of_a_short_text_after_prose_is_no_loop():
+    outcome = ask(["The table is: ", *["0, " * 100] * 60], "?")
+    assert (outcome.answer.finish.reason, outcome.receipts) == ("stop", [])
+
+
+def test_a_misspelt_name_is_mended_in_the_header_and_stays_in_an_argument():
+    right = save(body="Save it")
+    outcome = ask(written(right).replace("=save", "=Save"), Meant(written(right)))
+    assert (outcome.calls, outcome.receipts) == ([right], [("unknown_tool", "helped")])
+
+
+def test_a_value_that_is_written_again_keeps_not_even_its_first_character():
+    right = written(save(body="Hello there"), parser="glm47")
+    outcome = ask(right.partition("Hello")[0] + "Jel", Meant(right), parser="glm47")
+    assert outcome.calls == [save()] and outcome.added(1).endswith("<arg_value>")
