@@ -34,12 +34,13 @@ def test_a_forced_call_streams_to_the_sdk_and_its_result_goes_back(live):
 
 
 def test_a_strict_tool_binds_a_call_that_the_model_begins_by_itself(live, llama):
-    """A bias makes the model write "<" for ever. That opens a call here, which only the lazy grammar can complete."""
+    """A bias makes the model write "Z" for ever. That opens a call here, which only the lazy grammar can complete."""
     bias = {
-        str(token): 100 for token in Clients(llama.url).http.post("/tokenize", json={"content": "<"}).json()["tokens"]
+        str(Clients(llama.url).http.post("/tokenize", json={"content": text}).json()["tokens"][0]): weight
+        for text, weight in (("Z", 100), ("weather", 50))
     }
     with processes.proxy(
-        "--backend-url", llama.url, "--format-file", "tests/live/angle.toml", "--tool-call-parser", "angle"
+        "--backend-url", llama.url, "--format-file", "tests/live/letter.toml", "--tool-call-parser", "letter"
     ) as server:
         choice = Clients(server.url).choice(
             messages=QUESTION, tools=TOOLS, logit_bias=bias, parallel_tool_calls=False, max_tokens=60
