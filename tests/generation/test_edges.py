@@ -42,3 +42,10 @@ def test_a_value_that_is_written_again_keeps_not_even_its_first_character():
     right = written(save(body="Hello there"), parser="glm47")
     outcome = ask(right.partition("Hello")[0] + "Jel", Meant(right), parser="glm47")
     assert outcome.calls == [save()] and outcome.added(1).endswith("<arg_value>")
+
+
+def test_the_argument_after_a_broken_string_stays_when_the_schema_lists_no_keys():
+    right = ("note", {"text": 'Say "hi" now', "tag": "kept"})
+    meant, tools = written(right, parser="hermes"), [{"function": {"name": "note", "parameters": {"type": "object"}}}]
+    outcome = ask(meant.replace('\\"', '"'), Meant(meant.replace("kept", "lost")), parser="hermes", tools=tools)
+    assert (outcome.calls, outcome.receipts) == ([right], [("malformed_call", "helped")])
