@@ -1,6 +1,6 @@
 """The code that is mutated."""
 
-_GUARDS = "access", "connection", "disconnect", "handler", "reader", "routes"
+_GUARDS = "access", "body", "connection", "conversation", "disconnect", "handler", "reader", "record", "routes"
 # The files of each area, and its share of the sample.
 AREAS = {
     "parsing": (["proxy/parsing/*.py"], 0.35),
