@@ -12,10 +12,9 @@ from proxy.core.errors import RequestError
 from proxy.core.plan import Constraint, Start, Support
 from proxy.core.schemas import Schema, TooComplex, rewritten
 from proxy.formats.schema import Format, fill
-from proxy.formats.writing import after_reasoning, answer_header, call_frame, turn_frame
+from proxy.formats.writing import ANY_NAME, after_reasoning, answer_header, call_frame, turn_frame
 
 MAX_SCHEMA_BYTES = 1 << 20
-_ANY_NAME = "\ue000"
 _PLAIN_NAME = re.compile(r"[\w.:/@$ -]+")  # any other might make a control token in a prefill, so the model writes it
 
 
@@ -89,7 +88,7 @@ def _opened_call(format: Format, tools: list[Tool], before: str, support: Suppor
         if takes_schema and _takes(support, tools[0].parameters):
             return Constraint(schema=tools[0].parameters, prefill=before + frame.before, suffix=frame.after)
         return Constraint(prefill=before + frame.before.rstrip(" "))
-    frame = turn.around(call_frame(format, _ANY_NAME))
+    frame = turn.around(call_frame(format, ANY_NAME))
     if (
         takes_schema
         and not call.named
@@ -97,7 +96,7 @@ def _opened_call(format: Format, tools: list[Tool], before: str, support: Suppor
     ):
         schema = _one_of_the_calls(tools, opening[2])
         return Constraint(schema=schema, prefill=before + opening[1], suffix=frame.after.removeprefix("}"))
-    return Constraint(prefill=before + frame.before.partition(_ANY_NAME)[0])
+    return Constraint(prefill=before + frame.before.partition(ANY_NAME)[0])
 
 
 def _one_of_the_calls(tools: list[Tool], key: str) -> Schema:

@@ -54,7 +54,7 @@ def turn_grammar(format: Format, start: Start, thinks: bool, demand: Demand) -> 
 
 def _text_then_calls(rules: Rules, format: Format, demand: Demand, space: str) -> str:
     """Text is free until a call's header reaches a name, so that prose which mentions the opener forces no call."""
-    header = (turn_frame(format).before + call_frame(format, _VARIES, _VARIES).before).partition(_VARIES)[0]
+    header = turn_frame(format).around(call_frame(format, _VARIES, _VARIES)).before.partition(_VARIES)[0]
     initials = {*string.ascii_letters, *string.digits, "_", *(tool.name[:1] for tool in demand.tools)}
     answer = rules.reserve()
     after = rules.either([_calls(rules, format, demand, space, header)], [none_of(initials), answer], [])

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from proxy.core.schemas import type_name
 from proxy.formats.schema import DEFAULT_OBJECT, Format, fill
 
+ANY_NAME = "\ue000"  # stands for a tool's name, to show where a frame has it
+
 
 class Frame(NamedTuple):
     """The fixed text before and after something."""

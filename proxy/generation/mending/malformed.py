@@ -12,26 +12,27 @@ from proxy.constraints.parts import opening_quote
 from proxy.core.events import Cause
 from proxy.core.schemas import required_of
 from proxy.formats.schema import fill
-from proxy.formats.writing import write_value
+from proxy.formats.writing import ANY_NAME, write_value
 from proxy.generation.intervention import MISSED, Intervention
 from proxy.generation.mending.encoded import copied_beginning
 from proxy.generation.mending.parts import (
-    ANY_NAME,
     all_values,
     closing_text,
     has_escapes,
     has_tags,
+    is_partly_sent,
     last_values,
     lost_first_opener,
     names_in,
     own_frame,
     past_space,
     schema_of,
+    shape_at,
     until_value_ends,
 )
 from proxy.generation.state import MAX_TRIES, TurnState
 from proxy.generation.text import TurnText
-from proxy.parsing.shapes import Shape, Shapes
+from proxy.parsing.shapes import Shapes
 from proxy.parsing.spans import CallSpan, Path, ValueSpan
 
 _MAX_TRIALS = 16  # places at which the old text may go on after a broken value; each costs a parse
@@ -57,8 +58,7 @@ def rewrite_malformed(state: TurnState, index: int) -> Intervention | None:
         return _write_on(state, index, call) if _is_lone_opener(text, index, closer) else None
     step = _Rewrite(state, index, replace(call, name=name), closer, end, "malformed_call").intervention()
     step = _after_failed_try(state, index, step)
-    sent = state.delivery.partly_sent and index == state.delivery.calls_passed
-    return None if sent and closer - step.keep > _MAX_SENT_CHARACTERS else step
+    return None if is_partly_sent(state, index) and closer - step.keep > _MAX_SENT_CHARACTERS else step
 
 
 def rewrite_looping_value(state: TurnState) -> Intervention | None:
@@ -207,7 +207,7 @@ class _Rewrite:
 
     def _quote(self, value: ValueSpan) -> str:
         """The opening quote of a string that began without one."""
-        if self._is_string(value) or self._shape_at(value.path).expected.types != {"string"}:
+        if self._is_string(value) or shape_at(self._shape, value.path).expected.types != {"string"}:
             return ""
         return opening_quote(self._call.format)
 
@@ -217,7 +217,7 @@ class _Rewrite:
             return arguments.members[-1] if arguments.members[-1].end is None else None
         chain = last_values(arguments)
         for parent, member in itertools.pairwise(chain):
-            shape = self._shape_at(parent.path)
+            shape = shape_at(self._shape, parent.path)
             declared = [one for one in parent.members if not shape.lists_keys or shape.declares(str(one.path[-1]))]
             if declared and declared[-1] is not member and self._is_string(last := last_values(declared[-1])[-1]):
                 return last
@@ -226,7 +226,7 @@ class _Rewrite:
             return last
         rest = self._raw[last.end : self._closer]
         word = re.match(r"""["']?(\w*)""", rest.lstrip(", \t\r\n"))
-        keys = self._shape_at(last.path[:-1]).keys
+        keys = shape_at(self._shape, last.path[:-1]).keys
         begins_key = word and rest.lstrip().startswith(",") and any(key.startswith(word[1]) for key in keys)
         return None if _PUNCTUATION.fullmatch(rest) or begins_key or not self._is_string(last) else last
 
@@ -239,7 +239,7 @@ class _Rewrite:
         if isinstance(value.path[-1], int):
             following = after_quote + r"\s*,"
         else:
-            shape = self._shape_at(parent.path)
+            shape = shape_at(self._shape, parent.path)
             following = _next_key([key for key in shape.keys if key not in used] if shape.lists_keys else None)
         bracket = {"{": "}", "[": "]", "(": ")"}.get(self._raw[parent.inside - 1], "}")
         places = re.compile(rf"(?P<member>{following})|{after_quote}\s*{re.escape(bracket)}{_GOES_ON}")
@@ -280,12 +280,6 @@ class _Rewrite:
 
     def _is_string(self, value: ValueSpan) -> bool:
         return value.value is not None and self._raw.startswith(('"', "'", "<"), past_space(self._raw, value.value))
-
-    def _shape_at(self, path: Path) -> Shape:
-        shape = self._shape
-        for step in path:
-            shape = shape.item() if isinstance(step, int) else shape.member(step)
-        return shape
 
 
 def _repeated_keys(arguments: ValueSpan | None) -> set[Path]:

@@ -12,9 +12,11 @@ from proxy.generation.intervention import Intervention
 from proxy.generation.mending.names import are_alike, rewrite_key
 from proxy.generation.mending.parts import (
     has_tags,
+    is_partly_sent,
     own_frame,
     past_space,
     schema_of,
+    shape_at,
     space_after_value,
     still_whole,
     until_value_ends,
@@ -32,7 +34,7 @@ def rewrite_misfit(state: TurnState, index: int) -> Intervention | None:
     call = state.text.calls[index]
     if not call.misfits:
         return None
-    sent = state.delivery.partly_sent and index == state.delivery.calls_passed
+    sent = is_partly_sent(state, index)
     doubtful = {path[:1] for path in state.text.spans.ended[index].doubtful}
     for misfit in sorted(call.misfits, key=lambda misfit: _KEYS_FIRST.get(misfit.keyword, 1)):
         missing = misfit.keyword == "required"
@@ -72,9 +74,7 @@ def _rewrite(state: TurnState, index: int, misfit: Misfit) -> Intervention | Non
     if not call.arguments or not (parent := call.arguments.find(path[:-1])):
         return None
     schema, value = schema_of(state, call.name), call.arguments.find(path)
-    shape = Shapes({call.name: schema})[call.name]
-    for step in parent.path:
-        shape = shape.item() if isinstance(step, int) else shape.member(step)
+    shape = shape_at(Shapes({call.name: schema})[call.name], parent.path)
     if misfit.keyword in _KEYS_FIRST:
         used = {one.path[-1] for one in parent.members}
         strays = (one for one in parent.members if one.key and not shape.declares(str(one.path[-1])))

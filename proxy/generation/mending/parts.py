@@ -7,18 +7,29 @@ from msgspec.structs import replace
 
 from proxy.core.schemas import Schema
 from proxy.formats.schema import ABSENT, Format, lead
-from proxy.formats.writing import Frame, call_frame, turn_frame
+from proxy.formats.writing import ANY_NAME, Frame, call_frame, turn_frame
 from proxy.generation.intervention import MISSED, Until
 from proxy.generation.state import TurnState
 from proxy.generation.text import TurnText
+from proxy.parsing.shapes import Shape
 from proxy.parsing.spans import CallSpan, Path, ValueSpan
 
-ANY_NAME = "\ue000"
 _SPACE = re.compile(r"\s*")
 
 
 def schema_of(state: TurnState, name: str) -> Schema:
     return next((tool.parameters for tool in state.chat.offered_tools if tool.name == name), {})
+
+
+def shape_at(shape: Shape, path: Path) -> Shape:
+    for step in path:
+        shape = shape.item() if isinstance(step, int) else shape.member(step)
+    return shape
+
+
+def is_partly_sent(state: TurnState, index: int) -> bool:
+    """Whether the client already has the beginning of this call."""
+    return state.delivery.partly_sent and index == state.delivery.calls_passed
 
 
 def past_space(text: str, at: int) -> int:
