@@ -60,8 +60,14 @@ def test_the_log_and_the_metrics_tell_the_same_as_the_receipt(backend, caplog):
     caplog.set_level("INFO", "proxy")
     break_once(backend)
     with serving(backend) as proxy:
-        (receipt,) = proxy.post().json()["toolcall_proxy"]["interventions"]
-        (line,) = eventually(lambda: [record.fields for record in caplog.records if record.msg == "request"])
+        response = proxy.post()
+        (receipt,) = response.json()["toolcall_proxy"]["interventions"]
+
+        def own_lines():  # A line is logged after its answer, so the previous test's may be here too.
+            lines = (record.fields for record in caplog.records if record.msg == "request")
+            return [line for line in lines if line["id"] == response.headers["x-request-id"]]
+
+        (line,) = eventually(own_lines)
         metrics = proxy.http.get("/metrics").text
     assert line["interventions"] == "{cause}:{outcome}:{tokens}".format(**receipt)
     labels = f'{{cause="{receipt["cause"]}",model="fake",outcome="helped"}}'
