@@ -69,8 +69,11 @@ class InProcess:
         async def open_stream(plan):
             return recorded.pop() if recorded else await backend.open(plan, {})
 
+        async def finish(state):
+            return state.text.finish
+
         try:
-            return fold([event async for batch in turn.run(open_stream) for event in batch]).calls, turn
+            return fold([event async for _, batch in turn.run(open_stream, finish) for event in batch]).calls, turn
         except RequestError as error:
             if error.code != "malformed_tool_call":
                 raise

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
@@ -14,19 +14,16 @@ from msgspec.structs import replace
 from proxy.backends.base import Backend
 from proxy.core.chat import Chat, RawTurn
 from proxy.core.errors import Outage, RequestError
-from proxy.core.events import Event
+from proxy.core.events import Event, Finish
 from proxy.core.plan import Plan
 from proxy.generation.state import Limits, TurnState
 from proxy.generation.stats import RequestStats
 from proxy.generation.transcript import Generation, Transcript
-from proxy.generation.turn import DeltaStream, Turn
+from proxy.generation.turn import Batches, DeltaStream, Turn
 from proxy.library.prompt import Prompt
 from proxy.memory.turns import Turns
 from proxy.models.ready import ReadyModel, Served
 
-# A choice's index and the events of one read from the backend, which is not read on until they are taken.
-Batch = tuple[int, list[Event]]
-Batches = AsyncGenerator[Batch]
 T = TypeVar("T")
 
 _PAUSE_SECONDS = 0.25  # at first; it doubles up to the next
@@ -106,30 +103,34 @@ class Job:
                 choices[index] += events
         return choices
 
-    async def _choice(self, index: int) -> Batches:
-        backend, stats = self.loaded.backend, self.stats
+    def _choice(self, index: int) -> Batches:
+        backend = self.loaded.backend
         limits = Limits(backend.support, self._max_held, backend.facts.constrained_tokens)
-        turn = Turn(self._prompt_for(index), limits, stats, self._compute)
+        turn = Turn(self._prompt_for(index), limits, self.stats, self._compute, index)
+        batches = turn.run(lambda plan: self._patiently(partial(self._open, turn, plan)), self._finish)
+        return self._recording(turn.state, batches) if self._record else batches
+
+    async def _recording(self, state: TurnState, batches: Batches) -> Batches:
         yielded: list[Event] = []
-        if self._record:
-            self.recorded.append((turn.state, yielded))
-        async with aclosing(turn.run(lambda plan: self._patiently(partial(self._open, turn, plan)))) as batches:
-            async for events in batches:
-                if self._record:
-                    yielded += events
+        self.recorded.append((state, yielded))
+        async with aclosing(batches):
+            async for index, events in batches:
+                yielded += events
                 yield index, events
-        text, transcript, call_ids = turn.state.text, turn.state.transcript, turn.state.delivery.call_ids
+
+    async def _finish(self, state: TurnState) -> Finish:
+        """Completes a turn's usage and remembers its calls, before the client has the end and may send them back."""
+        backend, text, transcript, call_ids = self.loaded.backend, state.text, state.transcript, state.delivery.call_ids
         assert text.finish
         transcript.prompt_tokens = await self._prompt_tokens(transcript)
         if self.chat.agent_mode and text.finish.reason == "length" and self._filled_context(transcript):
             raise backend.overflow("The prompt leaves too little room for the answer")
-        if self._caller and call_ids:  # before the client has the end, and may come back with the calls
+        if self._caller and call_ids:
             whole = text.reason == "stop" and len(call_ids) == len(text.calls)
             remembered = RawTurn(text.raw, self.prompt.plan.start, tuple(call_ids), whole)
             await self._caller.turns.remember(self._caller.owner, backend.card.id, remembered)
-        stats.finish = text.finish.reason
-        yielded.append(replace(text.finish, usage=transcript.usage, interventions=transcript.receipts))
-        yield index, yielded[-1:]
+        self.stats.finish = text.finish.reason
+        return replace(text.finish, usage=transcript.usage, interventions=transcript.receipts)
 
     async def _open(self, turn: Turn, plan: Plan) -> DeltaStream:
         loaded = await self._model.ready()

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from proxy.core.delta import Delta
 from proxy.core.errors import OVERFLOW, Outage, RequestError, StreamBroken
-from proxy.core.events import Event, Repair
+from proxy.core.events import Event, Finish, Repair
 from proxy.core.pacing import Compute
 from proxy.core.plan import Plan
 from proxy.generation.delivery import Delivery
@@ -25,6 +25,10 @@ from proxy.generation.transcript import Transcript
 from proxy.library.prompt import Prompt
 from proxy.templates.guard import JOINER
 
+# A choice's index and the events of one read from the backend, which is not read on until they are taken.
+Batch = tuple[int, list[Event]]
+Batches = AsyncGenerator[Batch]
+
 MAX_GENERATIONS = 32
 
 
@@ -36,17 +40,19 @@ class DeltaStream(Protocol):
 
 
 class Turn:
-    def __init__(self, prompt: Prompt, limits: Limits, stats: RequestStats, compute: Compute) -> None:
+    def __init__(self, prompt: Prompt, limits: Limits, stats: RequestStats, compute: Compute, choice: int = 0) -> None:
         text = TurnText(prompt, guarded=prompt.plan.guarded)
         self.state = TurnState(prompt, limits, text, Transcript(), Delivery(prompt.chat, text))
-        self._stats, self._compute = stats, compute
+        self._stats, self._compute, self._choice = stats, compute, choice
         self._validator = Validator(prompt.chat, stats.request_id, stats.repairs)
         self._logprobs = PendingLogprobs(prompt.plan.top_logprobs)
         self._repairs = Counter[str]()
         stats.turns.append(self.state.transcript)
 
-    async def run(self, open_stream: Callable[[Plan], Awaitable[DeltaStream]]) -> AsyncGenerator[list[Event]]:
-        """Yields what the client gets of each read from the backend, and at last all that was held, but no Finish."""
+    async def run(
+        self, open_stream: Callable[[Plan], Awaitable[DeltaStream]], finish: Callable[[TurnState], Awaitable[Finish]]
+    ) -> Batches:
+        """Yields what the client gets of each read from the backend, then all that was held, then `finish`'s result."""
         state = self.state
         step: Intervention | None = Intervention(cause=None, keep=0, constraint=state.prompt.plan.constraint)
         try:
@@ -59,14 +65,14 @@ class Turn:
                                 if len(state.text.calls) > state.text.calls_checked:
                                     await self._validator.check(state.text)
                                 events = state.delivery.release()
-                                yield self._logprobs.take() + events if events else events
+                                yield self._choice, self._logprobs.take() + events if events else events
                 except RequestError as error:
                     feeder.generation.error = error
                 await self._conclude(feeder)
                 step = await self._decide(feeder)
             events, failure = state.delivery.settle(state.text)
             if events := self._logprobs.take() + events:
-                yield events
+                yield self._choice, events
             if failure:
                 raise failure
         finally:
@@ -75,6 +81,7 @@ class Turn:
             self._count_repairs()
             self._stats.repairs.update(self._repairs)
             self._stats.calls += len(state.delivery.call_ids)
+        yield self._choice, [await finish(state)]
 
     async def _plan(self, feeder: Feeder) -> Plan:
         plan = partial(plan_for, self.state, feeder.generation)

@@ -31,6 +31,7 @@ class EventStream:
         self._job, self._make_writer, self._ending = job, make_writer, ending
         self._interval, self._headers = interval, headers
         self._head: Message = {}
+        self._head_sent = False
         self._idle = False
         self._started = False
 
@@ -53,9 +54,12 @@ class EventStream:
         try:
             await self._job.prepare()
             async with aclosing(self._job.run()) as batches:
+                first = await anext(batches)
+                write = self._writer.write
+                yield self._beginning() + write(*first)
                 async for choice, events in batches:
-                    if events or not self._started:
-                        yield self._beginning() + self._writer.write(choice, events)
+                    if events:
+                        yield write(choice, events)
         except Exception as error:
             overflow = isinstance(error, RequestError) and error.code == OVERFLOW
             if not self._started and not (overflow and self._writer.streams_overflow):
@@ -79,13 +83,16 @@ class EventStream:
         started, self._started = self._started, True
         return b"" if started else self._writer.begin()
 
-    async def _forward(self, message: Message) -> None:
-        """Send an ASGI message, but hold the headers back until there is a body to send with them."""
+    def _forward(self, message: Message) -> Awaitable[None]:
+        """Send an ASGI message. This runs for every token, so it adds no coroutine of its own."""
+        self._idle = False
+        return self._send(message) if self._head_sent else self._hold_head(message)
+
+    async def _hold_head(self, message: Message) -> None:
+        """Hold the headers back until there is a body to send with them."""
         if message["type"] == "http.response.start":
             self._head = message
-            return
-        self._idle = False
-        if self._head:
-            head, self._head = self._head, {}
-            await self._send(head)
-        await self._send(message)
+        else:
+            self._head_sent = True
+            await self._send(self._head)
+            await self._send(message)

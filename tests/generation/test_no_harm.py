@@ -13,7 +13,7 @@ from proxy.core.events import Arguments, CallStart, Text
 from proxy.formats.schema import fill
 from tests.support.mending import REMOVE, SAVE, SHOW, TOOLS, ask, every_parser, save, written
 from tests.support.parsing import CATALOGUE
-from tests.support.turns import RUNNER, Breaks, Cut, Meant, ScriptedStream, new_turn
+from tests.support.turns import RUNNER, Breaks, Cut, Meant, ScriptedStream, finish, new_turn
 
 DELIVERIES = ["incremental", "atomic", "verified"]
 FEW = settings(max_examples=max(6, settings().max_examples // 4))
@@ -166,7 +166,7 @@ def test_cancelling_at_any_point_closes_every_stream():
             return stream
 
         async def consume():
-            return [batch async for batch in turn.run(open_stream)]
+            return [batch async for batch in turn.run(open_stream, finish)]
 
         await asyncio.wait([task := asyncio.create_task(consume())])
         assert all(stream.closed for stream in streams)

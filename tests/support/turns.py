@@ -108,6 +108,10 @@ def new_turn(parser="qwen3_xml", support="grammar", constrained_tokens=None, **b
     return Turn(prompt, Limits(support, 1 << 22, constrained_tokens), stats, inline), stats
 
 
+async def finish(state):
+    return Finish(state.text.finish.reason, state.transcript.usage)
+
+
 def play(*answers, per_read=1, **options):
     """Each generation gets the next answer, and the last is given for ever. An exception is raised on opening."""
     (turn, stats), events, plans, streams = new_turn(**options), [], [], []
@@ -122,9 +126,8 @@ def play(*answers, per_read=1, **options):
         return streams[-1]
 
     async def run():
-        async for batch in turn.run(open_stream):
+        async for _, batch in turn.run(open_stream, finish):
             events.extend(batch)
-        events.append(Finish(turn.state.text.finish.reason, turn.state.transcript.usage))
 
     error = None
     try:
