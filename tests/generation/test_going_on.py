@@ -106,6 +106,22 @@ def test_a_loop_is_closed_and_mere_likeness_is_not(period):
     assert play([*alike, "</think>", "Done."], reasoning_effort="low").causes == []
 
 
+@pytest.mark.parametrize(
+    "row", ["[" + "0, " * 30 + "0],\n", "0x00, " * 16 + "\n", "  9  1.4\n  9  1.6\n", "." * 80 + "\n"]
+)
+def test_a_table_in_reasoning_is_no_loop_until_it_is_very_long(row):
+    def thinking(characters):
+        return play([*[row] * (characters // len(row)), "</think>", "Sound."], ["Closed."], reasoning_effort="low")
+
+    assert (thinking(15_000).answer.content, thinking(15_000).causes) == ("Sound.", [])
+    assert (thinking(17_000).answer.content, thinking(17_000).causes) == ("Closed.", ["thinking_loop"])
+
+
+@pytest.mark.parametrize("words", ["Wait. ", "再想想。", "Хм, "])
+def test_a_loop_of_words_in_any_script_is_closed_early(words):
+    assert play([words] * (3000 // len(words)), ["Done."], reasoning_effort="low").causes == ["thinking_loop"]
+
+
 def test_an_answer_may_repeat_itself():
     assert play(["again "] * 2000).causes == []
 

@@ -15,6 +15,8 @@ _SENTENCE_END = re.compile(r"""(?:(?<!\d)\.|[!?。！？\n])["'”’)*]* *\Z"""
 # Closed in the middle of a sentence, a model often loses the call that it was about to make.
 _OWN_ENDING = "... I have thought enough, and will answer now."
 _LOOP_CHARACTERS = 2000
+_WORDLESS_LOOP_CHARACTERS = 16_000  # a model may draft a grid or a table of numbers
+_WORD = re.compile(r"[^\W\d_]{2}")
 _WINDOW_CHARACTERS = 32_000
 _MAX_CLOSINGS = 3  # in a channel format the model may begin to reason again
 
@@ -30,7 +32,11 @@ def thinking_budget(state: TurnState) -> Intervention | None:
 
 
 def thinking_loop(state: TurnState) -> Intervention | None:
-    if state.text.parser.reasoning and repeated_unit(state.text.tail(_WINDOW_CHARACTERS), _LOOP_CHARACTERS):
+    if not state.text.parser.reasoning:
+        return None
+    tail = state.text.tail(_WINDOW_CHARACTERS)
+    unit = repeated_unit(tail, _LOOP_CHARACTERS)
+    if _WORD.search(unit + unit) or repeated_unit(tail, _WORDLESS_LOOP_CHARACTERS):
         return _close(state, "thinking_loop")
     return None
 
