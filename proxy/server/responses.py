@@ -17,7 +17,8 @@ _ADDRESS = re.compile(
     r"""\b[a-z]{2,8}://[^\s"',;)]+"""  # a URL
     r"|\[[0-9a-f:]*:[0-9a-f:]*:[0-9a-f.]*\](:\d+)?"  # IPv6
     r"|\b\d{1,3}(\.\d{1,3}){3}(:\d+)?\b"  # IPv4
-    r"|(?<![\w.-])(localhost|[a-z][\w-]*(\.[\w-]+)*\.[a-z]+):\d{2,5}\b",  # a host name with a port
+    r"|(?<![\w.-])(localhost|[a-z][\w-]*(\.[\w-]+)*\.[a-z]+):\d{2,5}\b"  # a host name with a port
+    r"|(?<![\w.-])[a-z][a-z\d-]*:\d{4,5}\b",  # the bare name of a service, with a port such as engines use
     re.IGNORECASE,
 )
 

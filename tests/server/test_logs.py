@@ -68,5 +68,6 @@ def test_ready_and_errors_do_not_name_the_engines_behind_a_router():
 
 def test_only_addresses_are_taken_out():
     assert without_addresses("10.0.0.1, [fd00::1]:80 and localhost:81.") == "[address], [address] and [address]."
-    plain = "qwen2.5:14b at 12:30 has 4096 tokens, see /v1/models; version 0.1.17, ids [1:2]"
+    assert without_addresses("dial tcp vllm-0:8000, then worker:30000") == "dial tcp [address], then [address]"
+    plain = "qwen2.5:14b and gemma3:270m at 12:30, line:12, n_ctx:4096, has 4096 tokens, see /v1/models; version 0.1.17, ids [1:2]"
     assert without_addresses(plain) == plain
