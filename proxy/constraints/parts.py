@@ -56,7 +56,7 @@ def value_lead(format: Format, parameters: Schema, path: Path, support: Support)
         plains = [{}]
     types = {type for plain in plains for type in types_of(plain) or TYPES}
     free = any("string" in (types_of(plain) or TYPES) and constants_of(plain) is None for plain in plains)
-    key, tags = path[-1] if isinstance(path[-1], str) else "item", format.call[0].body in ("tagged", "elements")
+    key, tags = path[-1] if isinstance(path[-1], str) else "item", format.call[0].has_tags
     if tags:  # where the tag states the value's type, the model writes it from there on
         text = os.path.commonprefix([argument_frame(format, key, type).before for type in types or TYPES])  # noqa: RUF071
     else:

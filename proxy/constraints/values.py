@@ -35,7 +35,7 @@ class ValueRules:
         self._tag_closer = tag_closer  # where JSON stands in a tag, no string of it may hold this
         self._rules, self._format, self._root = rules, format, root
         self._body = format.call[0].body
-        self._tags = self._body in ("tagged", "elements")
+        self._tags = format.call[0].has_tags
         self._json = self
         if self._body == "tagged" and format.argument:
             self._json = ValueRules(rules, PLAIN_JSON, root, lead(format.argument.close[0]))

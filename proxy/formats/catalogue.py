@@ -149,7 +149,7 @@ def mistakes(format: Format) -> Iterator[str]:
 
 
 def _call_mistakes(call: CallSyntax, format: Format) -> Iterator[str]:
-    if call.body in ("tagged", "elements") and not format.argument:
+    if call.has_tags and not format.argument:
         yield f"body: {call.body!r} needs an [argument] table"
     if call.body == "bare_keys" and not (format.strings and lead(format.strings.quote)):
         yield "body: 'bare_keys' needs a [strings] table with a quote"

@@ -39,6 +39,11 @@ class CallSyntax(Pair, frozen=True):
         return not self.object and "{name}" in self.open[0]
 
     @property
+    def has_tags(self) -> bool:
+        """Whether each argument stands between tags of its own."""
+        return self.body in ("tagged", "elements")
+
+    @property
     def unmarked(self) -> bool:
         return not all(map(str.strip, self.open))
 

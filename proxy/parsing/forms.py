@@ -63,7 +63,7 @@ class CallForm:
 
     def __init__(self, format: Format, call: CallSyntax, slip: RepairKind | None, bare_openers: list[str]) -> None:
         self.call, self.slip = call, slip
-        self.tags = call.body in ("tagged", "elements")
+        self.tags = call.has_tags
         quotes_say_nothing = call.body == "bare_keys" and format.strings and not format.strings.typed
         self.untyped = bool(self.tags or quotes_say_nothing)  # The tool's schema gives the values their types.
         # In a channel format the closer ends the turn, and backends withhold it.

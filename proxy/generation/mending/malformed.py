@@ -19,7 +19,6 @@ from proxy.generation.mending.parts import (
     all_values,
     closing_text,
     has_escapes,
-    has_tags,
     is_partly_sent,
     last_values,
     lost_first_opener,
@@ -126,11 +125,11 @@ class _Rewrite:
             return self._rest_of_call(start, self._copied_members(start) or self._bracket())
         value = self._faulty_value(arguments)
         if value is None:  # all that was read is sound
-            last = last_values(arguments)[-1] if not has_tags(call.format) else arguments.members[-1]
+            last = last_values(arguments)[-1] if not call.format.call[0].has_tags else arguments.members[-1]
             return self._rest_of_call(last.end or last.inside or last.start, confirmed=arguments.end is None)
         if value.value is None:
             return self._rest_of_call(value.start)
-        if has_tags(call.format):
+        if call.format.call[0].has_tags:
             padded = call.format.argument and call.format.argument.padded and raw.startswith("\n", value.value)
             return self._rest_of_call(value.value + bool(padded), value=value)
         resume = self._resumption(arguments, value) if self._cause == "malformed_call" else None
@@ -213,7 +212,7 @@ class _Rewrite:
 
     def _faulty_value(self, arguments: ValueSpan) -> ValueSpan | None:
         """A syntax error after a string is that string's fault, and so is an undeclared key that follows one."""
-        if has_tags(self._call.format):
+        if self._call.format.call[0].has_tags:
             return arguments.members[-1] if arguments.members[-1].end is None else None
         chain = last_values(arguments)
         for parent, member in itertools.pairwise(chain):
@@ -272,7 +271,7 @@ class _Rewrite:
         if not arguments or not (new := arguments.find(old.path)):
             return True
         written, format = text.raw[new.value : new.end].strip(), self._call.format
-        closers = format.argument.close if has_tags(format) and format.argument else ()
+        closers = format.argument.close if format.call[0].has_tags and format.argument else ()
         for closer in (*closers, format.strings.quote if format.strings else ""):
             written = written.removesuffix(fill(closer, key=old.path[-1]).strip())
         written, before = written.rstrip("\"'\n"), self._raw[old.value : end].strip()

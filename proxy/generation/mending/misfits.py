@@ -11,7 +11,6 @@ from proxy.formats.writing import write_json
 from proxy.generation.intervention import Intervention
 from proxy.generation.mending.names import are_alike, rewrite_key
 from proxy.generation.mending.parts import (
-    has_tags,
     is_partly_sent,
     own_frame,
     past_space,
@@ -53,7 +52,7 @@ def _with_plain_arguments(state: TurnState, index: int, misfit: Misfit) -> Inter
     if not arguments or arguments.end is None:
         return None
     keys = json.loads(text.calls[index].arguments, parse_int=str).keys()
-    if has_tags(call.format) or (arguments.inside and {one.path[0] for one in arguments.members} == keys):
+    if call.format.call[0].has_tags or (arguments.inside and {one.path[0] for one in arguments.members} == keys):
         return _rewrite(state, index, misfit)
     start, spelled = past_space(text.raw, arguments.start), text.calls[index].arguments
     if arguments.start == arguments.end:
@@ -118,7 +117,7 @@ def _rewrite(state: TurnState, index: int, misfit: Misfit) -> Intervention | Non
 
 def _has_own_tag(call: CallSpan, path: Path) -> bool:
     """Within a tagged value stands JSON, and within an element further elements."""
-    return has_tags(call.format) and (len(path) == 1 or call.format.call[0].body == "elements")
+    return call.format.call[0].has_tags and (len(path) == 1 or call.format.call[0].body == "elements")
 
 
 def _before_new_member(call: CallSpan, parent: ValueSpan, key: str) -> str:

@@ -41,14 +41,10 @@ def has_escapes(format: Format) -> bool:
     return format.call[0].body in ("json", "python")
 
 
-def has_tags(format: Format) -> bool:
-    return format.call[0].body in ("tagged", "elements")
-
-
 def lost_first_opener(call: CallSpan, text: str) -> bool:
     """Whether what was read as a JSON body is followed by a value's closer, and so may be a value."""
     argument = call.format.argument
-    if not (argument and call.arguments and call.format.call[0].named) or has_tags(call.format):
+    if not (argument and call.arguments and call.format.call[0].named) or call.format.call[0].has_tags:
         return False
     return lead(argument.close[0]) in text
 
@@ -68,7 +64,7 @@ def closing_text(call: CallSpan, *, last: bool) -> str:
 
 
 def space_after_value(format: Format) -> str:
-    closer = format.argument.close[0] if has_tags(format) and format.argument else ""
+    closer = format.argument.close[0] if format.call[0].has_tags and format.argument else ""
     return closer[len(closer.rstrip()) :]
 
 
