@@ -4,9 +4,8 @@ from proxy.core.delta import Delta
 from proxy.core.events import FinishReason
 from proxy.generation.intervention import MISSED, Intervention, allows
 from proxy.generation.logprobs import PendingLogprobs
-from proxy.generation.rules import while_writing
-from proxy.generation.rules.loops import runs_away
-from proxy.generation.rules.thinking import thinking_budget
+from proxy.generation.rules.loops import is_looping, runs_away
+from proxy.generation.rules.thinking import thinking_budget, thinking_loop
 from proxy.generation.state import TurnState
 from proxy.generation.text import TurnText
 from proxy.generation.transcript import Generation
@@ -15,16 +14,16 @@ _WATCH_CHARACTERS = 500  # written between two runs of the rules that watch a ge
 
 
 class Feeder:
-    def __init__(self, state: TurnState, step: Intervention, logprobs: PendingLogprobs) -> None:
-        self._state, self._step = state, step
+    """`text` is the version of the turn that the model writes into. It ends where the step keeps it."""
+
+    def __init__(self, state: TurnState, step: Intervention, text: TurnText, logprobs: PendingLogprobs) -> None:
+        self._state, self._step, self.text = state, step, text
         room, cap = min(state.tokens_left, step.max_tokens or state.tokens_left), state.limits.constrained_tokens
         capped = bool(cap and cap < room and step.constraint.schema and allows(state.chat, "resume"))
-        self._live = not (step.accepts or step.finish)
-        self.generation = Generation(step, cap if cap and capped else room, capped, kept=self._live)
+        self.generation = Generation(step, cap if cap and capped else room, capped, kept=step.live)
         state.transcript.append(self.generation)
-        self.text = state.text if self._live else state.text.version(state.text.raw[: step.keep], locate=True)
         self.text.feed(step.add + step.constraint.prefill)
-        self.logprobs = logprobs if self._live else PendingLogprobs(state.prompt.plan.top_logprobs)
+        self.logprobs = logprobs if step.live else PendingLogprobs(state.prompt.plan.top_logprobs)
         self.interruption: Intervention | None = None  # what a rule wants done in place of this generation's rest
         self._cut: int | None = None
         self._reason: FinishReason = "length"
@@ -55,20 +54,18 @@ class Feeder:
         self.generation.written = self.generation.written or self.text.raw[self._step.keep :]
 
     def result(self) -> TurnText | None:
-        """The text that this generation leads to. None for a try that did not bring the part that was wanted."""
+        """The text that a copy leads to. None for a try that did not bring the part that was wanted."""
         step, text, old = self._step, self.text, self._state.text
-        self.note_written()
-        if self._live:
-            return text
         if step.finish:
-            self._cut = text.length
-        elif self._cut is None and text.finish and text.finish.reason != "length":
+            text.end(step.finish)
+            return text
+        if self._cut is None and text.finish and text.finish.reason != "length":
             self._cut = step.until(text) if step.until else text.length
         if self._cut is None or self._cut < step.keep:
             return None
         self.generation.written = written = text.raw[step.keep : self._cut] + step.close
         rest = "" if step.resume is None else old.raw[step.resume :]
-        return old.finished_version(old.raw[: step.keep] + written + rest, step.finish or "stop")
+        return old.finished_version(old.raw[: step.keep] + written + rest)
 
     def _end(self, reason: FinishReason) -> None:
         generation = self.generation
@@ -84,7 +81,7 @@ class Feeder:
         if self._reasoning or text.parser.reasoning:
             self._reasoning = text.parser.reasoning
             self.generation.reasoning_events += 1
-            self.interruption = thinking_budget(state) if self._live else None
+            self.interruption = thinking_budget(state) if self._step.live else None
         if self._step.until:
             self._cut = self._step.until(text)
         if text.length >= self._watch_at and self._cut is None and not self.interruption:
@@ -93,8 +90,9 @@ class Feeder:
             if free < 0:
                 text.end("length")
                 return True
-            if self._live:
-                self.interruption = while_writing(state)
-            elif runs_away(text):
+            if self._step.live:
+                self.interruption = thinking_loop(state)
+                return self.interruption is not None or is_looping(state)
+            if runs_away(text):
                 self._cut = MISSED
         return self._cut is not None or self.interruption is not None

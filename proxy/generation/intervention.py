@@ -39,3 +39,8 @@ class Intervention:
     note: str = ""  # a message that only the prompt gets
     note_at: int = 0  # where in the text the prompt has it
     overrides_sent: bool = False  # if the new text contradicts what a stream has sent, the stream is to fail
+
+    @property
+    def live(self) -> bool:
+        """Whether the model writes into the turn's own text, and not into a copy."""
+        return not (self.accepts or self.finish)

@@ -9,13 +9,17 @@ from msgspec.structs import replace
 
 from proxy.constraints.validation import Misfit, Uncheckable
 from proxy.core.answers import OpenCall
-from proxy.core.events import PIECES, CallEnd, CallStart, Event, Finish, FinishReason, Repair, Text
+from proxy.core.events import PIECES, CallEnd, Event, Finish, FinishReason, Repair, Text
+from proxy.core.pacing import checkpoint
 from proxy.core.plan import Constraint
 from proxy.formats.schema import fill
 from proxy.generation.filters import filters_for
 from proxy.library.parser import TurnParser
 from proxy.library.prompt import Prompt
 from proxy.parsing.spans import CallSpan, Spans
+
+_CHECKPOINT_CHARACTERS = 250  # a broken call takes about a millisecond to read, and may be only its opener
+_CALL_ENDS = (CallEnd(), Repair("malformed_call"), Repair("cut_call"))
 
 
 @dataclass(slots=True)
@@ -51,7 +55,7 @@ class TurnText:
         self.events: list[Event] = []  # all but the Finish
         self.calls: list[WrittenCall] = []
         self.calls_checked = 0  # how many of them have been validated
-        self.call_edge = 0  # the length at which a call last began or ended
+        self.last_call_end = 0  # the length at which a call was last complete
         self.finish: Finish | None = None
         self.reason: FinishReason | None = None  # how the text itself ended; None if a filter ended the answer
         self.answer_misfits: list[Misfit] = []  # against the request's response format
@@ -72,7 +76,9 @@ class TurnText:
     def version(self, raw: str, *, locate: bool = False) -> "TurnText":
         """Another version of the same turn, which begins with this text."""
         text = TurnText(self._prompt, guarded=self._guarded, locate=locate)
-        text.feed(raw)
+        for at in range(0, len(raw), _CHECKPOINT_CHARACTERS):
+            checkpoint()
+            text.feed(raw[at : at + _CHECKPOINT_CHARACTERS])
         return text
 
     def finished_version(self, raw: str, reason: FinishReason = "stop") -> "TurnText":
@@ -150,18 +156,16 @@ class TurnText:
                 self._note(event)
 
     def _note(self, event: Event) -> None:
-        match event:
-            case CallStart():
-                self.call_edge = self.length
-            case CallEnd() | Repair("malformed_call" | "cut_call"):
-                events, self._call_events = self.events[self._call_events :], len(self.events)
-                *_, call = map(OpenCall().add, events)
-                if call:
-                    doubtful = Repair("doubtful_value") in events
-                    self.calls.append(WrittenCall("complete", call.name, call.arguments, doubtful))
-                else:
-                    self.calls.append(WrittenCall("cut" if event == Repair("cut_call") else "malformed"))
-                self.call_edge = self.length
+        if event not in _CALL_ENDS:
+            return
+        events, self._call_events = self.events[self._call_events :], len(self.events)
+        *_, call = map(OpenCall().add, events)
+        if call:
+            doubtful = Repair("doubtful_value") in events
+            self.calls.append(WrittenCall("complete", call.name, call.arguments, doubtful))
+            self.last_call_end = self.length
+        else:
+            self.calls.append(WrittenCall("cut" if event == Repair("cut_call") else "malformed"))
 
 
 def _sound_end(call: CallSpan) -> int:

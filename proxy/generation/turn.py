@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from proxy.core.delta import Delta
 from proxy.core.errors import OVERFLOW, Outage, RequestError, StreamBroken
@@ -28,6 +28,7 @@ from proxy.templates.guard import JOINER
 # A choice's index and the events of one read from the backend, which is not read on until they are taken.
 Batch = tuple[int, list[Event]]
 Batches = AsyncGenerator[Batch]
+T = TypeVar("T")
 
 MAX_GENERATIONS = 32
 
@@ -57,7 +58,7 @@ class Turn:
         step: Intervention | None = Intervention(cause=None, keep=0, constraint=state.prompt.plan.constraint)
         try:
             while step:
-                feeder = Feeder(state, step, self._logprobs)
+                feeder = Feeder(state, step, await self._text_for(step), self._logprobs)
                 try:
                     if not step.finish:
                         async with aclosing(await open_stream(await self._plan(feeder))) as stream:
@@ -83,6 +84,16 @@ class Turn:
             self._stats.calls += len(state.delivery.call_ids)
         yield self._choice, [await finish(state)]
 
+    async def _text_for(self, step: Intervention) -> TurnText:
+        text = self.state.text
+        return text if step.live else await self._compute(partial(text.version, text.raw[: step.keep], locate=True))
+
+    async def _attempt(self, work: Callable[[], T]) -> T | None:
+        """Parsing a text again may take long. If it takes too long, the answer stays as it was."""
+        with suppress(RequestError):
+            return await self._compute(work)
+        return None
+
     async def _plan(self, feeder: Feeder) -> Plan:
         plan = partial(plan_for, self.state, feeder.generation)
         if not feeder.generation.step.cause:
@@ -96,7 +107,8 @@ class Turn:
     async def _conclude(self, feeder: Feeder) -> None:
         """Take the new version of the text, if there is one and its rule accepts it."""
         state, generation, step = self.state, feeder.generation, feeder.generation.step
-        text = feeder.result()
+        feeder.note_written()
+        text = state.text if step.live else await self._attempt(feeder.result)
         if text:
             await self._validator.check(text)
         if text is state.text:
@@ -113,7 +125,7 @@ class Turn:
         """The next step. Raises the backend's error if the text is unfinished and nothing lets it go on."""
         state, error = self.state, feeder.generation.error
         refused = error and not isinstance(error, StreamBroken)
-        step = feeder.interruption or (None if refused else await self._compute(partial(after_generation, state)))
+        step = feeder.interruption or (None if refused else await self._attempt(partial(after_generation, state)))
         if step and not step.finish and (state.tokens_left <= 0 or len(state.transcript) >= MAX_GENERATIONS):
             step = error = None
         if not state.text.finish and (not step or step.accepts):

@@ -65,10 +65,15 @@ class FormatParser:
         return self._out.reasoning
 
     @property
+    def undecided(self) -> int:
+        """How many of the last characters depend on what follows, such as half a marker or an open call."""
+        return self._scan.held + (self._end_filter.held if self._end_filter is not self._scan else 0)
+
+    @property
     def held(self) -> int:
-        """How many characters are held back: a call, undecided text, or an unusually long run of whitespace."""
+        """How many characters are held back: undecided ones, and an unusually long run of whitespace."""
         space = self._out.held
-        return (self._scan.held or self._end_filter.held) + (space if space > _USUAL_SPACE else 0)
+        return self.undecided + (space if space > _USUAL_SPACE else 0)
 
 
 @functools.lru_cache(maxsize=256)

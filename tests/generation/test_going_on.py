@@ -122,6 +122,14 @@ def test_a_loop_of_words_in_any_script_is_closed_early(words):
     assert play([words] * (3000 // len(words)), ["Done."], reasoning_effort="low").causes == ["thinking_loop"]
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"), [({}, "thinking_loop"), ({"thinking_token_budget": 300}, "thinking_budget")]
+)
+def test_reasoning_that_runs_into_blank_lines_is_closed(options, cause):
+    outcome = play(["Hm.", *["\n" * 8] * 9000], ["Done."], reasoning_effort="low", **options)
+    assert (outcome.answer.reasoning, outcome.answer.content, outcome.causes) == ("Hm.", "Done.", [cause])
+
+
 def test_an_answer_may_repeat_itself():
     assert play(["again "] * 2000).causes == []
 

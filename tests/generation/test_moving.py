@@ -85,6 +85,63 @@ def test_a_flood_ends_its_generation_and_is_no_business_of_other_deliveries():
     assert len(ask(flood, tool_call_delivery="atomic").calls) == 200
 
 
+def test_a_flood_in_one_delta_goes_out_once():
+    assert ask([written(*[SHOW] * 500)]).calls == [SHOW]
+
+
+def test_a_flood_that_the_limit_ends_goes_out_once_too():
+    outcome = ask(Cut(written(*[SHOW] * 16)), per_read=1000)
+    assert (outcome.calls, outcome.receipts) == ([SHOW], [("call_flood", "helped")])
+    assert ask(Cut(written(*[SHOW] * 15))).calls == [SHOW] * 15
+
+
+@pytest.mark.parametrize("parser", ["qwen3_xml", "hermes", "glm45", "deepseek_v32"])
+@pytest.mark.parametrize(("before", "options"), [("Hm.\n", THINKING), ("```\n", {})], ids=["reasoning", "code block"])
+def test_a_flood_that_the_parser_holds_back_is_ended(parser, before, options):
+    flood = in_pieces(before + written(*[SHOW] * 2000, parser=parser))
+    outcome = ask(flood, "?", parser=parser, **options)
+    assert (outcome.calls, outcome.receipts) == ([SHOW], [("call_flood", "helped")])
+    assert outcome.answer.finish.usage.completion < len(flood) / 4
+
+
+def with_a_slip(*calls):
+    return written(*calls, parser="hermes").replace('"path":', '"path"')
+
+
+@pytest.mark.parametrize("count", [16, 2000])
+def test_a_flood_of_one_malformed_call_is_ended_and_mended_once(count):
+    outcome = ask(in_pieces(with_a_slip(*[SHOW] * count)), Meant(written(SHOW, parser="hermes")), parser="hermes")
+    assert (outcome.calls, outcome.receipts) == ([SHOW], [("call_flood", "helped"), ("malformed_call", "helped")])
+    assert outcome.stats.turns[0][0].tokens < 100
+
+
+def test_different_calls_with_one_slip_are_no_flood():
+    calls = [("show", {"path": f"{number}.txt"}) for number in range(20)]
+    outcome = ask(with_a_slip(*calls), Meant(written(*calls, parser="hermes")), parser="hermes")
+    assert (outcome.calls, set(outcome.receipts)) == (calls, {("malformed_call", "helped")})
+
+
+def test_a_few_long_equal_calls_may_be_meant():
+    calls = [save(body=" ".join(map(str, range(2000))))] * 5
+    outcome = ask(in_pieces(written(*calls)))
+    assert (outcome.calls, outcome.receipts) == (calls, [])
+
+
+@pytest.mark.parametrize("parser", ["qwen3_xml", "hermes", "glm45", "deepseek_v32", "kimi_k2"])
+def test_reasoning_is_closed_before_a_call_in_it_whose_value_loops(parser):
+    looping = in_pieces("Hm.\n" + written(save(body=LINE * 5000), parser=parser))
+    outcome = ask(looping, written(save(), parser=parser), parser=parser, **THINKING)
+    assert (outcome.answer.reasoning, outcome.calls) == ("Hm.", [save()])
+    assert (outcome.receipts, outcome.added(1).split()) == ([("thinking_loop", "helped")], ["Hm.", "</think>"])
+    outcome = ask(looping, looping[1:], parser=parser, **THINKING)
+    assert (outcome.calls, outcome.answer.finish.reason, len(outcome.plans)) == ([], "length", 2)
+
+
+def test_a_call_in_reasoning_may_hold_as_long_a_run_as_any_other():
+    outcome = ask(in_pieces("Hm.\n" + written(save(body=LINE * 500))), **THINKING)
+    assert (outcome.calls, outcome.receipts) == ([save(body=LINE * 500)], [])
+
+
 @pytest.mark.parametrize("parser", ["qwen3_xml", "hermes", "gemma4", "pythonic", "minimax_m3", "gpt_oss"])
 def test_a_value_that_loops_is_written_again_once(parser):
     looping = written(save(body=LINE * 2000), parser=parser)

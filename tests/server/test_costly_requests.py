@@ -11,15 +11,18 @@ from hypothesis import strategies as st
 
 from proxy.core.answers import fold
 from proxy.core.events import Finish, Text
+from proxy.generation.feeding import Feeder
 from proxy.generation.filters import Stop
+from proxy.generation.text import TurnText
 from proxy.models import render_pool
 from proxy.templates import template
 from tests.support import templates
 from tests.support.backend import FakeBackend
-from tests.support.proxy import HELLO, eventually, serving
+from tests.support.proxy import HELLO, TOOLS, eventually, serving
 
 CHAT = "/v1/chat/completions"
 ENDLESS = "{% if loops %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}"
+BROKEN_CALLS = "<tool_call>\n{] and so on, and so on\n" * 1000
 LOOPS = {"chat_template_kwargs": {"loops": True}}
 
 
@@ -52,6 +55,37 @@ def test_a_template_has_a_time_limit(monkeypatch):
     monkeypatch.setattr(render_pool, "_THREAD_SECONDS", (0.05, 0.1))
     with FakeBackend(template=ENDLESS + templates.PLAIN) as backend, serving(backend) as proxy:
         assert proxy.error(**LOOPS) == (400, "template_error")
+
+
+def ask_for_a_loop(proxy):
+    choice = proxy.choice(tools=TOOLS, tool_call_delivery="verified")
+    return choice["finish_reason"], choice["message"]["content"][:12]
+
+
+def test_a_looping_turn_is_parsed_again_off_the_event_loop(monkeypatch, proxy, backend):
+    on_the_loop, loop_threads, version, feed = [], set(), TurnText.version, Feeder.feed
+
+    def fed(*arguments):
+        loop_threads.add(threading.current_thread())
+        return feed(*arguments)
+
+    def watched(*arguments, **options):
+        text = version(*arguments, **options)
+        on_the_loop.append(threading.current_thread() in loop_threads)
+        return text
+
+    monkeypatch.setattr(TurnText, "version", watched)
+    monkeypatch.setattr(Feeder, "feed", fed)
+    monkeypatch.setattr(render_pool, "_INLINE_SECONDS", -1)
+    backend.say(BROKEN_CALLS)
+    assert ask_for_a_loop(proxy) == ("length", "<tool_call>\n")
+    assert on_the_loop and not any(on_the_loop)
+
+
+def test_a_turn_that_takes_too_long_to_parse_again_stays_as_it_was(monkeypatch, proxy, backend):
+    monkeypatch.setattr(render_pool, "_THREAD_SECONDS", (0.001,))
+    backend.say(BROKEN_CALLS)
+    assert ask_for_a_loop(proxy) == ("length", "<tool_call>\n")
 
 
 @pytest.mark.parametrize(

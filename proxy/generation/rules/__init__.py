@@ -6,14 +6,13 @@ from proxy.generation.mending import mend
 from proxy.generation.rules.loops import call_flood, repeated_call, text_loop
 from proxy.generation.rules.nudges import announced_step, empty_turn
 from proxy.generation.rules.resuming import resume
-from proxy.generation.rules.thinking import thinking_loop
 from proxy.generation.state import Rule, TurnState
 
 Rules = list[tuple[InterventionName, Rule]]
 
-# The thinking budget watches too, but after each token of reasoning.
-_WHILE_WRITING: Rules = [("loop", thinking_loop), ("loop", call_flood), ("loop", text_loop)]
-_UNFINISHED: Rules = [("resume", resume)]
+# These run after a generation. The two that close reasoning run during one, in feeding.py.
+_UNFINISHED: Rules = [("loop", call_flood), ("loop", text_loop), ("resume", resume)]
+_CUT: Rules = [("loop", call_flood)]
 _FINISHED: Rules = [
     ("loop", call_flood),
     ("loop", repeated_call),
@@ -23,14 +22,10 @@ _FINISHED: Rules = [
 ]
 
 
-def while_writing(state: TurnState) -> Intervention | None:
-    return _first(_WHILE_WRITING, state)
-
-
 def after_generation(state: TurnState) -> Intervention | None:
     if not state.text.finish:
         return _first(_UNFINISHED, state)
-    return None if state.text.finish.reason == "length" else _first(_FINISHED, state)
+    return _first(_CUT if state.text.finish.reason == "length" else _FINISHED, state)
 
 
 def _first(rules: Rules, state: TurnState) -> Intervention | None:

@@ -4,9 +4,10 @@ import re
 
 from proxy.constraints.constraint import constrain
 from proxy.core.events import Cause
-from proxy.core.plan import Start
+from proxy.core.plan import Constraint, Start
 from proxy.generation.intervention import Intervention, allows
 from proxy.generation.reasoning import closer_after
+from proxy.generation.rules.nudges import adds_to
 from proxy.generation.rules.repeats import repeated_unit
 from proxy.generation.state import TurnState
 
@@ -32,13 +33,26 @@ def thinking_budget(state: TurnState) -> Intervention | None:
 
 
 def thinking_loop(state: TurnState) -> Intervention | None:
-    if not state.text.parser.reasoning:
+    if not state.text.parser.reasoning or not allows(state.chat, "loop"):
         return None
     tail = state.text.tail(_WINDOW_CHARACTERS)
     unit = repeated_unit(tail, _LOOP_CHARACTERS)
     if _WORD.search(unit + unit) or repeated_unit(tail, _WORDLESS_LOOP_CHARACTERS):
         return _close(state, "thinking_loop")
     return None
+
+
+def close_before_looping_draft(state: TurnState) -> Intervention:
+    """A closer would become part of the open call. None of that call was sent, so the reasoning ends before it."""
+    text = state.text
+    keep = text.length - text.parser.undecided
+    add = closer_after(state, text.raw[:keep])
+    accepts = adds_to(text.finished_version(text.raw[:keep]))
+    return Intervention(cause="thinking_loop", keep=keep, add=add, constraint=_for_answer(state), accepts=accepts)
+
+
+def _for_answer(state: TurnState) -> Constraint:
+    return constrain(state.chat, state.format, Start.AFTER_REASONING, False, state.limits.support)
 
 
 def _ends_sentence(state: TurnState) -> bool:
@@ -48,9 +62,8 @@ def _ends_sentence(state: TurnState) -> bool:
 def _close(state: TurnState, cause: Cause) -> Intervention | None:
     """Half a marker, or what may be a call, is first let finish."""
     text = state.text
-    if not text.parser.reasoning or text.parser.held or state.tries(cause) >= _MAX_CLOSINGS:
+    if not text.parser.reasoning or text.parser.undecided or state.tries(cause) >= _MAX_CLOSINGS:
         return None
     ending = "" if _ends_sentence(state) else _OWN_ENDING
-    constraint = constrain(state.chat, state.format, Start.AFTER_REASONING, False, state.limits.support)
     add = ending + closer_after(state, text.raw + ending)
-    return Intervention(cause=cause, keep=text.length, add=add, constraint=constraint)
+    return Intervention(cause=cause, keep=text.length, add=add, constraint=_for_answer(state))
