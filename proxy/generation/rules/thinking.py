@@ -37,7 +37,7 @@ def thinking_loop(state: TurnState) -> Intervention | None:
         return None
     tail = state.text.tail(_WINDOW_CHARACTERS)
     unit = repeated_unit(tail, _LOOP_CHARACTERS)
-    if _WORD.search(unit + unit) or repeated_unit(tail, _WORDLESS_LOOP_CHARACTERS):
+    if unit and (_WORD.search(unit + unit) or repeated_unit(tail, _WORDLESS_LOOP_CHARACTERS)):
         return _close(state, "thinking_loop")
     return None
 
