@@ -112,7 +112,9 @@ class _RefuseWebPages:
         if origin == "null":
             return "A page with the origin 'null' needs a key; start the proxy with --api-key"
         scheme, _, site = origin.partition("://")
-        if scheme in ("http", "https") and site != host and not {origin, "*"}.intersection(self._allowed_origins):
+        # After DNS rebinding a page's origin equals the Host too, so only a local name shows the page to be our own.
+        allowed = (site == host and _is_local(host)) or {origin, "*"}.intersection(self._allowed_origins)
+        if scheme in ("http", "https") and not allowed:
             return f"Pages from {origin[:100]!r} may not call this proxy; name the origin in --allowed-origins"
         return None
 

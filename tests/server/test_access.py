@@ -61,6 +61,16 @@ def test_a_key_lifts_both_checks(backend):
 def test_allow_anonymous_admits_any_host_name_but_no_foreign_page(backend):
     with serving(backend, allow_anonymous=True, allowed_origins=["https://app.test"]) as proxy:
         assert status(proxy, Host="proxy.example") == status(proxy, Origin="https://app.test") == 200
-        assert status(proxy, **PAGE) == 200  # the proxy's own page, such as /docs, behind a gateway
+        assert status(proxy, Host="localhost:8090", Origin="http://localhost:8090") == 200  # /docs
         assert status(proxy, Origin="https://pages.example") == status(proxy, Origin="null") == 403
         assert len(backend.requests) == 3
+
+
+@pytest.mark.parametrize("site", ["pages.example", "pages.example:8090", "localhost.example", "intranet:8090"])
+def test_allow_anonymous_refuses_a_page_under_a_rebound_name_unless_its_origin_is_allowed(backend, site):
+    page = {"Host": site, "Origin": f"http://{site}"}
+    with serving(backend, allow_anonymous=True) as proxy:
+        assert status(proxy, **page) == proxy.http.delete("/v1/responses/a", headers=page).status_code == 403
+        assert not backend.requests
+    with serving(backend, allow_anonymous=True, allowed_origins=[page["Origin"]]) as proxy:
+        assert status(proxy, **page) == 200
