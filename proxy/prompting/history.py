@@ -12,6 +12,7 @@ from proxy.core.chat import Call, Message
 from proxy.core.wire import Json, decode_json
 from proxy.formats.schema import Format, fill
 from proxy.formats.writing import write_calls
+from proxy.templates.tokens import RESULT_CLOSER, RESULT_OPENER
 from proxy.templates.traits import Traits
 
 # The text of a turn that is added only because the template wants roles to alternate.
@@ -37,6 +38,7 @@ def to_messages(history: list[Message], traits: Traits, format: Format) -> list[
 
 def repair(messages: list[Json], instructions: list[str], traits: Traits, format: Format) -> list[Json]:
     """The messages in an order that the template accepts. The proxy's `instructions` join the system message."""
+    messages = [_result_as_user(one["content"]) if _answers_no_call(one) else one for one in messages]
     leading = list(itertools.takewhile(_is_system_text, messages))
     system = _join(message["content"] for message in leading + [{"content": text} for text in instructions])
     body = list(_repair_calls(messages[len(leading) :], traits, format))
@@ -58,13 +60,17 @@ def repair(messages: list[Json], instructions: list[str], traits: Traits, format
     return body
 
 
+def _answers_no_call(message: Json) -> bool:
+    return message["role"] == "tool" and "tool_call_id" not in message
+
+
 def _is_system_text(message: Json) -> bool:
     return message["role"] == "system" and "tools" not in message
 
 
 def _is_question(message: Json) -> bool:
     """Templates that look for the user's last question skip tool results that are written as user text."""
-    return bool(message["role"] == "user" and not message["content"].lstrip().startswith("<tool_response>"))
+    return bool(message["role"] == "user" and not message["content"].lstrip().startswith(RESULT_OPENER))
 
 
 def _turns(history: list[Message]) -> Iterator[list[Message]]:
@@ -93,8 +99,8 @@ def _results(turn: list[Message]) -> dict[int, int]:
 
 
 def _message(message: Message, ids: list[str], traits: Traits) -> Json:
-    if message.role == "tool":  # it answers no call
-        return _result_as_user(message.content)
+    if message.role == "tool":  # It answers no call. `repair` wraps it, once its text has been escaped as a result's.
+        return {"role": "tool", "content": message.content}
     written: Json = {"role": message.role, "content": message.content}
     if message.name:
         written["name"] = message.name
@@ -174,7 +180,7 @@ def _write_calls(message: Json, traits: Traits, format: Format) -> Iterator[Json
 
 
 def _result_as_user(*results: str) -> Json:
-    return {"role": "user", "content": "\n".join(f"<tool_response>\n{text}\n</tool_response>" for text in results)}
+    return {"role": "user", "content": "\n".join(f"{RESULT_OPENER}\n{text}\n{RESULT_CLOSER}" for text in results)}
 
 
 def _alternate(messages: list[Json]) -> Iterator[Json]:

@@ -37,7 +37,7 @@ _TOOL_CACHE_BYTES = 8 << 20
 
 def render_once(profile: Profile, chat: Chat) -> str:
     traits, guard = profile.traits, RequestGuard(profile.guard)
-    messages = [_guarded(one, guard) for one in history.to_messages(chat.messages, traits, profile.format)]
+    messages = [_guarded(profile, one, guard) for one in history.to_messages(chat.messages, traits, profile.format)]
     tools = _tools(profile, chat, chat.offered_tools, guard)
     for message in messages:
         if "tools" in message:
@@ -67,7 +67,7 @@ def render_once(profile: Profile, chat: Chat) -> str:
         text, found, _ = text.rpartition(_CUT_HERE)
         if not found:
             raise RequestError("The chat template leaves the last message out", param="continue_final_message")
-    return profile.guard.sealed(text)
+    return profile.result_guard.sealed(profile.guard.sealed(text))
 
 
 def variables_of(profile: Profile, chat: Chat) -> Json:
@@ -93,10 +93,12 @@ def _cache_key(profile: Profile, chat: Chat, *others: object) -> Hashable:
     return profile, hashlib.blake2b(msgspec.json.encode([variables_of(profile, chat), others])).digest()
 
 
-def _guarded(message: Json, guard: RequestGuard) -> Json:
+def _guarded(profile: Profile, message: Json, guard: RequestGuard) -> Json:
     """The role and the keys are the proxy's own, and stay unmarked because a template may make a token of them."""
-    own = ("role", "tool_calls", "tools")
-    guarded = {key: value if key in own else guard(value) for key, value in message.items()}
+    apart = ("role", "content", "tool_calls", "tools")
+    guarded = {key: value if key in apart else guard(value) for key, value in message.items()}
+    content_guard = profile.result_guard if message["role"] == "tool" else profile.guard
+    guarded["content"] = guard.marked_by(content_guard, message["content"])
     for call in guarded.get("tool_calls", ()):
         call["id"], call["function"] = guard(call["id"]), {key: guard(one) for key, one in call["function"].items()}
     return guarded

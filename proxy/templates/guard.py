@@ -7,10 +7,14 @@ typed.
 A template may also make a token of a user's text, by adding brackets or removing something. So whatever could be part
 of a token is marked before rendering. In the finished prompt, each token that holds a mark is escaped, and the marks
 are removed.
+
+The tags round a tool result, such as <tool_response>, are escaped only inside results, since system prompts explain
+them. So results have a guard of their own, with more tokens and another mark.
 """
 
 import bisect
 import itertools
+import json
 import re
 import secrets
 from collections.abc import Collection, Iterable
@@ -37,21 +41,21 @@ def new_mark() -> str:
     return str(secrets.randbelow(9 * 10**15) + 10**15)
 
 
-_MARK = new_mark()
-
-
 class Guard:
-    def __init__(self, tokens: Iterable[str]) -> None:
+    """Escapes `tokens`, and finds the escaped spellings of those and of `also_restored` in the model's output.
+
+    `also_restored` are the tokens that another guard escapes in other parts of the same prompt.
+    """
+
+    def __init__(self, tokens: Iterable[str], also_restored: Iterable[str] = ()) -> None:
         tokens = sorted(tokens)
-        groups = _by_first(tokens)
-
-        def starts(*, joiners: str) -> str:
-            return "|".join(f"{re.escape(first)}(?={joiners}{_any_of(rests)})" for first, rests in groups) or "(?!)"
-
-        # These match only a first character, so that tokens which overlap are all found.
-        self._token = re.compile(starts(joiners=""))
+        restored = sorted({*tokens, *also_restored})
+        groups = _by_first(sorted({spelling for token in restored for spelling in _json_spellings(token)}))
+        self._mark = new_mark()
+        self._token = re.compile(_starts(tokens, joiners=""))
         self._firsts = [first for first, _ in groups]
-        spelled = starts(joiners=f"{JOINER}{{0,64}}")
+        # Whatever loses a joiner in the output must gain one here, if it was typed with any.
+        spelled = f"{_starts(tokens, joiners='')}|{_starts(restored, joiners=f'{JOINER}{{1,64}}')}"
         self._beginning = re.compile(f"({spelled})|[{re.escape(''.join(self._firsts)) or chr(0)}](?!{_REST_OF_TAG})")
         self.tokens = frozenset(tokens)
         self._longest = max(map(len, tokens), default=0)
@@ -70,31 +74,31 @@ class Guard:
     def marked(self, text: str, room: int) -> str:
         """The text with its tokens escaped and its possible parts of tokens marked. It may take `room` characters."""
         beginnings = sum(map(text.count, self._firsts))
-        if len(text) + beginnings * len(_MARK) > room:
+        if len(text) + beginnings * len(self._mark) > room:
             message = f"The request holds more than {MAX_CHARACTERS:,} characters of text, which exceeds the context"
             raise RequestError(message, code=OVERFLOW, param="messages")
         if beginnings:
-            text = self._beginning.sub(_escaped_or_marked, text)
+            text = self._beginning.sub(self._escaped_or_marked, text)
         elif text.isalnum() and text not in self._bare_words and not self._last_character.search(text):
             return text  # most keys and many values are plain words
         # A template's brackets can complete a text that begins with a token's ending, or that is a token's middle.
         start = len(text) - len(text.lstrip()) if text[:1].isspace() else 0
         head = text[start : start + self._longest]
         if any(f"{head[: last.end()]}\0" in self._endings for last in self._last_character.finditer(head)):
-            return text[:start] + _MARK + text[start:]
+            return text[:start] + self._mark + text[start:]
         if len(head) < self._longest or text[start + self._longest :].isspace():
             whole = head.rstrip()
             if whole and (
                 whole in self._bare_words or (not whole.replace("_", "").isalnum() and whole in self._endings)
             ):
-                return text[: start + len(whole)] + _MARK + text[start + len(whole) :]
+                return text[: start + len(whole)] + self._mark + text[start + len(whole) :]
         return text
 
     def sealed(self, prompt: str) -> str:
         """The finished prompt: each token that holds a mark is escaped, and the marks are removed."""
-        if _MARK not in prompt:
+        if self._mark not in prompt:
             return prompt
-        pieces = prompt.split(_MARK)
+        pieces = prompt.split(self._mark)
         text, marks = "".join(pieces), [*itertools.accumulate(map(len, pieces[:-1]))]
         forged = []
         for hit in self._token.finditer(text):
@@ -111,6 +115,10 @@ class Guard:
             text, [hit.start() for hit in self._token.finditer(text) if not text.startswith(own, hit.start())]
         )
 
+    def _escaped_or_marked(self, beginning: re.Match[str]) -> str:
+        checkpoint()
+        return beginning[0] + (JOINER if beginning[1] else self._mark)
+
 
 class RequestGuard:
     """Marks one request's values before they enter the template, and limits their total size."""
@@ -123,12 +131,16 @@ class RequestGuard:
         self._room -= 1
         checkpoint()
         if isinstance(value, str):
-            value = self._guard.marked(value, self._room) if value else value
-            self._room -= len(value)
-            return value
+            return self.marked_by(self._guard, value)
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         return [*map(self, value)] if isinstance(value, list) else value
+
+    def marked_by(self, guard: Guard, text: str) -> str:
+        """The text as that guard marks it. It counts towards this request's size."""
+        text = guard.marked(text, self._room) if text else text
+        self._room -= len(text)
+        return text
 
 
 def restore(guarded: str) -> str:
@@ -136,9 +148,15 @@ def restore(guarded: str) -> str:
     return guarded[0] + (guarded[2:] if guarded[1] == JOINER else guarded[1:].removeprefix("\\u2060"))
 
 
-def _escaped_or_marked(beginning: re.Match[str]) -> str:
-    checkpoint()
-    return beginning[0] + (JOINER if beginning[1] else _MARK)
+def _json_spellings(token: str) -> set[str]:
+    """The token, and the ways in which all but its first character may stand in the JSON of a call's arguments."""
+    rests = {token[1:], *(json.dumps(token[1:], ensure_ascii=ascii)[1:-1] for ascii in (False, True))}
+    return {token[0] + spelling for rest in rests for spelling in (rest, rest.replace("/", "\\/"))}
+
+
+def _starts(tokens: list[str], *, joiners: str) -> str:
+    """A pattern that matches only a token's first character, so that tokens which overlap are all found."""
+    return "|".join(f"{re.escape(first)}(?={joiners}{_any_of(rests)})" for first, rests in _by_first(tokens)) or "(?!)"
 
 
 def _escaped_at(text: str, starts: list[int]) -> str:

@@ -39,7 +39,10 @@ class Profile:
         self.format = format = replace(format, end=tokens.turn_end_tokens(prober, format))
         if detected:
             self.format = format = with_shown_reasoning(format, prober)
-        self.guard = Guard(tokens.forgeable(prober, source, self.format).union(hazards))
+        control_tokens = tokens.forgeable(prober, source, self.format).union(hazards)
+        result_tags = tokens.result_tags(prober, self.format)
+        self.guard = Guard(control_tokens, also_restored=result_tags)
+        self.result_guard = Guard(control_tokens | result_tags)  # for the content of tool results
         self.thinks = bool(format.reasoning) and (
             template.remote or reasoning_parser != "auto" or mentions(source, format.reasoning)
         )

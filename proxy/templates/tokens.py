@@ -1,13 +1,18 @@
 """A model's control tokens, as far as its template and format show them. No tokenizer is needed."""
 
 import re
+from collections import Counter
 
 from proxy.formats.schema import HOLE, Format
-from proxy.templates.probes import ANSWER, QUESTION, RESULT, Prober
+from proxy.templates.probes import ANSWER, CALL, QUESTION, RESULT, Prober, calling, say, tool
 from proxy.templates.sources import TemplateSource
 
+# What the proxy itself puts round a tool result that the template cannot write as one.
+RESULT_OPENER, RESULT_CLOSER = "<tool_response>", "</tool_response>"
+
 _TAG = re.compile(r"<[^<>\s]{1,48}>|\[/?[A-Z_]{3,32}\]|\[\|\w{1,32}\|\]")
-# Tags that no one would take for markup. <tool_response> and its like are left alone, since prompts explain them.
+_TAG_OR_OPENER = re.compile(rf"{_TAG.pattern}|<[\w:-]{{1,48}} (?=\w+=)")  # An opener with attributes ends at its name.
+# Tags that no one would take for markup. Prompts explain <tool_response> and its like, so see `result_tags` for those.
 CONTROL_TAG = re.compile(r"<[|｜][^<>\s]{1,48}>|<[^<>\s]{1,48}[|｜]>|\[/?[A-Z_]{3,32}\]|\[\|\w{1,32}\|\]")
 # A delimiter that is no tag, such as ]~b]
 _SYMBOLS = re.compile(r"(?<!\S)[^\w\s]{2,4}[a-z]{1,3}[^\w\s]{1,3}")
@@ -61,3 +66,15 @@ def forgeable(prober: Prober, source: TemplateSource, format: Format) -> frozens
     if not format.channels:
         others -= marker_tokens(format)
     return frozenset(token for token in (*named, *format.end, *delimiters, *others) if len(token) > 2)
+
+
+def result_tags(prober: Prober, format: Format) -> frozenset[str]:
+    """The tags that stand round a tool result, which are those that one more result adds to a prompt."""
+    call, result = calling([CALL])
+    prompts = (prober.render(say("user", QUESTION), call, *[result] * count, tools=[tool()]) for count in range(3))
+    none, one, two = (Counter(_TAG_OR_OPENER.findall(prompt.rpartition(QUESTION)[2])) for prompt in prompts)
+    # A second result adds the tags round each result. The first also adds those round all results, but it may change
+    # how the template writes the call or begins the answer, so the model's own markers do not count there.
+    added = {*(two - one)} | ({*(one - none)} - marker_tokens(format))
+    openers = {f"<{tag[2:]}" for tag in added if tag.startswith("</")}  # also without the template's attributes
+    return frozenset({RESULT_OPENER, RESULT_CLOSER, *added, *openers})
