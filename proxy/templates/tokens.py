@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from proxy.formats.schema import HOLE, Format
-from proxy.templates.probes import ANSWER, CALL, QUESTION, RESULT, Prober, calling, say, tool
+from proxy.templates.probes import ANSWER, CALL, QUESTION, RESULT, SYSTEM, Prober, calling, say, tool
 from proxy.templates.sources import TemplateSource
 
 # What the proxy itself puts round a tool result that the template cannot write as one.
@@ -14,6 +14,7 @@ _TAG = re.compile(r"<[^<>\s]{1,48}>|\[/?[A-Z_]{3,32}\]|\[\|\w{1,32}\|\]")
 _TAG_OR_OPENER = re.compile(rf"{_TAG.pattern}|<[\w:-]{{1,48}} (?=\w+=)")  # An opener with attributes ends at its name.
 # Tags that no one would take for markup. Prompts explain <tool_response> and its like, so see `result_tags` for those.
 CONTROL_TAG = re.compile(r"<[|｜][^<>\s]{1,48}>|<[^<>\s]{1,48}[|｜]>|\[/?[A-Z_]{3,32}\]|\[\|\w{1,32}\|\]")
+_ROUND_SYSTEM = re.compile(rf"({_TAG.pattern})\W*?{SYSTEM}\W*?({_TAG.pattern})")
 # A delimiter that is no tag, such as ]~b]
 _SYMBOLS = re.compile(r"(?<!\S)[^\w\s]{2,4}[a-z]{1,3}[^\w\s]{1,3}")
 _WORDED = re.compile(r"<\|\w+\|>[a-z]+<\|\w+\|>")  # one marker of three tokens, as in <|close|>message<|sep|>
@@ -62,7 +63,11 @@ def forgeable(prober: Prober, source: TemplateSource, format: Format) -> frozens
         skeleton = skeleton.replace(text, " ")
     turns = skeleton[max(0, skeleton.find(QUESTION) - 60) :]  # before that, a default system text may hold markup
     delimiters = {*_TAG.findall(turns), *_SYMBOLS.findall(_TAG.sub(" ", turns))}
-    others = {*source.special, *CONTROL_TAG.findall(skeleton + prober.tool_turn())}
+    # Some templates write the system role's delimiters only if there is a system message.
+    with_system = prober.render(say("system", SYSTEM), say("user", QUESTION))
+    others = {*source.special, *CONTROL_TAG.findall(skeleton + prober.tool_turn() + with_system)}
+    if enclosed := _ROUND_SYSTEM.search(with_system):
+        others.update(enclosed.groups())
     if not format.channels:
         others -= marker_tokens(format)
     return frozenset(token for token in (*named, *format.end, *delimiters, *others) if len(token) > 2)
