@@ -39,7 +39,8 @@ class Profile:
         self.format = format = replace(format, end=tokens.turn_end_tokens(prober, format))
         if detected:
             self.format = format = with_shown_reasoning(format, prober)
-        control_tokens = tokens.forgeable(prober, source, self.format).union(hazards)
+        written_markers = tokens.written_marker_tokens(prober, self.format)
+        control_tokens = (tokens.forgeable(prober, source, self.format) - written_markers).union(hazards)
         result_tags = tokens.result_tags(prober, self.format)
         self.guard = Guard(control_tokens, also_restored=result_tags)
         self.result_guard = Guard(control_tokens | result_tags)  # for the content of tool results
@@ -47,7 +48,7 @@ class Profile:
             template.remote or reasoning_parser != "auto" or mentions(source, format.reasoning)
         )
         self.describes_tools = not self.traits.lists_tools
-        kept = tokens.marker_tokens(self.format)
+        kept = tokens.marker_tokens(self.format) | written_markers
         # The backend stops at EOS by its id. As a string it would also end an answer that merely holds </s>.
         written = source.text + source.tool_text + prober.chat()
         closers = {marker for call in format.call for marker in call.close}

@@ -31,6 +31,14 @@ def marker_tokens(format: Format) -> frozenset[str]:
     return frozenset(token for token in pieces | within if len(token) > 2 and not re.search(r"\s", token))
 
 
+def written_marker_tokens(prober: Prober, format: Format) -> frozenset[str]:
+    """The tags that a format knows only in part, as in <tool_call:{any}>, in this template's own spelling."""
+    partial = {tag for marker in format.markers() for tag in _TAG.findall(marker) if "{any}" in tag}
+    patterns = (re.escape(tag).replace(re.escape("{any}"), r"[^<>\s]*") for tag in partial)
+    turn = prober.tool_turn(prober.thought, **prober.thinking)
+    return frozenset(tag for pattern in patterns for tag in re.findall(pattern, turn))
+
+
 def answer_end_tokens(prober: Prober, format: Format) -> tuple[str, ...]:
     """The tokens that follow an answer."""
     after = prober.chat().partition(ANSWER)[2].lstrip()

@@ -115,3 +115,13 @@ def test_auto_may_be_written_in_any_case(tmp_path):
     (tmp_path / "t.jinja").write_text(templates.TOOLS)
     settings = ModelSettings(chat_template=str(tmp_path / "t.jinja"), tool_call_parser="Auto", reasoning_parser="AUTO")
     assert Loader(settings, CATALOGUE).own_model.format == "hermes"
+
+
+def test_tags_with_a_checkpoints_own_suffix_are_preserved_and_not_escaped():
+    call = (
+        "<tool_call:v7>{{ c.name }}<tool_sep:v7>{% for key, value in c.arguments.items() %}"
+        "<arg_key:v7>{{ key }}</arg_key:v7><arg_value:v7>{{ value }}</arg_value:v7>{% endfor %}</tool_call:v7>"
+    )
+    tags = {"<tool_calls:v7>", "<tool_call:v7>", "<tool_sep:v7>", "</arg_value:v7>"}
+    model = profile(templates.looping(call, before="<tool_calls:v7>", after="</tool_calls:v7>"), special=tags)
+    assert tags <= {*model.preserved} and not tags & model.guard.tokens
