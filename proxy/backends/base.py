@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from proxy.backends.http import Http
 from proxy.backends.stream import Stream
-from proxy.core.delta import Delta
+from proxy.core.delta import Delta, finish_reason
 from proxy.core.errors import OVERFLOW, Outage, RequestError
+from proxy.core.events import FinishReason
 from proxy.core.plan import Image, Plan, Support
 from proxy.core.wire import Json
 from proxy.prompting.images import TYPES
@@ -19,6 +20,8 @@ from proxy.templates.sources import TemplateSource
 
 # Values that ask for nothing, and so are no reason to refuse a request.
 _NEUTRAL = {"repetition_penalty": 1, "top_k": -1}
+# Finish reasons of a generation that broke off. Ollama's is empty when the connection to its runner has closed.
+_BROKEN_OFF = frozenset({"abort", "aborted", "cancelled", "canceled", "error", ""})
 
 
 class Card(Struct, frozen=True):
@@ -124,6 +127,12 @@ class Backend:
     async def markers(self, plan: Plan) -> Iterable[str]:
         """What stands in the prompt for each image."""
         return (plan.prompt[image.start : image.end] for image in plan.images)
+
+    def finish(self, reason: str) -> FinishReason:
+        """Translate the engine's finish reason. A generation that broke off is an error, so that it can be resumed."""
+        if reason.lower() in _BROKEN_OFF:
+            raise self.http.refusal(f"it ended the generation with the reason {reason!r}")
+        return finish_reason(reason)
 
     def applies_defaults(self, *, images: bool) -> bool:
         """False if the proxy must send the defaults in the model's generation_config.json itself."""

@@ -5,6 +5,14 @@ from msgspec import Struct
 from proxy.core.events import FinishReason, TokenIds, Usage
 from proxy.core.wire import Json
 
+# The names that engines and hosted APIs have for a model that ended its turn, or wrote a stop string.
+_NATURAL_ENDS = frozenset({"stop", "eos", "eos_token", "end_turn", "stop_sequence", "word", "tool_calls", "tool_use"})
+
+
+def finish_reason(reported: str | None) -> FinishReason:
+    """Translate an engine's reason. An unknown one counts as `length`, since `stop` would complete an open call."""
+    return "stop" if reported and reported.lower() in _NATURAL_ENDS else "length"
+
 
 class Logprob(Struct, frozen=True):
     """The chat API's shape, which llama.cpp and Ollama give too."""

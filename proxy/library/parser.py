@@ -3,7 +3,8 @@
 import secrets
 from collections.abc import Mapping
 
-from proxy.core.events import Arguments, CallStart, Event, FinishReason, Piece, Repair
+from proxy.core.delta import finish_reason
+from proxy.core.events import Arguments, CallStart, Event, Piece, Repair
 from proxy.core.plan import Plan
 from proxy.core.schemas import Schema
 from proxy.parsing.parser import FormatParser
@@ -26,8 +27,9 @@ class Parser:
         text, self._prefill = self._prefill + text, ""
         return self._finished(self._parser.feed(text))
 
-    def finish(self, reason: FinishReason = "stop") -> list[Event]:
-        """The last events, of which the very last is a Finish. The reason `length` aborts an open call."""
+    def finish(self, reason: str | None = "stop") -> list[Event]:
+        """The last events, ending in a Finish. Unless the model itself ended the text, an open call is aborted."""
+        reason = finish_reason(reason)
         return self.feed(self._suffix if reason == "stop" else "") + self._finished(self._parser.finish(reason))
 
     def _finished(self, events: list[Event]) -> list[Event]:

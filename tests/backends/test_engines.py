@@ -165,6 +165,37 @@ def test_the_end_of_turn_token_is_a_stop_string(pair):
     assert stops == ([] if told_of_eos else ["<|im_end|>"])
 
 
-def test_an_aborted_generation_is_a_failure(proxy, backend):
-    backend.say("Half an", finish="abort")
-    assert proxy.error() == (502, "backend_error")
+UNCLOSED_CALL = call().removesuffix("\n</tool_call>")  # A model that stops here has made the call.
+
+
+@pytest.mark.parametrize("reason", ["abort", "error", "cancelled"])
+def test_an_aborted_generation_is_a_failure(pair, reason):
+    backend, proxy = pair
+    backend.say(UNCLOSED_CALL, finish=reason)
+    assert proxy.error(tools=TOOLS, interventions=[]) == (502, "backend_error")
+
+
+@pytest.mark.parametrize("reason", ["max_tokens", "content_filter", "repetition", "none"])
+def test_only_a_natural_end_completes_an_open_call(pair, reason):
+    backend, proxy = pair
+    backend.say(UNCLOSED_CALL, finish=reason)
+    choice = proxy.choice(tools=TOOLS)
+    assert choice["finish_reason"] == "length" and not choice["message"].get("tool_calls")
+    backend.say(UNCLOSED_CALL)
+    assert proxy.choice(tools=TOOLS)["finish_reason"] == "tool_calls"
+
+
+def test_ollamas_last_event_without_a_reason_is_a_failure(tmp_path):
+    (file := tmp_path / "chat.jinja").write_text(templates.TOOLS)
+    with FakeBackend("ollama") as backend, serving(backend, chat_template=str(file)) as proxy:
+        backend.say(UNCLOSED_CALL, garbage=b'{"response": "", "done": true}\n', finish=None)
+        assert proxy.error(tools=TOOLS, interventions=[]) == (502, "backend_error")
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("true", "length"), ("false", "tool_calls")])
+def test_an_older_llamacpp_reports_its_limit_by_a_flag(limit, expected):
+    with FakeBackend("llamacpp") as backend, serving(backend) as proxy:
+        backend.say(
+            UNCLOSED_CALL, garbage=f'data: {{"stop": true, "stopped_limit": {limit}}}\n\n'.encode(), finish=None
+        )
+        assert proxy.choice(tools=TOOLS)["finish_reason"] == expected

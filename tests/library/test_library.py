@@ -64,6 +64,19 @@ def test_the_length_limit_aborts_an_open_call(model):
     assert CallAborted(cut=True) in events and fold(events).calls == []
 
 
+@pytest.mark.parametrize("reason", ["length", "abort", "max_tokens", "limit", "error", "content_filter", "", None])
+def test_a_cut_call_is_never_complete_whatever_the_engine_calls_the_cut(model, reason):
+    answer = answer_to(model.render(HELLO, TOOLS), call("Oslo") + call("Rome").removesuffix("</tool_call>"), reason)
+    assert [json.loads(one.arguments) for one in answer.calls] == [{"city": "Oslo"}]
+    assert answer.finish.reason == "length"
+
+
+@pytest.mark.parametrize("reason", ["stop", "STOP", "eos", "eos_token", "stop_sequence", "word", "tool_calls"])
+def test_a_natural_end_closes_a_call_under_any_engines_name_for_it(model, reason):
+    answer = answer_to(model.render(HELLO, TOOLS), call().removesuffix("</tool_call>"), reason)
+    assert (len(answer.calls), answer.finish.reason) == (1, "tool_calls")
+
+
 def test_a_format_file_can_be_named(template, tmp_path):
     (tmp_path / "own.toml").write_text('names = "own"\n[call]\nopen = "<act>"\nclose = "</act>"\n')
     model = Model.load(template, format="own", format_files=[tmp_path])

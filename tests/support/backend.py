@@ -425,7 +425,6 @@ class FakeBackend:
         return {"choices": [{"text": text, "finish_reason": None, "logprobs": logprobs if wanted else None}]}
 
     def _ending(self, reason, prompt, completion):
-        cut = reason == "length"
         match self.engine:
             case "llamacpp":
                 counts = {
@@ -434,14 +433,15 @@ class FakeBackend:
                     "tokens_cached": 999,
                     "timings": {"cache_n": 3},
                 }
-                return [{"content": "", "stop": True, "stop_type": "limit" if cut else "eos", **counts}]
+                stop_type = {"length": "limit", "stop": "eos"}.get(reason, reason)
+                return [{"content": "", "stop": True, "stop_type": stop_type, **counts}]
             case "tgi":
                 details = {
-                    "finish_reason": "length" if cut else "eos_token",
+                    "finish_reason": "eos_token" if reason == "stop" else reason,
                     "generated_tokens": completion,
                     "input_length": prompt,
                 }
-                return [{"token": {"text": "" if cut else "<|eos|>", "special": True}, "details": details}]
+                return [{"token": {"text": "<|eos|>" if reason == "stop" else "", "special": True}, "details": details}]
             case "ollama":
                 return [
                     {

@@ -29,6 +29,7 @@ class _Event(Struct, gc=False):
     content: str = ""
     stop: bool = False
     stop_type: str = ""
+    stopped_limit: bool = False  # Older builds have this in place of `stop_type`.
     tokens_evaluated: int = 0
     tokens_predicted: int = 0
     timings: _Timings = _Timings()
@@ -152,7 +153,8 @@ class LlamaCpp(Backend):
         if not decoded.stop:
             return Delta(decoded.content, decoded.completion_probabilities or ())
         usage = Usage(decoded.tokens_evaluated, decoded.tokens_predicted, decoded.timings.cache_n)
-        return Delta(decoded.content, (), "length" if decoded.stop_type == "limit" else "stop", usage)
+        reason = decoded.stop_type or ("limit" if decoded.stopped_limit else "eos")
+        return Delta(decoded.content, (), self.finish(reason), usage)
 
     async def tokenize(self, text: str) -> int | None:
         tokens: _Tokens = await self.http.json("/tokenize", _tokenizing(self.card, text), _Tokens)

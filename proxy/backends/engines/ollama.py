@@ -125,6 +125,4 @@ class Ollama(Backend):
         if not decoded.done:
             return Delta(decoded.response, decoded.logprobs or ())
         usage = Usage(decoded.prompt_eval_count, decoded.eval_count)
-        return Delta(
-            decoded.response, decoded.logprobs or (), "length" if decoded.done_reason == "length" else "stop", usage
-        )
+        return Delta(decoded.response, decoded.logprobs or (), self.finish(decoded.done_reason), usage)

@@ -145,10 +145,7 @@ class OpenAI(Backend):
     def finish(self, reason: str) -> FinishReason:
         if reason == "tool_calls":
             raise _withheld("a tool call")
-        if reason in ("abort", "error"):
-            raise self.http.refusal(f"it ended the generation with {reason!r}")
-        # vLLM's "repetition" cuts the model short, as a length limit does.
-        return "length" if reason in ("length", "repetition") else "stop"
+        return super().finish(reason)
 
 
 def _withheld(what: str) -> RequestError:

@@ -151,7 +151,7 @@ class Tgi(Backend):
         if not details:
             return Delta(text, logprobs)
         usage = Usage(details.input_length, details.generated_tokens)
-        return Delta(text, logprobs, "length" if details.finish_reason == "length" else "stop", usage)
+        return Delta(text, logprobs, self.finish(details.finish_reason), usage)
 
     async def tokenize(self, text: str) -> int | None:
         spans = await self.http.json_if_offered("/tokenize", {"inputs": text}, list[_Span])
