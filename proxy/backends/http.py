@@ -3,12 +3,13 @@
 import asyncio
 import errno
 import functools
+import json
 import re
 from base64 import b64encode
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
-from urllib.parse import quote_plus
+from urllib.parse import quote, quote_plus
 from weakref import WeakSet
 
 import aiohttp
@@ -27,6 +28,10 @@ _OVERFLOW_WORDING = re.compile(
 )
 _LOOKUP_SECONDS = 30
 _MAX_ERROR_BYTES = 1 << 16
+_MAX_QUOTED_CHARACTERS = 1000
+# A secret this long is no part of an ordinary word. A shorter one, such as the placeholder key "x", may well be.
+_DISTINCT_LENGTH = 8
+_WORD_START = r"(?:(?<![A-Za-z0-9])|(?<=%[0-9A-Fa-f]{2})|(?<=\\[nrt]))"  # An escaped space or newline ends a word too.
 
 
 class Http:
@@ -47,7 +52,7 @@ class Http:
         self._timeout = httpx.Timeout(None, connect=connect_timeout).as_dict()
         login = b64encode(f"{parsed.username}:{parsed.password}".encode()).decode() if parsed.userinfo else ""
         values = [value for _, value in parsed.params.multi_items()]
-        self._secrets = [one for one in (login or key, *map(quote_plus, values), *values) if one]
+        self._secrets = _pattern_of(filter(None, (key, login, parsed.password or parsed.username, *values)))
         self._headers = {
             "Content-Type": "application/json",
             "Accept-Encoding": "identity",
@@ -137,19 +142,11 @@ class Http:
         if isinstance(error, dict):
             status = status or (code if isinstance(code := error.get("code"), int) else None)
             error = error.get("message") or error.get("detail") or error
-        text = functools.reduce(lambda text, secret: text.replace(secret, "[key]"), self._secrets, str(error))[:1000]
-        if status in (400, 413, 422):
-            code = OVERFLOW if _OVERFLOW_WORDING.search(text) else "backend_rejected_request"
-            return RequestError(f"The backend refused the request: {text}", code=code)
-        kind = Outage if status in (502, 503, 504) else RequestError  # how a gateway reports a backend that is down
-        if status in (429, 503):
-            return kind(f"The backend is busy or still loading: {text}", status=status, code="backend_busy")
-        if status in (401, 403):
-            message = "The backend refused the proxy's key; check --backend-api-key"
-            return RequestError(message, status=502, code="backend_unauthorized")
-        if status and status < 500:
-            return RequestError(f"The backend answered {status}: {text}", status=502, code="backend_refused")
-        return kind(f"The backend failed: {text}", status=502, code="backend_error")
+        original = str(error)[:_MAX_QUOTED_CHARACTERS]
+        redacted = self._secrets.sub("[key]", str(error))[:_MAX_QUOTED_CHARACTERS]  # Cutting first could halve a key.
+        refusal = _classified(status, redacted, overflow=bool(_OVERFLOW_WORDING.search(original)))
+        refusal.backend_text = original
+        return refusal
 
     def failure(self, error: BaseException, *, connecting: bool = False) -> RequestError:
         """Translate a transport error, and note in `health` if the backend seems to be gone."""
@@ -207,6 +204,36 @@ class _NotifyingStream(httpx.AsyncByteStream):
             await self._stream.aclose()
         finally:
             self._on_close()
+
+
+def _classified(status: int | None, text: str, *, overflow: bool) -> RequestError:
+    """The error for a client, which quotes `text`."""
+    if status in (400, 413, 422):
+        code = OVERFLOW if overflow else "backend_rejected_request"
+        return RequestError(f"The backend refused the request: {text}", code=code)
+    kind = Outage if status in (502, 503, 504) else RequestError  # how a gateway reports a backend that is down
+    if status in (429, 503):
+        return kind(f"The backend is busy or still loading: {text}", status=status, code="backend_busy")
+    if status in (401, 403):
+        message = "The backend refused the proxy's key; check --backend-api-key"
+        return RequestError(message, status=502, code="backend_unauthorized")
+    if status and status < 500:
+        return RequestError(f"The backend answered {status}: {text}", status=502, code="backend_refused")
+    return kind(f"The backend failed: {text}", status=502, code="backend_error")
+
+
+def _pattern_of(secrets: Iterable[str]) -> re.Pattern[str]:
+    """Matches each secret as it is, URL-encoded, or escaped in a string. A short one counts only as a whole word."""
+    spellings = {
+        spelling
+        for secret in secrets
+        for spelling in (secret, quote(secret), quote_plus(secret), json.dumps(secret)[1:-1], repr(secret)[1:-1])
+    }
+    patterns = (
+        re.escape(one) if len(one) >= _DISTINCT_LENGTH else f"{_WORD_START}{re.escape(one)}(?![A-Za-z0-9])"
+        for one in sorted(spellings, key=len, reverse=True)  # One secret may begin with another.
+    )
+    return re.compile("|".join(patterns) or "(?!)")
 
 
 def _with_params(url: httpx.URL, params: httpx.QueryParams) -> httpx.URL:

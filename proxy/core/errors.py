@@ -27,6 +27,8 @@ class RequestError(Exception):
         self.code = code
         self.param = param
         self.retry_after = retry_after  # seconds; sent with a failure that may pass
+        # The backend's own message, by which an adapter tells errors apart. It may hold a key, so it is never shown.
+        self.backend_text = ""
 
 
 class Outage(RequestError):

@@ -102,7 +102,7 @@ class LlamaCpp(Backend):
                 raise Asleep
             bos: _Tokens = await http.json("/tokenize?autoload=false", _tokenizing(card, ""), _Tokens)
         except RequestError as error:
-            if error.status != 400 or "not loaded" not in error.message:
+            if error.status != 400 or "not loaded" not in error.backend_text:
                 raise
             if (await http.json("/props", kind=_Props)).models_autoload:
                 raise Asleep from error

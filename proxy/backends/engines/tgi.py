@@ -107,7 +107,7 @@ class Tgi(Backend):
         try:
             return await super().open(plan, headers)
         except RequestError as error:
-            if "length limit exceeded" not in error.message:
+            if "length limit exceeded" not in error.backend_text:
                 raise
             message = "The prompt is larger than the backend takes; start TGI with a higher --payload-limit"
             raise RequestError(message, code=error.code) from error

@@ -135,6 +135,6 @@ async def _obstacle(http: Http) -> str:
     except RequestError as error:
         if error.code == "backend_unauthorized":
             return "start vLLM with --enable-scale-out"
-        if "'text'" in error.message:
+        if "'text'" in error.backend_text:
             return ""
     return f"{_GENERATE} is missing or too old; start vLLM 0.32 or later with --enable-scale-out"
