@@ -9,15 +9,14 @@ differently.
 import datetime
 import itertools
 import sys
-import threading
 from typing import NamedTuple
 
 import msgspec
-from cachetools import TTLCache
 from msgspec.structs import replace
 
 from proxy.core.chat import Call, Chat, Message, ToolChoice
 from proxy.core.errors import RequestError
+from proxy.prompting import caches
 from proxy.prompting.rendering import PROBE_TOOL, cached_probe, sample, variables_of
 from proxy.prompting.replay import render_with_replay
 from proxy.templates import probes
@@ -26,7 +25,6 @@ from proxy.templates.profile import Profile
 
 MIN_MESSAGES = 12  # a shorter history costs less than two windows
 _CACHE_BYTES = 64 << 20
-_CACHE_SECONDS = 1800
 _MESSAGE_BYTES = 200  # without its texts
 _WINDOW_START = new_mark()
 
@@ -41,8 +39,7 @@ class _LastPrompt(NamedTuple):
         return len(self.inputs) + self.message_bytes + sys.getsizeof(self.text)
 
 
-_cache: TTLCache[object, _LastPrompt] = TTLCache(_CACHE_BYTES, _CACHE_SECONDS, getsizeof=_LastPrompt.size)
-_lock = threading.Lock()
+_cache = caches.text_cache(_CACHE_BYTES, _LastPrompt.size)
 
 
 def render_incrementally(profile: Profile, chat: Chat) -> str:
@@ -53,7 +50,7 @@ def render_incrementally(profile: Profile, chat: Chat) -> str:
     key = profile, hash(tuple((one.content, one.call_id) for one in messages[:MIN_MESSAGES]))
     others = chat.tools, chat.choice.mode == "none", chat.documents, chat.answer_schema, variables_of(profile, chat)
     inputs = msgspec.json.encode([*others, datetime.date.today()])
-    with _lock:
+    with caches.lock:
         last = _cache.get(key)
     text, known, known_bytes = None, 0, 0
     if last and last.inputs == inputs and last.messages == messages[: len(last.messages)]:
@@ -63,7 +60,7 @@ def render_incrementally(profile: Profile, chat: Chat) -> str:
         text = render_with_replay(profile, chat)
     entry = _LastPrompt(inputs, messages, known_bytes + sum(map(_bytes_of, messages[known:])), text)
     if entry.size() < _CACHE_BYTES / 4:
-        with _lock:
+        with caches.lock:
             _cache[key] = entry
     return text
 

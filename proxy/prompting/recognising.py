@@ -3,12 +3,11 @@
 import hashlib
 import json
 import sys
-import threading
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
-from cachetools import LRUCache, cached
+from cachetools import cached
 from msgspec.structs import replace
 
 from proxy.core.answers import Answer, CompleteCall, fold
@@ -16,6 +15,7 @@ from proxy.core.chat import Call, Message, RawTurn
 from proxy.core.schemas import Schema, properties_of
 from proxy.formats.schema import Format
 from proxy.parsing.parser import FormatParser
+from proxy.prompting import caches
 from proxy.templates.guard import JOINER
 
 _CACHE_BYTES = 4 << 20
@@ -56,7 +56,7 @@ def _key(written: RawTurn, format: Format, schemas: dict[str, Schema]) -> Hashab
     return format, hashlib.blake2b(msgspec.json.encode([written, schemas])).digest()
 
 
-@cached(LRUCache(_CACHE_BYTES, getsizeof=_size), _key, threading.Lock())
+@cached(caches.text_cache(_CACHE_BYTES, _size), _key, caches.lock)
 def _read(written: RawTurn, format: Format, schemas: dict[str, Schema]) -> Answer:
     """Cached, since each turn is rendered again in several later prompts."""
     parser = FormatParser(format, schemas, written.start)

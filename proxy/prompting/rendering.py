@@ -15,7 +15,7 @@ from proxy.core.errors import RequestError
 from proxy.core.wire import Json
 from proxy.formats.schema import Format
 from proxy.formats.writing import write_calls
-from proxy.prompting import history
+from proxy.prompting import caches, history
 from proxy.prompting.instructions import describe_answer, tool_instructions
 from proxy.prompting.whole_schemas import shown_whole
 from proxy.templates import probes, schemas
@@ -124,7 +124,7 @@ def _size_in_memory(tool: Tool | None) -> int:
     return 400 + (tool.size_in_memory if tool else 0)
 
 
-@cached(LRUCache(_TOOL_CACHE_BYTES, getsizeof=_size_in_memory), _cache_key, threading.Lock())
+@cached(caches.text_cache(_TOOL_CACHE_BYTES, _size_in_memory), _cache_key, caches.lock)
 def _replacement(profile: Profile, chat: Chat, tool: Tool) -> Tool | None:
     """None if the template shows the tool whole as it is. Cached, since each request brings the same tools."""
     shown = shown_whole(tool, partial(_render_tools, profile, chat))

@@ -33,11 +33,13 @@ def create_app(service: Service, reread: ReadSettings | None = None) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         service.watch_models()
+        sweeping = asyncio.create_task(service.sweep_caches())
         if threading.current_thread() is threading.main_thread():
             _drain_on_signals(service)
             if reread and hasattr(signal, "SIGHUP"):
                 _on_signal(signal.SIGHUP, lambda: service.reload(reread))
         yield
+        sweeping.cancel()
         await service.close()
         await service.memory.close()
         if service.tracer:

@@ -10,6 +10,7 @@ from proxy.memory.memory import Memory, open_store
 from proxy.memory.responses import Responses
 from proxy.memory.turns import Turns
 from proxy.models.served import ServedModel, ServedModels
+from proxy.prompting import caches
 from proxy.server import logs, reloading
 from proxy.server.access import ApiKeys
 from proxy.server.connection import Connection
@@ -18,6 +19,8 @@ from proxy.server.tracing import tracer_from_environment
 from proxy.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_SWEEP_SECONDS = 1
 
 
 class Service:
@@ -59,6 +62,12 @@ class Service:
         for model in self.models.all:
             if model not in self._watchers:
                 self._watchers[model] = asyncio.create_task(model.watch())
+
+    async def sweep_caches(self) -> None:
+        """Erase cached text as it expires, also in an idle worker. A shorter --store-lifetime holds for it too."""
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            caches.erase_expired(self.settings.store_lifetime)
 
     async def reload(self, read: reloading.ReadSettings) -> None:
         """Take on new settings. Requests that are open finish with the models that they began with."""
