@@ -22,6 +22,12 @@ _STEP = 60
 MAX_DEPTH = 32
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", list: "array", dict: "object"}
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
+# Within each group one keyword changes the meaning of the other, so both must come from the same schema.
+_READ_TOGETHER = (
+    ("minimum", "exclusiveMinimum"),
+    ("maximum", "exclusiveMaximum"),
+    ("patternProperties", "additionalProperties"),
+)
 _HOLD_DATA = {"const", "enum", "default", "examples"}
 _HOLD_NAMES = {
     *("properties", "patternProperties", "$defs", "definitions"),
@@ -61,11 +67,20 @@ def alternatives(schema: object, root: Schema, budget: Budget | None = None) -> 
 
 
 def types_of(plain: Schema) -> set[str] | None:
-    """The types that a plain schema allows, or None if it does not say."""
+    """The types that a plain schema states or implies, or None if it does neither."""
     if (values := constants_of(plain)) is not None:
         return set(map(type_name, values))
     implied = {"object"} if "properties" in plain else {"array"} if "items" in plain else None
-    return _stated_types(plain) or (implied and _with_null(implied, plain))
+    return stated_types(plain) or (implied and _with_null(implied, plain))
+
+
+def stated_types(plain: Schema) -> set[str]:
+    """The types that the `type` keyword allows. The set is empty if that keyword restricts nothing."""
+    stated = plain.get("type")
+    names = (name.lower() for name in (stated if isinstance(stated, list) else [stated]) if isinstance(name, str))
+    types = {LOOSE_TYPES.get(name, name) for name in names}
+    known = set() if "any" in types else types.intersection(TYPES)
+    return known and _with_null(known, plain)
 
 
 def constants_of(plain: Schema) -> list[Any] | None:
@@ -74,7 +89,7 @@ def constants_of(plain: Schema) -> list[Any] | None:
         return None
     if _is_nullable(plain) and None not in values:
         values = [*values, None]
-    allowed = _with_integers(_stated_types(plain))
+    allowed = _with_integers(stated_types(plain))
     return [value for value in values if type_name(value) in allowed] if allowed else values
 
 
@@ -120,13 +135,6 @@ def resolve(reference: object, root: Schema) -> object:
     return target
 
 
-def _stated_types(plain: Schema) -> set[str]:
-    stated = plain.get("type")
-    names = (name.lower() for name in (stated if isinstance(stated, list) else [stated]) if isinstance(name, str))
-    types = {LOOSE_TYPES.get(name, name) for name in names}.intersection(TYPES)
-    return types and _with_null(types, plain)
-
-
 def _is_nullable(schema: Schema) -> bool:
     """OpenAPI's `nullable` allows null, whatever else the schema says."""
     return schema.get("nullable") is True
@@ -152,7 +160,9 @@ def _flatten(schema: object, root: Schema, path: tuple[int, ...], budget: Budget
     unions = [[part] for part in _members(schema, "allOf")]
     unions += filter(None, (_members(schema, "anyOf"), _members(schema, "oneOf")))
     if "$ref" in schema:
-        unions.append([resolve(schema["$ref"], root)])
+        # A reference that cannot be followed stays visible, since its target may declare further keys.
+        target = resolve(schema["$ref"], root)
+        unions.append([{"$dynamicRef": schema["$ref"]} if target is None else target])
     found = [{key: value for key, value in schema.items() if key not in (*_COMBINERS, "nullable")}]
     for union in unions:
         options = [plain for member in union for plain in _flatten(member, root, path, budget)]
@@ -166,15 +176,19 @@ def _members(schema: Schema, combiner: str) -> list[Any]:
 
 
 def _intersect(a: Schema, b: Schema, budget: Budget) -> Schema | None:
+    """A plain schema that allows every value which both allow, and perhaps more. None means that there is none."""
     budget.spend_on(a, b, *(one.get(key) for one in (a, b) for key in ("type", "properties", "required")))
-    both = a | b
-    if (ours := _stated_types(a)) and (theirs := _stated_types(b)):
+    b = {key: value for key, value in b.items() if value is not None or key == "const"}
+    replaced = {key for group in _READ_TOGETHER if not b.keys().isdisjoint(group) for key in group}
+    both = {key: value for key, value in a.items() if key not in replaced} | b
+    if (ours := stated_types(a)) and (theirs := stated_types(b)):
         both["type"] = sorted(_with_integers(ours) & _with_integers(theirs))
         if not both["type"]:
             return None
-    if (first := properties_of(a)) and (second := properties_of(b)):
+    if first := properties_of(a):
+        second = properties_of(b)
         shared = {key: {"allOf": [first[key], second[key]]} for key in first if key in second}
-        both["properties"] = first | second | shared
-    if required_of(a) and required_of(b):
+        both["properties"] = first | second | shared if second else first
+    if required_of(a):
         both["required"] = required_of(a) + required_of(b)
     return both
