@@ -7,7 +7,7 @@ import msgspec
 
 from proxy.constraints.gbnf import GrammarTooLarge, Unsatisfiable
 from proxy.constraints.grammar import Demand, call_lead, turn_grammar
-from proxy.core.chat import Chat, Tool
+from proxy.core.chat import Chat, Tool, ToolChoice
 from proxy.core.errors import RequestError
 from proxy.core.plan import Constraint, Start, Support
 from proxy.core.schemas import Schema, TooComplex, rewritten
@@ -15,11 +15,12 @@ from proxy.formats.schema import Format, fill
 from proxy.formats.writing import ANY_NAME, after_reasoning, answer_header, call_frame, turn_frame
 
 MAX_SCHEMA_BYTES = 1 << 20
+_ANY_ARGUMENTS: Schema = {"type": "object"}
 _PLAIN_NAME = re.compile(r"[\w.:/@$ -]+")  # any other might make a control token in a prefill, so the model writes it
 
 
 def constrain(chat: Chat, format: Format, start: Start, thinks: bool, support: Support) -> Constraint:
-    tools = chat.callable_tools
+    tools = [_as_enforced(tool, chat.choice) for tool in chat.callable_tools]
     if chat.choice.mode == "required":
         demand = Demand(tools, chat.one_call, "nothing")
     elif chat.answer_schema is not None:
@@ -48,6 +49,15 @@ def constrain(chat: Chat, format: Format, start: Start, thinks: bool, support: S
     if tools or not _takes(support, chat.answer_schema):
         return Constraint()
     return Constraint(schema=chat.answer_schema, prefill=past_reasoning + answer_header(format))
+
+
+def _as_enforced(tool: Tool, choice: ToolChoice) -> Tool:
+    """A tool is held to its schema only if the client demands that, by `strict` or by naming the tool.
+
+    Otherwise the mask would turn an invalid call, which the client can refuse, into a valid one that nobody meant.
+    """
+    strict = tool.strict or choice.single
+    return Tool(tool.name, "", tool.parameters if strict else _ANY_ARGUMENTS, strict)
 
 
 _TOO_LARGE = "the schema is too large or too deeply nested to be enforced"
@@ -82,7 +92,9 @@ def _past_content(format: Format, start: Start) -> str:
 
 def _opened_call(format: Format, tools: list[Tool], before: str, support: Support) -> Constraint:
     call, turn = format.call[0], turn_frame(format)
-    takes_schema = support != "nothing" and call.body == "json"
+    # Even a schema that allows any object restricts values once the engine has compiled it. llama.cpp's converter,
+    # which Ollama uses, ends a number after 16 digits, and TGI's forbids most escapes in strings.
+    takes_schema = support != "nothing" and call.body == "json" and all(tool.strict for tool in tools)
     if len(tools) == 1 and _PLAIN_NAME.fullmatch(tools[0].name):
         frame = turn.around(call_frame(format, tools[0].name))
         if takes_schema and _takes(support, tools[0].parameters):

@@ -1,6 +1,10 @@
 """Building and printing GBNF, in the subset that llama.cpp, xgrammar and llguidance all read.
 
 llama.cpp aborts on a grammar that leaves no legal token, so rules that can match nothing are pruned before printing.
+
+llguidance compiles each literal, and each rule that reaches no recursion, into one lexeme. Its lexer takes the longest
+match and never backtracks, so where two alternatives begin alike, they must be cut into lexemes at the same places.
+`APART` and `characters` make those cuts. They change nothing for the other two engines.
 """
 
 import re
@@ -13,11 +17,14 @@ from proxy.core.pacing import checkpoint
 MAX_REPEAT = 256
 MAX_SIZE = 200_000  # symbols, with repetitions expanded and 16 characters of text counted as one
 NEVER = "never"
+# The grammar ends at this symbol, however deeply it is nested, and any text may follow.
+RELEASE = "release"
+# This rule matches the empty text. It is recursive, through a NUL that no model writes, so a rule that names it is too.
+APART = "apart"
 
 Alternative = Sequence[str]
 
 _NOT_IN_STRING = re.compile(r'["\\\x00-\x1f\x7f]')
-ESCAPED = "\\" + "".join(map(chr, range(32)))
 _NAMED = {'"': r"\"", "\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 
 
@@ -35,9 +42,14 @@ def literal(text: str) -> str:
     return NEVER if "\0" in text else f'"{escaped}"'
 
 
-def none_of(characters: Collection[str]) -> str:
-    plain = sorted(character for character in characters if character.isalnum() or character > "\x7f")
-    return f"[^{''.join(plain)}{''.join(map(_hex, sorted(set(characters).difference(plain))))}]"
+def characters(text: str) -> str:
+    """The text with a literal for each character."""
+    return NEVER if "\0" in text else " ".join(map(literal, text)) or '""'
+
+
+def none_of(excluded: Collection[str]) -> str:
+    plain = sorted(character for character in excluded if character.isalnum() or character > "\x7f")
+    return f"[^{''.join(plain)}{''.join(map(_hex, sorted(set(excluded).difference(plain))))}]"
 
 
 def _hex(character: str) -> str:
@@ -48,7 +60,7 @@ class Rules:
     """A symbol is a rule's name, or GBNF that names no rule."""
 
     def __init__(self) -> None:
-        self._rules: dict[str, list[Alternative]] = {NEVER: []}
+        self._rules: dict[str, list[Alternative]] = {NEVER: [], RELEASE: [], APART: [[], [r'"\x00"', APART]]}
         self._names: dict[object, str] = {}
         self._size = 0
 
@@ -83,40 +95,39 @@ class Rules:
         self,
         marker: str,
         *,
-        without: Iterable[str] = (),
+        releases: Iterable[str] = (),
         then: Alternative = (),
         may_end: bool = False,
-        escape: str = "",
+        at_marker: bool = False,
     ) -> str:
         """Any text up to and including the first `marker`, as an automaton whose states are the markers' prefixes.
 
-        With an `escape` rule, backslashes and control characters stand only as that rule spells them.
+        If one of `releases` comes first, the grammar ends there. With `at_marker`, the text begins with the first
+        character of one of these markers.
         """
-        banned = tuple(sorted({text for text in without if text and text not in marker}))
-        key = marker, banned, tuple(then), may_end, escape
-        if key in self._names:
-            return self._names[key]
-        prefixes = sorted({text[:end] for text in (marker, *banned) for end in range(len(text))})
-        states = {prefix: self.reserve() for prefix in prefixes}
-        for state, name in states.items():
-            moves: list[Alternative] = [[]] if may_end else []
-            taken = {*ESCAPED} if escape else set()
-            for character in sorted({*marker, *"".join(banned)} - taken):
-                seen = state + character
-                longest = next(seen[start:] for start in range(len(seen) + 1) if seen[start:] in states)
-                if seen.endswith(marker):
-                    moves.append([literal(character), *then])
-                elif longest and not seen.endswith(banned):
-                    moves.append([literal(character), states[longest]])
-                elif not seen.endswith(banned):
-                    continue
-                taken.add(character)
-            self.define(name, [[none_of(taken), states[""]], [escape or NEVER, states[""]], *moves])
-        self._names[key] = states[""]
-        return states[""]
+        others = tuple(sorted({text for text in releases if text and text not in marker}))
+        key = marker, others, tuple(then), may_end
+        if key not in self._names:
+            prefixes = sorted({text[:end] for text in (marker, *others) for end in range(len(text))})
+            states = {prefix: self.reserve() for prefix in prefixes}
+            for state, name in states.items():
+                moves: dict[str, Alternative] = {}
+                for character in sorted({*marker, *"".join(others)}):
+                    seen = state + character
+                    if seen.endswith(marker):
+                        moves[character] = then
+                    elif seen.endswith(others):
+                        moves[character] = [RELEASE]
+                    elif longest := next(seen[start:] for start in range(len(seen) + 1) if seen[start:] in states):
+                        moves[character] = [states[longest]]
+                steps = [[literal(character), *rest] for character, rest in moves.items()]
+                self.define(name, [[none_of(moves), states[""]], *steps, *([[]] if may_end else [])])
+            self._names[key] = states[""]
+        return self.either(*self._rules[self._names[key]][1:]) if at_marker else self._names[key]
 
     def print(self, root: Alternative) -> str:
-        self._rules["root"] = [root]
+        whole = self.either(root)
+        self._rules["root"] = [[whole], [self._up_to_release(whole), r"[^\x00]*"]]
         productive = self._productive()
         if "root" not in productive:
             raise Unsatisfiable
@@ -129,6 +140,28 @@ class Rules:
                     seen.add(reference)
                     pending.append(reference)
         return "\n".join(lines) + "\n"
+
+    def _up_to_release(self, start: str) -> str:
+        """A rule for each beginning of `start` that ends at a `RELEASE`.
+
+        GBNF cannot leave several rules at once. So each rule that leads to a release gets a copy that stops there, and
+        the engine follows both. The copies add a few stacks for each level of nesting, whatever the text's length.
+        """
+        usable = self._productive() | {RELEASE}
+        users: defaultdict[str, list[tuple[str, Alternative, int]]] = defaultdict(list)
+        for name, alternatives in self._rules.items():
+            for one in (one for one in alternatives if usable.issuperset(self._references(one))):
+                for at, symbol in enumerate(one):
+                    users[symbol].append((name, one, at))
+        copies, pending = {RELEASE: '""'}, [RELEASE]
+        for symbol in pending:
+            for name, one, at in users[symbol]:
+                if name not in copies:
+                    copies[name] = self.reserve()
+                    pending.append(name)
+                self._rules[copies[name]].append([*one[:at], *_all_but_last(one[at : at + 2]), copies[symbol]])
+                self._grow(1 + at)
+        return copies.get(start, NEVER)
 
     def _references(self, alternative: Alternative) -> list[str]:
         return [symbol for symbol in alternative if symbol in self._rules]
@@ -153,6 +186,13 @@ class Rules:
         self._size += size
         if self._size > MAX_SIZE:
             raise GrammarTooLarge
+
+
+def _all_but_last(symbols: Alternative) -> Alternative:
+    """If these are a rule and its repetition count, the repetitions that may stand before the last one."""
+    if not (count := re.fullmatch(r"\{\d+,(\d*)\}", symbols[-1])) or count[1] == "1":
+        return []
+    return [symbols[0], f"{{0,{int(count[1]) - 1 if count[1] else ''}}}"]
 
 
 def _sequence(symbols: Alternative) -> str:

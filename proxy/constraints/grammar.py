@@ -1,11 +1,12 @@
 """The grammar of a whole turn: reasoning if the model thinks, then calls in its own syntax, a JSON answer, or text."""
 
 import string
+from collections.abc import Callable
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
 
-from proxy.constraints.gbnf import NEVER, Alternative, Rules, literal, none_of
+from proxy.constraints.gbnf import NEVER, Alternative, Rules, characters, literal, none_of
 from proxy.constraints.values import PLAIN_JSON, ValueRules
 from proxy.core.chat import Tool
 from proxy.core.plan import Start
@@ -64,15 +65,15 @@ def _text_then_calls(rules: Rules, format: Format, demand: Demand, space: str) -
 
 def _forced(rules: Rules, format: Format, start: Start, demand: Demand, space: str) -> str:
     calls = _calls(rules, format, demand, space, "")
-    json = NEVER
+    answer = NEVER
     if demand.otherwise == "json":
         assert demand.answer_schema is not None
-        json = ValueRules(rules, PLAIN_JSON, demand.answer_schema).value(demand.answer_schema)
-    plain = rules.either([space, calls], [space, json, space])
+        answer = ValueRules(rules, PLAIN_JSON, demand.answer_schema).answer()
+    plain = rules.either([space, calls], [space, answer, space])
     if not format.content:
         return plain
     if header := answer_header(format):
-        return rules.either([calls], [literal(header), json])
+        return rules.either([calls], [literal(header), answer])
     opener, closer = literal(format.content.open[0].strip()), literal(format.content.close[0].strip())
     wrapped = rules.either([plain, rules.optional(closer)], [space, closer, space, calls])
     return wrapped if start is Start.WRAPPED else rules.either([plain], [space, opener, wrapped])
@@ -83,12 +84,13 @@ def _calls(rules: Rules, format: Format, demand: Demand, space: str, written: st
     call, turn = format.call[0], turn_frame(format)
     closer = withheld_closer(format)
     firsts, others = [], []
+    bodies: dict[bytes, str] = {}  # All tools that are not strict have the same schema, and so share their rules.
     for tool in demand.tools:
         before, after = call_frame(format, tool.name, _VARIES)
-        arguments = ValueRules(rules, format, tool.parameters).arguments(
-            loose=demand.otherwise != "nothing" and not tool.strict
-        )
-        rest = [arguments, *_spelled(after.removesuffix(closer), format)]
+        if (schema := json.encode(tool.parameters)) not in bodies:
+            bodies[schema] = ValueRules(rules, format, tool.parameters).arguments()
+        # The call's closer may begin like a further argument's opener, which is also spelled by characters.
+        rest = [bodies[schema], *_spelled(after.removesuffix(closer), format, characters)]
         firsts.append([*_spelled((turn.before + before).removeprefix(written), format), *rest])
         others.append([*_spelled(before, format), *rest])
     separator = [literal(closer + call.separator)] if call.separator.strip() or call.list else [space]
@@ -96,7 +98,7 @@ def _calls(rules: Rules, format: Format, demand: Demand, space: str, written: st
     return rules.either([rules.either(*firsts), more, literal(turn.after), space])
 
 
-def _spelled(text: str, format: Format) -> Alternative:
+def _spelled(text: str, format: Format, spell: Callable[[str], str] = literal) -> Alternative:
     varying = f"[a-zA-Z0-9]{{{format.id_length}}}" if "{id}" in format.call[0].open[0] else "[0-9]{1,4}"
-    first, *others = map(literal, text.split(_VARIES))
+    first, *others = map(spell, text.split(_VARIES))
     return [first, *(symbol for other in others for symbol in (varying, other))]

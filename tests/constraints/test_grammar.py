@@ -7,8 +7,9 @@ import pytest
 from proxy.constraints.grammar import call_lead
 from proxy.core.errors import RequestError
 from proxy.core.plan import Start
+from proxy.core.schemas import rewritten
 from proxy.formats.writing import withheld_closer, write_calls
-from tests.support.grammars import Grammar, grammar_for
+from tests.support.grammars import Grammar, grammar_for, without_release
 from tests.support.parsing import CATALOGUE, FORMATS, calls_of, parse
 from tests.support.schemas import record
 
@@ -34,17 +35,22 @@ CASES = [
         {"tree": {"label": "a", "children": [{"label": "b"}]}},
     ),
     (
-        record(tags={"type": "array", "items": {"type": "string"}, "minItems": 1, "maxItems": 3}),
+        record(tags={"type": "array", "items": {"type": "string", "maxLength": 6}, "minItems": 1, "maxItems": 3}),
         {"tags": ["x", "it's"]},
     ),
 ]
+
+
+def without_lengths(schema):
+    """The length of an unescaped string is partly left to validation."""
+    return {keyword: value for keyword, value in schema.items() if keyword not in ("minLength", "maxLength")}
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 def test_the_grammar_and_the_parser_agree(format):
     schemas = [schema for schema, _ in CASES]
     tools = {f"tool{at}": schema for at, schema in enumerate(schemas)}
-    grammar = Grammar(grammar_for(format, schemas).grammar)
+    grammar = Grammar(without_release(grammar_for(format, schemas).grammar))
     calls = [(name, arguments) for name, (_, arguments) in zip(tools, CASES, strict=True)]
     last_closer = withheld_closer(format)
     for some in (*([call] for call in calls), calls):
@@ -55,7 +61,8 @@ def test_the_grammar_and_the_parser_agree(format):
         answer = parse(format, grammar.sample(dice, goals), tools=tools)
         assert answer.calls and not answer.content
         for name, arguments in calls_of(answer):
-            jsonschema.validate(arguments, tools[name])
+            escapes = format.call[0].body in ("json", "python")
+            jsonschema.validate(arguments, tools[name] if escapes else rewritten(tools[name], without_lengths))
 
 
 @pytest.mark.parametrize(("schema", "value"), CASES)

@@ -78,9 +78,10 @@ def test_a_backend_that_takes_schemas_gets_the_calls_opening_and_a_schema(engine
         assert backend.prompt.endswith('<think>\n</think><tool_call>\n{"name": "weather", "arguments": ')
         assert schema(backend.requests[-1]) == WEATHER
 
-        assert (
-            proxy.choice(tools=BOTH, tool_choice="required")["message"]["tool_calls"][0]["function"]["name"] == "clock"
-        )
+        clock = {"properties": {"zone": {"$ref": "#/$defs/z"}}, "$defs": {"z": {"type": "string"}}}
+        strict = [*STRICT, {"type": "function", "function": {"name": "clock", "parameters": clock, "strict": True}}]
+        (made,) = proxy.choice(tools=strict, tool_choice="required")["message"]["tool_calls"]
+        assert made["function"]["name"] == "clock"
         assert "#/anyOf/1/properties/arguments/$defs/z" in json.dumps(schema(backend.requests[-1]))
 
         assert proxy.choice(response_format=FORMAT, reasoning_effort="high")["message"]["content"] == '{"city": "Oslo"}'

@@ -55,7 +55,7 @@ def test_a_stream_ends_with_usage(live):
     assert last["usage"]["prompt_tokens"] == 37  # the template is applied once
 
 
-@pytest.mark.parametrize("others", [[], [{"function": {"name": "time", "parameters": CITY}}]])
+@pytest.mark.parametrize("others", [[], [{"function": {"name": "time", "parameters": CITY, "strict": True}}]])
 def test_a_forced_call(live, others):
     (call,) = live.choice(messages=QUESTION, tools=TOOLS + others, tool_choice="required", max_tokens=200)["message"][
         "tool_calls"

@@ -11,7 +11,7 @@ from proxy.formats.printing import format_file
 from proxy.formats.writing import withheld_closer, write_calls
 from proxy.templates.detection import derived_format
 from tests.support import templates
-from tests.support.grammars import Grammar, grammar_for
+from tests.support.grammars import Grammar, grammar_for, without_release
 from tests.support.parsing import CATALOGUE, FORMATS, TOOLS, calls_of, parse
 from tests.support.prompting import calling, profile, render, result, say
 
@@ -64,7 +64,7 @@ def test_an_unknown_syntax_serves_parsing_and_grammars(syntax):
     answer = parse(found.format, written.split("<|turn|>assistant\n")[1].partition("<|turn|>")[0])
     assert (calls_of(answer), answer.content.strip()) == (CALLS, "")
 
-    grammar = Grammar(grammar_for(found.format, [TOOLS["forecast"]]).grammar)
+    grammar = Grammar(without_release(grammar_for(found.format, [TOOLS["forecast"]]).grammar))
     assert grammar.accepts(
         write_calls(found.format, [("tool0", {"days": 2})]).removesuffix(withheld_closer(found.format))
     )
