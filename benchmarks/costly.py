@@ -38,7 +38,8 @@ BODIES = {
     ),
     "1 MiB of numbers in a schema": lambda: _tool({"enum": [0] * 520_000}),
     "A grammar of 20,000 properties": lambda: (
-        _tool({"properties": {f"p{n}": {"maxLength": n % 200} for n in range(20_000)}}) | {"tool_choice": "required"}
+        _tool({"properties": {f"p{n}": {"maxLength": n % 200} for n in range(20_000)}})
+        | {"tool_choice": {"type": "function", "function": {"name": "f"}}}
     ),
     "A template that loops": lambda: {"messages": HELLO, "chat_template_kwargs": {"loops": True}},
 }
