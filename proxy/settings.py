@@ -44,7 +44,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     reasoning_parser: Annotated[str, _about("other reasoning markers than the format's own; none turns them off")] = (
         "auto"
     )
-    tool_call_delivery: Annotated[Delivery, _about("stream a call, send it whole, or also check and mend it first")] = (
+    tool_call_delivery: Annotated[Delivery, _about("stream a call, send it whole, or also validate it first")] = (
         "incremental"
     )
     backend_wait: Annotated[

@@ -137,10 +137,9 @@ def _record(model: InProcess, file: Path, options) -> None:
     def ask(task: Task, **body) -> Json | None:
         calls, turn = model.answer(body | {"tool_call_delivery": "verified", "interventions": []})
         text, offered = turn.state.text, [tool["function"]["name"] for tool in task.tools]
-        for index, call in enumerate(text.calls):
-            if call.state == "malformed" or call.misfits or (call.complete and call.name not in offered):
-                name = text.spans.ended[index].name
-                slip = {"task": task.id, "tool": name if name in offered else "", "raw": text.raw}
+        for call in text.calls:
+            if call.unreadable:
+                slip = {"task": task.id, "tool": call.name if call.name in offered else "", "raw": text.raw}
                 slips.setdefault(text.raw, slip | {"messages": body["messages"]})
                 return None
         made = [

@@ -50,7 +50,8 @@ def run(flags: Namespace) -> int:
         format = catalogue.with_reasoning(format, flags.reasoning_parser or capture.reasoning_parser)
     tools = _read_tools(flags.tools) if flags.tools else capture.tools
     format = replace(format, end=capture.end_tokens or format.end)
-    first, *later = (_shown(format, tools, one, flags) for one in capture.tries())
+    respelled = any(slip.kind == "respelled_name" for slip in capture.slips)
+    first, *later = (_shown(format, tools, one, flags, respell_names=respelled) for one in capture.tries())
     if flags.json:
         earlier = {"tries": later, "rewinds": to_builtins(capture.rewinds)}
         print_json({"format": format.name} | first | {key: value for key, value in earlier.items() if value})
@@ -68,8 +69,9 @@ def run(flags: Namespace) -> int:
     return 0
 
 
-def _shown(format: Format, tools: dict[str, Schema], one: Later, flags: Namespace) -> Json:
-    parser = FormatParser(format, tools, Start.REASONING if flags.in_reasoning else one.start or Start.TURN)
+def _shown(format: Format, tools: dict[str, Schema], one: Later, flags: Namespace, *, respell_names: bool) -> Json:
+    start = Start.REASONING if flags.in_reasoning else one.start or Start.TURN
+    parser = FormatParser(format, tools, start, respell_names=respell_names)
     answer = fold(parser.feed(one.raw) + parser.finish(flags.finish or one.finish or "length"))
     return ({"cause": one.cause} if one.cause else {}) | {
         "reasoning": answer.reasoning,

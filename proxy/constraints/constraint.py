@@ -51,6 +51,17 @@ def constrain(chat: Chat, format: Format, start: Start, thinks: bool, support: S
     return Constraint(schema=chat.answer_schema, prefill=past_reasoning + answer_header(format))
 
 
+def constrain_arguments(chat: Chat, format: Format, tool: Tool, support: Support) -> Constraint:
+    """For the rest of a turn whose prompt ends where the arguments of a strict tool begin."""
+    if support == "grammar":
+        tools = [_as_enforced(one, chat.choice) for one in chat.callable_tools]
+        demand = msgspec.json.encode(Demand(tools, chat.one_call, "nothing", opened=tool.name))
+        return Constraint(_grammar(format, Start.MIDWAY, False, demand)[0] if len(demand) <= MAX_SCHEMA_BYTES else "")
+    if format.call[0].body == "json" and _takes(support, tool.parameters):
+        return Constraint(schema=tool.parameters, suffix=turn_frame(format).around(call_frame(format, tool.name)).after)
+    return Constraint()
+
+
 def _as_enforced(tool: Tool, choice: ToolChoice) -> Tool:
     """A tool is held to its schema only if the client demands that, by `strict` or by naming the tool.
 

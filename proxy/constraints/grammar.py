@@ -24,6 +24,7 @@ class Demand(Struct):
     one_call: bool
     otherwise: Literal["nothing", "text", "json"]
     answer_schema: Schema | None = None
+    opened: str | None = None  # The tool whose call the prompt has already written up to the arguments.
 
 
 def call_lead(format: Format) -> str:
@@ -39,6 +40,8 @@ def call_lead(format: Format) -> str:
 def turn_grammar(format: Format, start: Start, thinks: bool, demand: Demand) -> str:
     rules = Rules()
     space = '""' if format.channels else rules.either([r"[ \n]{0,4}"])
+    if demand.opened:
+        return rules.print([_calls(rules, format, demand, space, "")])
     if demand.otherwise == "text":
         answer = _text_then_calls(rules, format, demand, space)
     else:
@@ -91,7 +94,10 @@ def _calls(rules: Rules, format: Format, demand: Demand, space: str, written: st
             bodies[schema] = ValueRules(rules, format, tool.parameters).arguments()
         # The call's closer may begin like a further argument's opener, which is also spelled by characters.
         rest = [bodies[schema], *_spelled(after.removesuffix(closer), format, characters)]
-        firsts.append([*_spelled((turn.before + before).removeprefix(written), format), *rest])
+        if not demand.opened:
+            firsts.append([*_spelled((turn.before + before).removeprefix(written), format), *rest])
+        elif tool.name == demand.opened:
+            firsts.append(rest)
         others.append([*_spelled(before, format), *rest])
     separator = [literal(closer + call.separator)] if call.separator.strip() or call.list else [space]
     more = '""' if demand.one_call else rules.repeat([*separator, rules.either(*others)])

@@ -192,6 +192,9 @@ class Chat(Struct, kw_only=True):
         names = self.choice.names
         return [tool for tool in self.offered_tools if names is None or tool.name in names]
 
+    def allows(self, intervention: InterventionName) -> bool:
+        return self.interventions is None or intervention in self.interventions
+
     @property
     def one_call(self) -> bool:
         return self.choice.single or not self.parallel

@@ -7,6 +7,7 @@ from msgspec import Struct
 FinishReason = Literal["stop", "length", "tool_calls"]
 RepairKind = Literal[
     "bare_call",
+    "broken_json",
     "call_in_reasoning",
     "cut_call",
     "damaged_bars",
@@ -33,6 +34,7 @@ RepairKind = Literal[
     "raw_control_character",
     "repeated_closer",
     "repeated_key",
+    "respelled_name",
     "sibling_section",
     "standard_keys",
     "stray_closer",
@@ -58,10 +60,8 @@ Cause = Literal[
     "value_loop",
     "content_loop",
     "call_flood",
-    "repeated_call",
     "unfinished_thought",
     "empty_answer",
-    "announced_step",
 ]
 
 

@@ -28,19 +28,22 @@ log = logging.getLogger(__name__)
 _NAME = re.compile(r".+-[0-9a-f]{6}\.json")
 _unlisted_bytes = Counter[Path]()
 
+# Stored captures may name causes for which the proxy no longer intervenes.
+RecordedCause = Cause | Literal["repeated_call", "announced_step"]
+
 
 class Rewind(Struct, kw_only=True):
     """One try at mending a fault, as an edit of the text as it stood then."""
 
-    cause: Cause
+    cause: RecordedCause
     fault: int = 0  # the index of the fault's receipt, which all of its tries share
     tool: str = ""  # the tool of the faulty call
     argument: list[str | int] = []  # the path of the faulty value
     outcome: Literal["helped", "failed"]
     tokens: int
     keep: int
-    written: str  # by the proxy and the model, in place of the old text from `keep` to `resume`
-    resume: int | None = None  # None is the end of the text
+    written: str  # by the proxy and the model, in place of the old text after `keep`
+    resume: int | None = None  # where the old text went on after that, in captures of releases that joined texts
     applied: bool  # false for a try that was not accepted
     note: str = ""  # what the model was told
     error: str = ""  # how the backend failed during this try
@@ -85,7 +88,7 @@ class Sent(Struct):
 class Later(Struct, kw_only=True):
     """A generation beyond the first, in version 1. Each retry there was a whole new turn."""
 
-    cause: Cause | None
+    cause: RecordedCause | None
     bridge: str = ""  # what the proxy wrote into the prompt to begin a new try
     start: Start | None = None  # None if the parser read on
     finish: FinishReason | None = None

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from datetime import UTC, datetime
+from math import inf
 
 from msgspec import to_builtins
 
@@ -10,22 +11,14 @@ from proxy.core.answers import OpenCall, fold
 from proxy.core.events import CallEnd, Cause, Event, Finish, Reasoning, Repair, Text
 from proxy.formats.catalogue import Catalogue
 from proxy.generation import captures
+from proxy.generation.actions import Retry
 from proxy.generation.captures import Capture, Failure, Rewind, Sent, SentCall, Slip
 from proxy.generation.job import Job
 from proxy.generation.state import TurnState
-from proxy.generation.text import TurnText
-from proxy.parsing.spans import Spans
+from proxy.parsing.parsed_call import ParsedCall
 
 _BROKEN_CALLS = (Repair("malformed_call"), Repair("cut_call"))
-_CALL_CAUSES: set[Cause] = {
-    "malformed_call",
-    "unknown_tool",
-    "invalid_arguments",
-    "doubtful_value",
-    "value_loop",
-    "call_flood",
-    "repeated_call",
-}
+_CALL_CAUSES: set[Cause] = {"malformed_call", "invalid_arguments", "doubtful_value", "value_loop", "call_flood"}
 
 
 def save(folder: str, job: Job, failure: Failure | None, max_bytes: int) -> None:
@@ -48,17 +41,16 @@ def what_was_sent(events: Sequence[Event], failure: Failure | None = None) -> Se
     return Sent(answer.reasoning, answer.content, calls, finish, failure)
 
 
-def repairs_in(events: Sequence[Event], spans: Spans, length: int) -> Iterator[Slip]:
+def repairs_in(events: Sequence[Event], calls: Sequence[ParsedCall], length: int) -> Iterator[Slip]:
     """The repairs in a text of this length, each with its call if it has one. It may come before that call's start."""
     kinds, index = dict[str, None](), 0
     for event in (*events, Text("")):
         if isinstance(event, Repair):
             kinds[event.kind] = None
         ends_call = isinstance(event, CallEnd) or event in _BROKEN_CALLS
-        if ends_call and (call := spans.call(index)):
-            following = spans.ended[index + 1 : index + 2]
-            end = call.end or (following[0].start if following else length)
-            yield from (Slip(kind, call.name, span=(call.start, end)) for kind in kinds)
+        if ends_call:
+            call = calls[index]
+            yield from (Slip(kind, call.name, span=(call.start, call.end or length)) for kind in kinds)
             kinds, index = {}, index + 1
         elif isinstance(event, Text | Reasoning):
             yield from map(Slip, kinds)
@@ -82,7 +74,7 @@ def _capture(job: Job, state: TurnState, sent: Sent) -> Capture:
         finish=transcript.reason,
         raw=transcript[0].written,
         rewinds=[*_rewinds(state)],
-        slips=[*repairs_in(state.text.events, state.text.spans, state.text.length), *_misfits(state.text)],
+        slips=[*repairs_in(state.text.events, state.text.parser.calls, state.text.length), *_misfits(state)],
         tokens=transcript.tokens,
         sent=sent,
         prompt=plan.prompt,
@@ -91,41 +83,39 @@ def _capture(job: Job, state: TurnState, sent: Sent) -> Capture:
 
 def _rewinds(state: TurnState) -> Iterator[Rewind]:
     text, faults = state.transcript[0].written, dict[Hashable, int]()
-    offered = {tool.name for tool in state.chat.offered_tools}
     for generation in state.transcript:
-        if not (step := generation.step).cause:
+        if not (action := generation.action).cause:
             continue
         rewind = Rewind(
-            cause=step.cause,
-            fault=faults.setdefault((step.cause, step.fault), len(faults)),
-            argument=[*step.fault[1]] if isinstance(step.fault, tuple) else [],
+            cause=action.cause,
+            fault=faults.setdefault((action.cause, action.fault), len(faults)),
             outcome="helped" if generation.helped else "failed",
             tokens=generation.tokens,
-            keep=step.keep,
+            keep=action.keep,
             written=generation.written,
-            resume=step.resume,
             applied=generation.kept,
-            note=step.note,
+            note=action.note if isinstance(action, Retry) else "",
             error=generation.error.message if generation.error else "",
         )
-        before, text = text, rewind.apply(text)
-        if step.cause in _CALL_CAUSES:
-            rewind.tool = _tool_at(state.text.finished_version(before), step.keep)
-            if rewind.applied and rewind.tool not in offered:  # the name itself was the fault
-                rewind.tool = _tool_at(state.text.finished_version(text), step.keep)
+        if action.cause in _CALL_CAUSES:
+            calls = state.text.finished_version(text, "stop").calls
+            if call := next((call.parsed for call in reversed(calls) if call.parsed.start <= action.keep), None):
+                rewind.tool = call.name
+                rewind.argument = [one.key for one in call.arguments if one.start <= action.keep < (one.end or inf)]
+        text = rewind.apply(text)
         yield rewind
 
 
-def _tool_at(text: TurnText, position: int) -> str:
-    return next((call.name for call in reversed(text.spans.ended) if call.opening <= position), "")
-
-
-def _misfits(text: TurnText) -> Iterator[Slip]:
-    for call, span in zip(text.calls, text.spans.ended, strict=False):
+def _misfits(state: TurnState) -> Iterator[Slip]:
+    text, offered = state.text, {tool.name for tool in state.chat.offered_tools}
+    for call in text.calls:
+        whole = call.parsed.start, call.parsed.end or text.length
+        if call.complete and state.verified and call.name not in offered:
+            yield Slip("unknown_tool", call.name, span=whole)
         for misfit in call.misfits[:1]:
-            value = span.arguments and span.arguments.find(misfit.path)
-            start, end = (value.value or value.start, value.end) if value else (span.start, span.end)
-            yield Slip("invalid_arguments", call.name, misfit.message, (start, end or text.length))
+            values = ((one.start, one.end) for one in reversed(call.parsed.arguments) if (one.key,) == misfit.path[:1])
+            span = next(((start, end) for start, end in values if end), whole)
+            yield Slip("invalid_arguments", call.name, misfit.message, span)
     yield from (Slip("invalid_answer", "", misfit.message) for misfit in text.answer_misfits[:1])
 
 

@@ -11,12 +11,11 @@ from proxy.core.answers import OpenCall, joined
 from proxy.core.chat import Chat
 from proxy.core.errors import RequestError, half_call_error
 from proxy.core.events import PIECES, Arguments, CallAborted, CallEnd, CallStart, Event, Piece, Repair, Text
-from proxy.formats.schema import ABSENT, fill
 from proxy.generation.guarantees import broken_guarantee, is_forbidden
-from proxy.generation.intervention import allows
 from proxy.generation.text import TurnText
 
 _MALFORMED = Repair("malformed_call")
+_RETRIED = ("malformed_call", "broken_json", "doubtful_value")
 
 
 class Delivery:
@@ -81,8 +80,8 @@ class Delivery:
             return [], half_call_error(cut=begun[-1:] == [CallAborted(cut=True)], after_a_call=bool(self.call_ids))
         if failure := broken_guarantee(self._chat, text):
             return [], failure
-        if self._chat.delivery == "verified":
-            events = _without_malformed_calls(events, text)
+        if self._chat.delivery == "verified":  # The parser gives all from a malformed call on back as text.
+            events = [*itertools.takewhile(lambda event: event != _MALFORMED, events)]
         return self._outgoing(begun + _whole_calls(events)), None
 
     def _holds(self, event: Event) -> bool:
@@ -97,9 +96,9 @@ class Delivery:
                 self._in_call, self._awaits_call = True, False
             case CallEnd() if (call := self._text.calls[self.calls_passed]).misfits or call.unchecked:
                 return True
-            case CallAborted() if self._incremental or allows(chat, "mend"):
+            case CallAborted() if self._incremental or chat.allows("mend"):
                 return True
-            case Repair("doubtful_value" | "malformed_call") if allows(chat, "mend") or chat.delivery == "verified":
+            case Repair(kind) if kind in _RETRIED and (chat.allows("mend") or chat.delivery == "verified"):
                 return True
             case CallEnd() | Repair("malformed_call" | "cut_call"):
                 self._in_call, self.calls_passed = False, self.calls_passed + 1
@@ -142,25 +141,3 @@ def _whole_calls(events: Iterable[Event]) -> list[Event]:
         elif not isinstance(event, CallStart | Arguments | CallAborted):
             passed.append(event)
     return passed
-
-
-def _without_malformed_calls(events: list[Event], text: TurnText) -> list[Event]:
-    """The parser gives a malformed call back as text. Of that text, only the prose after the call's closer stays."""
-    if _MALFORMED not in events:
-        return events
-    spans = (at for at, call in enumerate(text.calls) if call.state == "malformed")
-    kept, broken = list[Event](), list[int]()
-    for event in joined(events):
-        if event == _MALFORMED:
-            broken += itertools.islice(spans, 1)
-        elif type(event) is Text and broken:
-            prose = event.text
-            while broken and prose.strip():
-                span = text.spans.ended[index := broken.pop(0)]
-                prose = prose.partition(text.raw[span.start : text.extent(index)[1]].strip() or prose)[2]
-                for closer in (fill(marker).strip() for marker in (span.format.any_group or ABSENT).close):
-                    prose = prose.lstrip().removeprefix(closer) if prose.lstrip().startswith(closer) else prose
-            kept += [Text(prose)] if prose.strip() else []
-        else:
-            kept.append(event)
-    return kept

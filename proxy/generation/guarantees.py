@@ -6,6 +6,7 @@ from collections import Counter
 from proxy.constraints.validation import Misfit, Uncheckable, find_misfits
 from proxy.core.chat import Chat
 from proxy.core.errors import RequestError
+from proxy.core.events import Receipt
 from proxy.core.schemas import Schema
 from proxy.generation.text import TurnText, WrittenCall
 
@@ -65,7 +66,7 @@ def broken_guarantee(chat: Chat, text: TurnText) -> RequestError | None:
             return _failed(f"{call.name!r} was called, which tool_choice does not allow", "tool_choice_not_honored")
         if call.unchecked:
             return _unchecked(call.unchecked, "tools", "invalid_tool_arguments")
-        if forced and call.misfits and any(tool.strict and tool.name == call.name for tool in chat.tools):
+        if call.misfits and any(tool.strict and tool.name == call.name for tool in chat.tools):
             problem = f"The arguments for {call.name!r} break the schema: {call.misfits[0].message}"
             return _failed(problem, "invalid_tool_arguments")
     if is_plain_answer(text) and text.calls and chat.delivery == "verified":
@@ -79,6 +80,17 @@ def broken_guarantee(chat: Chat, text: TurnText) -> RequestError | None:
         problem = f"The answer breaks response_format: {text.answer_misfits[0].message}"
         return _failed(problem, "invalid_structured_output")
     return None
+
+
+def reports_of(chat: Chat, text: TurnText) -> tuple[Receipt, ...]:
+    """What verified delivery has to say of the calls that go out, beyond the retries that they had."""
+    offered, reports = {tool.name for tool in chat.offered_tools}, list[Receipt]()
+    for call in text.calls if chat.delivery == "verified" else ():
+        if call.complete and (call.parsed.respelled or call.name not in offered):
+            reports.append(Receipt("unknown_tool", "helped" if call.parsed.respelled else "failed", 0))
+        if call.misfits:
+            reports.append(Receipt("invalid_arguments", "failed", 0))
+    return tuple(reports)
 
 
 def _failed(problem: str, code: str) -> RequestError:

@@ -16,6 +16,7 @@ from proxy.core.chat import Chat, RawTurn
 from proxy.core.errors import Outage, RequestError
 from proxy.core.events import Event, Finish
 from proxy.core.plan import Plan
+from proxy.generation.actions import Stop
 from proxy.generation.state import Limits, TurnState
 from proxy.generation.stats import RequestStats
 from proxy.generation.transcript import Generation, Transcript
@@ -126,7 +127,8 @@ class Job:
         if self.chat.agent_mode and text.finish.reason == "length" and self._filled_context(transcript):
             raise backend.overflow("The prompt leaves too little room for the answer")
         if self._caller and call_ids:
-            whole = text.reason == "stop" and len(call_ids) == len(text.calls)
+            was_cut = text.reason != "stop" or isinstance(transcript[-1].action, Stop)
+            whole = not was_cut and len(call_ids) == len(text.calls)
             remembered = RawTurn(text.raw, self.prompt.plan.start, tuple(call_ids), whole)
             await self._caller.turns.remember(self._caller.owner, backend.card.id, remembered)
         self.stats.finish = text.finish.reason

@@ -1,36 +1,62 @@
-"""The logprobs and token ids that are still to be sent. Logprobs follow the text as parts of it are written again."""
+"""The logprobs and token ids that are still to be sent. They follow the text when a retry replaces its end."""
+
+from typing import NamedTuple
 
 from proxy.core.delta import Delta
 from proxy.core.events import Event, Logprobs, TokenIds
 from proxy.core.wire import Json
+from proxy.generation.text import TurnText
+
+
+class _Entry(NamedTuple):
+    start: int  # Where the token stands in the text.
+    end: int
+    logprob: Json
 
 
 class PendingLogprobs:
-    def __init__(self, alternatives: int | None) -> None:
-        self._alternatives = alternatives
-        self._entries: list[tuple[int, Json]] = []  # each with its token's offset in the text
-        self._ids: list[TokenIds] = []  # a turn with these has one generation, so none is ever replaced
+    def __init__(self, alternatives: int | None, *, hide_reasoning: bool = False) -> None:
+        self._alternatives, self._hide_reasoning = alternatives, hide_reasoning
+        self._entries: list[_Entry] = []
+        self._ids: list[TokenIds] = []  # A turn with these has one generation, so none is ever replaced.
 
     def add(self, offset: int, delta: Delta) -> None:
         if delta.ids:
             self._ids.append(delta.ids)
-        if self._alternatives is not None:
-            self._entries += ((offset, one.entry(self._alternatives)) for one in delta.logprobs)
+        if self._alternatives is None:
+            return
+        # A token that holds part of a character has no exact place, so it is taken to cover its whole delta.
+        exact = "".join(one.token for one in delta.logprobs) == delta.text
+        for one in delta.logprobs:
+            end = offset + len(one.token if exact else delta.text)
+            self._entries.append(_Entry(offset, end, one.entry(self._alternatives)))
+            offset = end if exact else offset
 
-    def splice(self, start: int, end: int, length: int, new: "PendingLogprobs") -> None:
-        """The text from `start` to `end` has been replaced by `length` characters, whose tokens are in `new`."""
-        self._entries = [
-            *(entry for entry in self._entries if entry[0] < start),
-            *(entry for entry in new._entries if entry[0] < start + length),
-            *((offset - end + start + length, entry) for offset, entry in self._entries if offset >= end),
-        ]
+    def rewind(self, keep: int, rewritten: "PendingLogprobs | None" = None) -> None:
+        """The text after `keep` has been dropped, and `rewritten` has the tokens that take its place."""
+        kept = [entry for entry in self._entries if entry.start < keep]
+        self._entries = kept + rewritten._entries if rewritten else kept
 
-    def take(self) -> list[Event]:
+    def take(self, text: TurnText) -> list[Event]:
         events: list[Event] = []
         if self._ids:
             events.append(TokenIds([id for ids in self._ids for id in ids.output], self._ids[0].prompt))
             self._ids = []
-        if self._entries:
-            events.append(Logprobs([entry for _, entry in self._entries]))
-            self._entries = []
+        if self._entries and (entries := self._take_entries(text)):
+            events.append(Logprobs([entry.logprob for entry in entries]))
         return events
+
+    def _take_entries(self, text: TurnText) -> list[_Entry]:
+        """Tokens spell out their text, so those of hidden reasoning are dropped, and undecided ones have to wait."""
+        entries, self._entries = self._entries, []
+        if not self._hide_reasoning:
+            return entries
+        decided = text.length - (0 if text.reason else text.parser.undecided)
+        self._entries = [entry for entry in entries if entry.end > decided]
+        spans = [(start, text.length + 1 if end is None else end) for start, end in text.parser.reasoning_spans]
+        return [
+            entry
+            for entry in entries
+            if entry.end <= decided
+            and not any(max(entry.end, entry.start + 1) > start and entry.start < end for start, end in spans)
+        ]

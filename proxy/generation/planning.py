@@ -11,6 +11,7 @@ from proxy.core.plan import Plan, Start
 from proxy.core.wire import Json
 from proxy.formats.schema import fill
 from proxy.formats.writing import answer_header
+from proxy.generation.actions import Continue, Retry
 from proxy.generation.reasoning import reasoning_closer
 from proxy.generation.state import TurnState
 from proxy.generation.transcript import Generation
@@ -20,38 +21,37 @@ from proxy.prompting.replay import own_markers
 from proxy.templates.probes import ANSWER, QUESTION
 
 _GREEDY = 0.1  # up to this temperature, a new seed would change next to nothing
-_TRY_TEMPERATURE = 0.6
+_RETRY_TEMPERATURE = 0.6
 
 
-def plan_for(state: TurnState, generation: Generation) -> Plan:
-    first, step = state.prompt.plan, generation.step
-    sampling = _sampling(state, generation)
-    if not step.cause:
+def plan_for(state: TurnState, action: Continue | Retry, generation: Generation) -> Plan:
+    first, sampling = state.prompt.plan, _sampling(state, generation)
+    if not action.cause:
         return replace(first, sampling=sampling)
     # The model's own text must not forge a turn either.
     quote = partial(state.prompt.profile.guard.quote, markers=own_markers(state.format))
-    text = state.text.raw[: step.keep] + step.add + step.constraint.prefill
-    if step.note:
-        text = quote(text[: step.note_at]) + _as_user_message(state, step.note) + quote(text[step.note_at :])
+    text, prefix = state.text.raw[: action.keep] + action.add, action.constraint.prefill
+    if isinstance(action, Retry) and action.note:
+        text = quote(text) + _as_user_message(state, action.note) + quote(prefix)
     else:
-        text = quote(text)
+        text = quote(text + prefix)
     prompt = first.prompt.removesuffix(first.constraint.prefill) + text
-    return replace(first, prompt=prompt, constraint=step.constraint, sampling=sampling)
+    return replace(first, prompt=prompt, constraint=action.constraint, sampling=sampling)
 
 
 def _sampling(state: TurnState, generation: Generation) -> Json:
-    sampling, step = dict(state.prompt.plan.sampling), generation.step
-    if generation.capped or step.max_tokens or "max_tokens" in sampling:
+    sampling, action = dict(state.prompt.plan.sampling), generation.action
+    if generation.capped or "max_tokens" in sampling:
         sampling["max_tokens"] = max(1, generation.room)  # with 0, the prompt is still read and cached
-    if step.cause:
+    if action.cause:
         sampling.pop("min_tokens", None)
-    if step.accepts:  # the same question with the same random numbers would bring the same fault
+    if isinstance(action, Retry):  # the same question with the same random numbers would bring the same fault
         seed = sampling.get("seed", -1)
         seed = secrets.randbits(31) if seed == -1 else seed
         sampling["seed"] = zlib.crc32(f"{seed} {len(state.transcript)}".encode()) >> 1  # llama.cpp has 32 bits
         if sampling.get("temperature", 1) <= _GREEDY or sampling.get("top_k") == 1:
             sampling = {name: value for name, value in sampling.items() if name != "top_k"}
-            sampling["temperature"] = _TRY_TEMPERATURE
+            sampling["temperature"] = _RETRY_TEMPERATURE
     return sampling
 
 

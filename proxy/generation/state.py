@@ -9,13 +9,13 @@ from proxy.core.chat import Chat
 from proxy.core.events import Cause
 from proxy.core.plan import Support
 from proxy.formats.schema import Format
+from proxy.generation.actions import Action
 from proxy.generation.delivery import Delivery
-from proxy.generation.intervention import Intervention
 from proxy.generation.text import TurnText
 from proxy.generation.transcript import Transcript
 from proxy.library.prompt import Prompt
 
-MAX_TRIES = 2  # for one fault, after its first writing
+MAX_RETRIES = 2  # for one fault, after its first writing
 _NO_LIMIT = 2**63
 
 
@@ -32,6 +32,7 @@ class TurnState:
     text: TurnText
     transcript: Transcript
     delivery: Delivery
+    rejected: TurnText | None = None  # What the last retry wrote, if it was not accepted.
 
     @property
     def chat(self) -> Chat:
@@ -49,9 +50,9 @@ class TurnState:
     def tokens_left(self) -> int:
         return int(self.prompt.plan.sampling.get("max_tokens", _NO_LIMIT)) - self.transcript.tokens
 
-    def tries(self, cause: Cause, fault: Hashable = None) -> int:
+    def attempts(self, cause: Cause, fault: Hashable = None) -> int:
         """How many interventions this fault has had."""
-        return sum((one.step.cause, one.step.fault) == (cause, fault) for one in self.transcript)
+        return sum((one.action.cause, one.action.fault) == (cause, fault) for one in self.transcript)
 
 
-Rule = Callable[[TurnState], Intervention | None]
+Rule = Callable[[TurnState], Action | None]

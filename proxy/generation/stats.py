@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from proxy.core.events import FinishReason, Receipt, Usage
+from proxy.generation.actions import Stop
 from proxy.generation.transcript import Transcript
 
 
@@ -32,7 +33,8 @@ class RequestStats:
     @property
     def causes(self) -> list[str]:
         """Of the generations beyond each choice's first."""
-        return [one.step.cause for turn in self.turns for one in turn if one.step.cause and not one.step.finish]
+        actions = (generation.action for turn in self.turns for generation in turn)
+        return [action.cause for action in actions if action.cause and not isinstance(action, Stop)]
 
     @property
     def cached_share(self) -> float | None:

@@ -11,17 +11,17 @@ from proxy.core.errors import OVERFLOW, Outage, RequestError, StreamBroken
 from proxy.core.events import Event, Finish, Repair
 from proxy.core.pacing import Compute
 from proxy.core.plan import Plan
+from proxy.generation.actions import Action, Continue, Retry, Stop
 from proxy.generation.delivery import Delivery
 from proxy.generation.feeding import Feeder
-from proxy.generation.guarantees import Validator
-from proxy.generation.intervention import Intervention
+from proxy.generation.guarantees import Validator, reports_of
 from proxy.generation.logprobs import PendingLogprobs
 from proxy.generation.planning import plan_for
 from proxy.generation.rules import after_generation
 from proxy.generation.state import Limits, TurnState
 from proxy.generation.stats import RequestStats
 from proxy.generation.text import TurnText
-from proxy.generation.transcript import Transcript
+from proxy.generation.transcript import Generation, Transcript
 from proxy.library.prompt import Prompt
 from proxy.templates.guard import JOINER
 
@@ -46,7 +46,7 @@ class Turn:
         self.state = TurnState(prompt, limits, text, Transcript(), Delivery(prompt.chat, text))
         self._stats, self._compute, self._choice = stats, compute, choice
         self._validator = Validator(prompt.chat, stats.request_id, stats.repairs)
-        self._logprobs = PendingLogprobs(prompt.plan.top_logprobs)
+        self._logprobs = PendingLogprobs(prompt.plan.top_logprobs, hide_reasoning=not prompt.chat.include_reasoning)
         self._repairs = Counter[str]()
         stats.turns.append(self.state.transcript)
 
@@ -55,38 +55,44 @@ class Turn:
     ) -> Batches:
         """Yields what the client gets of each read from the backend, then all that was held, then `finish`'s result."""
         state = self.state
-        step: Intervention | None = Intervention(cause=None, keep=0, constraint=state.prompt.plan.constraint)
+        action: Action | None = Continue(cause=None, keep=0, constraint=state.prompt.plan.constraint)
+        feeder = None
         try:
-            while step:
-                feeder = Feeder(state, step, await self._text_for(step), self._logprobs)
+            while isinstance(action, Continue | Retry) and (text := await self._text_for(action)):
+                feeder = Feeder(state, action, text, self._logprobs)
                 try:
-                    if not step.finish:
-                        async with aclosing(await open_stream(await self._plan(feeder))) as stream:
-                            while feeder.feed(await stream.read()):
-                                if len(state.text.calls) > state.text.calls_checked:
-                                    await self._validator.check(state.text)
-                                events = state.delivery.release()
-                                yield self._choice, self._logprobs.take() + events if events else events
+                    async with aclosing(await open_stream(await self._plan(feeder))) as stream:
+                        while feeder.feed(await stream.read()):
+                            if len(state.text.calls) > state.text.calls_checked:
+                                await self._validator.check(state.text)
+                            events = state.delivery.release()
+                            yield self._choice, self._logprobs.take(state.text) + events if events else events
                 except RequestError as error:
                     feeder.generation.error = error
                 await self._conclude(feeder)
-                step = await self._decide(feeder)
+                action = await self._decide(feeder)
+            if isinstance(action, Stop):
+                await self._stop(action)
             events, failure = state.delivery.settle(state.text)
-            if events := self._logprobs.take() + events:
+            if events := self._logprobs.take(state.text) + events:
                 yield self._choice, events
             if failure:
                 raise failure
+            state.transcript.without_generation = reports_of(state.chat, state.text)
         finally:
-            feeder.note_written()
+            if feeder:
+                feeder.note_written()
             state.transcript.raw, state.transcript.reason = state.text.raw, state.text.reason
             self._count_repairs()
             self._stats.repairs.update(self._repairs)
             self._stats.calls += len(state.delivery.call_ids)
         yield self._choice, [await finish(state)]
 
-    async def _text_for(self, step: Intervention) -> TurnText:
+    async def _text_for(self, action: Continue | Retry) -> TurnText | None:
         text = self.state.text
-        return text if step.live else await self._compute(partial(text.version, text.raw[: step.keep], locate=True))
+        if isinstance(action, Continue):
+            return text
+        return await self._attempt(partial(text.version, text.raw[: action.keep]))
 
     async def _attempt(self, work: Callable[[], T]) -> T | None:
         """Parsing a text again may take long. If it takes too long, the answer stays as it was."""
@@ -95,8 +101,8 @@ class Turn:
         return None
 
     async def _plan(self, feeder: Feeder) -> Plan:
-        plan = partial(plan_for, self.state, feeder.generation)
-        if not feeder.generation.step.cause:
+        plan = partial(plan_for, self.state, feeder.action, feeder.generation)
+        if not feeder.action.cause:
             return plan()
         planned = await self._compute(plan)
         if JOINER in planned.prompt:
@@ -105,37 +111,52 @@ class Turn:
         return planned
 
     async def _conclude(self, feeder: Feeder) -> None:
-        """Take the new version of the text, if there is one and its rule accepts it."""
-        state, generation, step = self.state, feeder.generation, feeder.generation.step
+        """Validates what was written. A retry's text replaces the old one if it ended by itself and is accepted."""
+        state, action, text = self.state, feeder.action, feeder.text
         feeder.note_written()
-        text = state.text if step.live else await self._attempt(feeder.result)
-        if text:
-            await self._validator.check(text)
-        if text is state.text:
+        await self._validator.check(text)
+        if not isinstance(action, Retry):
             return
-        fits = text and (step.overrides_sent or state.delivery.unsent(text) is not None)
-        generation.kept = bool(text and fits and (not step.accepts or step.accepts(text)))
-        if text and generation.kept:
-            self._count_repairs()
-            resume = state.text.length if step.resume is None else step.resume
-            self._logprobs.splice(step.keep, resume, len(generation.written), feeder.logprobs)
-            state.text = text
+        ended = text.finish is not None and text.finish.reason != "length"
+        fits = ended and (action.overrides_sent or state.delivery.unsent(text) is not None)
+        feeder.generation.kept = fits and bool(await self._attempt(partial(action.accepts, text)))
+        state.rejected = text if ended and not feeder.generation.kept else None
+        if feeder.generation.kept:
+            self._replace_text(text, action.keep, feeder.logprobs)
 
-    async def _decide(self, feeder: Feeder) -> Intervention | None:
-        """The next step. Raises the backend's error if the text is unfinished and nothing lets it go on."""
+    async def _decide(self, feeder: Feeder) -> Action | None:
+        """The next action. Raises the backend's error if the text is unfinished and nothing lets it go on."""
         state, error = self.state, feeder.generation.error
         refused = error and not isinstance(error, StreamBroken)
-        step = feeder.interruption or (None if refused else await self._attempt(partial(after_generation, state)))
-        if step and not step.finish and (state.tokens_left <= 0 or len(state.transcript) >= MAX_GENERATIONS):
-            step = error = None
-        if not state.text.finish and (not step or step.accepts):
+        action: Action | None = feeder.interruption
+        if not action and not refused:
+            action = await self._attempt(partial(after_generation, state))
+        is_spent = state.tokens_left <= 0 or len(state.transcript) >= MAX_GENERATIONS
+        if isinstance(action, Continue | Retry) and is_spent:
+            action = error = None
+        if not state.text.finish and not action:
             if error and (error.code != OVERFLOW or len(state.transcript) == 1 or state.chat.agent_mode):
-                # A backend that has not come back says less than the break that it caused.
+                # If reconnecting failed, report the original stream error, which is more informative.
                 breaks = (one.error for one in state.transcript if isinstance(one.error, StreamBroken))
                 raise next(breaks, error) if isinstance(error, Outage) else error
             state.text.end("length")
             await self._validator.check(state.text)
-        return step
+        return action
+
+    async def _stop(self, action: Stop) -> None:
+        old = self.state.text
+        text = await self._attempt(partial(old.finished_version, old.raw[: action.keep], action.reason))
+        self.state.transcript.append(Generation(action, room=0, kept=text is not None))
+        if text:
+            self._replace_text(text, action.keep)
+        else:
+            old.end("length")
+        await self._validator.check(self.state.text)
+
+    def _replace_text(self, text: TurnText, keep: int, logprobs: PendingLogprobs | None = None) -> None:
+        self._count_repairs()
+        self._logprobs.rewind(keep, logprobs)
+        self.state.text = text
 
     def _count_repairs(self) -> None:
         """A slip counts once, however many versions of the text hold it."""

@@ -16,8 +16,10 @@ from proxy.templates.profile import Profile
 class Parser:
     """Turns the text that the model writes after a prompt into events. Get one from `Prompt.parser()`."""
 
-    def __init__(self, profile: Profile, tools: Mapping[str, Schema], plan: Plan, *, locate: bool = False) -> None:
-        self._parser = FormatParser(profile.format, tools, plan.start, locate=locate)
+    def __init__(
+        self, profile: Profile, tools: Mapping[str, Schema], plan: Plan, *, respell_names: bool = False
+    ) -> None:
+        self._parser = FormatParser(profile.format, tools, plan.start, respell_names=respell_names)
         self._guard = profile.guard
         self._restore = TokenRestorer(profile.guard) if plan.guarded else None
         self._prefill, self._suffix = plan.constraint.prefill, plan.constraint.suffix

@@ -10,9 +10,10 @@ Read it from the outside in:
     headers, calls               one call's header, and the choice of a reader for its body
     tagged, elements, objects    the bodies; `literals` reads what stands in brackets
     arguments, values, shapes    keys and values, typed by the tool's schema
-    doubt, escapes               signs that a value may hide a slip
+    raw_values, readings, gaps   where a value ends that the format does not escape
+    doubt, escapes               further signs that a value is ambiguous
 
-All readers are generators over one `scanner`. They share a `state`, and write to one `output` and its `spans`.
-They wait for sets of `markers`, which `syntax` and `forms` compile from the format. A reader tries the sound spelling
-first, so a tolerance costs little until its slip occurs.
+All readers are generators over one `scanner`. They share a `state`, and write events and a `parsed_call` for each call
+to one `output`. They wait for sets of `markers`, which `syntax` and `forms` compile from the format. A reader tries the
+well-formed spelling first, so a tolerance costs little until it is needed.
 """

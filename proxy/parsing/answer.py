@@ -1,14 +1,18 @@
 """Reads the answer's text and calls. A call that is only an example, such as one in Markdown code, stays text."""
 
+import functools
+
 from proxy.core.events import Repair, Text
 from proxy.parsing.groups import read_calls
 from proxy.parsing.markers import Hit, Markers, Pattern
-from proxy.parsing.scanner import Reader
+from proxy.parsing.paragraph import Paragraph
+from proxy.parsing.scanner import Reader, Scanner
 from proxy.parsing.state import CALL_KINDS, ParseState
-from proxy.parsing.syntax import CODE_DELIMITERS
+from proxy.parsing.syntax import BLANK_LINE, CODE_DELIMITERS
 
 _DELIMITER = Markers(delimiter=CODE_DELIMITERS)
 _REST_OF_LINE = Markers(rest=[Pattern(r"[^`\n]{0,200}+`?+")])
+_LINE_BREAK = Markers(quoted=[Pattern(r"\n {0,3}+>", "\n")], other=[Pattern(r"\n", "\n")])
 _QUOTED_MARKERS = Markers(quoted=[Pattern(r"(?P<text>[^`\n]{0,300}+)(?<=[>\]])(?P<ticks>`{1,64}+)(?!\w)")])
 
 
@@ -21,6 +25,7 @@ class AnswerReader:
         self._blocks_close = True  # False once a block is known to stay open to the end.
         self._looking_ahead = False
         self._verdict = 0, False  # Whether prose follows the calls that stand before this position.
+        self._unquoted_until = 0  # No quotation ends before this position.
 
     def read(self) -> Reader[bool]:
         """Reads to the end of the turn or message. A lookahead stops where its code ends, with True if it closed."""
@@ -60,7 +65,7 @@ class AnswerReader:
         if turn.syntax.format.content and not self._wrapped and (yield from scan.accept(turn.syntax.content_open)):
             self._wrapped = True
             turn.out.begin(Text)
-        while turn.tools and scan.position >= turn.barrier and (kind := (yield from self._unmarked_call_kind())):
+        while turn.tools and turn.takes_calls and (kind := (yield from self._unmarked_call_kind())):
             if not (yield from read_calls(turn, kind)):
                 break
 
@@ -74,14 +79,15 @@ class AnswerReader:
     def _read_unopened_call(self) -> Reader[None]:
         """At the start of a line, a tool's name may begin a call that lacks its opener."""
         turn = self._turn
-        if turn.scan.position >= turn.barrier and (yield from turn.scan.begins(turn.tools)):
+        if turn.takes_calls and (yield from turn.scan.begins(turn.tools)):
             yield from self._read_calls("guess")
 
     def _read_calls(self, kind: str) -> Reader[None]:
         turn, scan = self._turn, self._turn.scan
         to_user = self._wrapped and turn.syntax.format.channels
-        set_apart = to_user or turn.out.indented
-        if not self._looking_ahead and (set_apart or self._delimiter or kind == "guess"):
+        paragraph = turn.out.paragraph
+        set_apart = to_user or paragraph.indented or paragraph.in_blockquote
+        if not self._looking_ahead and (set_apart or self._delimiter or paragraph.closing_quote or kind == "guess"):
             with scan.recording() as start:
                 if kind == "guess":
                     lookahead = turn.lookahead()
@@ -89,7 +95,12 @@ class AnswerReader:
                         return
                     set_apart |= Repair("foreign_call") in lookahead.out.events
                     scan.rewind(start)
-                if (yield from self._skip_code()) or (set_apart and (yield from self._skip_example(kind))):
+                if (
+                    (yield from self._skip_code())
+                    or (paragraph.in_blockquote and (yield from _skip_quoted_line(scan)))
+                    or (paragraph.closing_quote and (yield from self._skip_quotation(kind, paragraph)))
+                    or (set_apart and (yield from self._skip_example(kind, paragraph)))
+                ):
                     turn.out.write(scan.text_since(start))
                     return
         yield from read_calls(turn, kind)
@@ -115,16 +126,36 @@ class AnswerReader:
             scan.rewind(start)
         return closed
 
-    def _skip_example(self, kind: str) -> Reader[bool]:
+    def _skip_quotation(self, kind: str, paragraph: Paragraph) -> Reader[bool]:
+        """Moves past the calls that begin here, if the open quotation ends after them and in their paragraph."""
+        turn, scan = self._turn, self._turn.scan
+        start, lookahead = scan.position, turn.lookahead()
+        if start < self._unquoted_until:
+            return False
+        yield from read_calls(lookahead, kind)
+        if scan.position == start:  # A quoted call is often no valid one, since its own quotes are escaped.
+            return self._is_broken_example(lookahead, paragraph.begins_quotation)
+        yield from _prose_follows(lookahead)
+        end = scan.position
+        hit = yield from scan.until(_end_of_quotation(paragraph.closing_quote), len)
+        closes = bool(hit and hit.lastgroup == "quote")
+        self._unquoted_until = 0 if closes else scan.position
+        scan.rewind(end if closes else start)
+        return closes
+
+    def _is_broken_example(self, lookahead: ParseState, set_apart: bool) -> bool:
+        if is_example := set_apart and not lookahead.scan.ran_out:
+            self._turn.barrier, self._turn.after_malformed = lookahead.barrier, lookahead.after_malformed
+        return is_example
+
+    def _skip_example(self, kind: str, paragraph: Paragraph) -> Reader[bool]:
         """Moves past the call that begins here, if prose follows it."""
         turn, scan = self._turn, self._turn.scan
         start, lookahead = scan.position, turn.lookahead()
         yield from read_calls(lookahead, kind)
         end = scan.position
-        if end == start:  # An indented example is often no valid call, since it has placeholders.
-            if is_example := turn.out.indented and not scan.ran_out:
-                turn.barrier, turn.after_malformed = lookahead.barrier, lookahead.after_malformed
-            return is_example
+        if end == start:  # An example is often no valid call, since it has placeholders.
+            return self._is_broken_example(lookahead, paragraph.indented or paragraph.in_blockquote)
         if start >= self._verdict[0]:
             prose_follows = yield from _prose_follows(lookahead)
             self._verdict = scan.position, prose_follows
@@ -169,6 +200,20 @@ class AnswerReader:
             header = yield from scan.peek(self._turn.syntax.header)
             scan.rewind(position)
         return header is not None and (header.lastgroup != "named" or header["name"] in self._turn.tools)
+
+
+def _skip_quoted_line(scan: Scanner) -> Reader[bool]:
+    """Moves to the end of the line, if the blockquote goes on after it. No real call has `>` before each line."""
+    start = scan.position
+    hit = yield from scan.until(_LINE_BREAK, len)
+    if not hit or hit.lastgroup != "quoted":
+        scan.rewind(start)
+    return scan.position > start
+
+
+@functools.cache
+def _end_of_quotation(quote: str) -> Markers:
+    return Markers(quote=[quote], paragraph=[BLANK_LINE])
 
 
 def _prose_follows(lookahead: ParseState) -> Reader[bool]:

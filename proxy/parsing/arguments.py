@@ -1,6 +1,6 @@
 """Tracks the keys of one call in any notation, and repairs padded keys and needlessly wrapped arguments."""
 
-import itertools
+import re
 
 import msgspec
 
@@ -11,7 +11,7 @@ from proxy.parsing.shapes import Shape
 
 MAX_NAME = 256  # The longest name of a tool or of an argument.
 _WRAPPER = "arguments"
-_MAX_COMPARED = 100
+_WORD_AND_MORE = re.compile(r"([\w$@.-]++).")
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -58,12 +58,12 @@ class ArgumentKeys:
     def expects(self, key: str) -> bool:
         return key not in self.used and self.shape.declares(key)
 
-    def resembles(self, key: str) -> bool:
-        """Whether a key that stands in a marker may be a declared one that was misspelt, or ran on into its value."""
+    def runs_into_value(self, key: str) -> bool:
+        """Whether a key that stands in a marker has lost its end, and so holds the beginning of its value."""
         if self.shape.declares(key):
             return False
-        awaited = (one for one in itertools.islice(self.shape.keys, _MAX_COMPARED) if one and one not in self.used)
-        return '"' in key or any(key.startswith(one) or one_edit_apart(key, one) for one in awaited)
+        word = _WORD_AND_MORE.match(key)
+        return '"' in key or bool(word and any(self.expects(word[1][:end]) for end in range(1, len(word[1]) + 1)))
 
     def _hold(self) -> None:
         """Sends nothing until the call's end shows whether the real arguments stand inside a wrapper."""

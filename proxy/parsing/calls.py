@@ -19,7 +19,7 @@ from proxy.parsing.tagged import read_tagged
 def read_call(context: CallContext, header: Header) -> Reader[None]:
     form, name, body, regular = header
     holds_json = form.tags and body and body.lastgroup in ("bracket", "fence")
-    context.out.spans.set_syntax(replace(form.call, body="json") if holds_json else form.call)
+    context.out.call.syntax = replace(form.call, body="json") if holds_json else form.call
     context.branch = None
     if name and form.untyped and not holds_json and context.shape_of(name).has_branches:
         context.branch = context.shape_of(name).branch_for((yield from _arguments_ahead(context, header)))

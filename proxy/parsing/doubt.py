@@ -1,4 +1,4 @@
-"""Finds a format's own markers in raw values. Nothing escapes such a value, so a marker in it may be a slip."""
+"""Finds a format's own markers in raw values. Nothing escapes such a value, so a marker in it is ambiguous."""
 
 import re
 from collections.abc import Iterable
@@ -28,15 +28,15 @@ class MarkerDetector:
         """Whether text between calls holds both a marker and what could be an argument."""
         return bool(self._search(text)) and ("{" in text or any(piece in text for piece in self._of_values))
 
-    def finds_marker(self, text: str) -> bool:
-        if self._search(text):
-            return True
-        # A misspelling counts only where a marker would stand, since XML is full of them.
-        first, last = text[:_EDGE].lstrip(), text[-_EDGE:].rstrip()
-        return bool(
-            (first.startswith("<") and self._misspelt.match(first))
-            or (last.endswith(">") and self._misspelt.fullmatch(last, max(last.rfind("<"), 0)))
-        )
+    def find_misspelt(self, value: str) -> int | None:
+        """The offset of a misspelt marker. One counts only at either end of the value, since XML is full of them."""
+        first, last = value[:_EDGE].lstrip(), value[-_EDGE:].rstrip()
+        if first.startswith("<") and self._misspelt.match(first):
+            return 0
+        tag = max(last.rfind("<"), 0)
+        if last.endswith(">") and self._misspelt.fullmatch(last, tag):
+            return max(0, len(value) - _EDGE) + tag
+        return None
 
     @cached_property
     def _misspelt(self) -> "regex.Pattern[str]":

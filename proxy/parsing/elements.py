@@ -4,7 +4,9 @@ from json.encoder import encode_basestring
 
 from proxy.parsing.forms import CallForm
 from proxy.parsing.literals import MAX_DEPTH, Malformed
-from proxy.parsing.markers import Hit, key_span
+from proxy.parsing.markers import Hit
+from proxy.parsing.raw_values import read_raw_value
+from proxy.parsing.readings import OpenValue
 from proxy.parsing.scanner import Reader
 from proxy.parsing.shapes import Shape
 from proxy.parsing.state import CallContext
@@ -13,30 +15,26 @@ from proxy.parsing.values import Value
 
 def read_elements(context: CallContext, form: CallForm, name: str, opener: Hit) -> Reader[None]:
     """`opener` is the first element's opener, still unread."""
-    scan, spans = context.scan, context.out.spans
-    context.start_call(name)
-    spans.begin_arguments(scan.position)
-    spans.begin_members()
+    scan = context.scan
+    context.start_call(name, body=scan.position)
     arguments = context.arguments
     hit: Hit | None = opener
     while hit and not (yield from scan.peek(context.syntax.call_header)):  # The call may lack its closer.
         comma = ", " if arguments.used else ""
         key = arguments.key(hit["key"])
-        spans.begin_member(key, scan.position, key_span(hit, scan.position))
         scan.take(hit)
+        span = context.out.begin_argument(key, scan.position)
         arguments.write(f"{comma}{encode_basestring(key)}: ")
         yield from _read_element(context, form, key, arguments.member(key), 1)
+        span.end = scan.position
         hit = yield from scan.peek(form.child)
-    spans.end_value(scan.position)
     yield from context.close_call(form)
 
 
 def _read_children(context: CallContext, form: CallForm, shape: Shape, depth: int, *, array: bool) -> Reader[None]:
-    scan, spans, used = context.scan, context.out.spans, set[str]()
-    spans.begin_members()
+    scan, used = context.scan, set[str]()
     while hit := (yield from scan.peek(form.child)):
         key = hit["key"].strip()
-        spans.begin_member(None if array else key, scan.position, key_span(hit, scan.position))
         scan.take(hit)
         if key in used and not array:
             context.out.repair("repeated_key")
@@ -50,7 +48,6 @@ def _read_element(context: CallContext, form: CallForm, key: str, shape: Shape, 
     scan, write, expected = context.scan, context.arguments.write, shape.expected
     if depth > MAX_DEPTH:
         raise Malformed
-    context.out.spans.begin_value(scan.position)
     containers = expected.types & {"array", "object"}
     child = yield from scan.peek(form.child)
     if child or (containers and "string" not in expected.types and (yield from scan.peek(form.value_close))):
@@ -59,21 +56,13 @@ def _read_element(context: CallContext, form: CallForm, key: str, shape: Shape, 
         yield from _read_children(context, form, shape, depth, array=array)
         write("]" if array else "}")
         closer = yield from scan.accept(form.value_close)
-    else:
-        value, start = Value(write, expected), scan.position
-        while (closer := (yield from scan.until(form.in_leaf, value.write))) and not _closes(closer, key):
-            context.doubt(closer[0])
-            value.write(scan.take(closer))
-        if closer:
-            context.doubt(text := scan.text_since(start))
-            scan.take(closer)
-            if text.lstrip().startswith(f"<{key}>") and f"</{key}>" not in text:  # This is half of a doubled opener.
-                context.out.repair("doubtful_value")
-            value.close(owns_newline=True)
-    if not closer or not _closes(closer, key):
-        raise Malformed
-    context.out.spans.end_value(scan.position)
-
-
-def _closes(closer: Hit, key: str) -> bool:
-    return closer.lastgroup == "value" and (closer["key"] or key).strip() == key.strip()
+        if not closer or (closer["key"] or key).strip() != key.strip():
+            raise Malformed
+        return
+    value, start = Value(write, expected), scan.position
+    open_value = OpenValue(start, start, key.strip(), depth - 1, value.may_be_string)
+    _, holds_markers = yield from read_raw_value(context, form, open_value, value.write)
+    text = scan.text_since(start)
+    if text.lstrip().startswith(f"<{key}>") and text.count(f"</{key}>") < 2:  # This is half of a doubled opener.
+        context.out.ambiguous(start, start)
+    context.close_value(value, owns_newline=True, holds_markers=holds_markers)

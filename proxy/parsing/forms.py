@@ -9,17 +9,20 @@ from msgspec.structs import replace
 from proxy.core.events import RepairKind
 from proxy.formats.schema import ABSENT, DEFAULT_OBJECT, HOLE, CallSyntax, Format, fill, lead
 from proxy.parsing.doubt import MarkerDetector
-from proxy.parsing.literals import JSON, PYTHON, PYTHON_CALL, bare_key_notation
+from proxy.parsing.literals import BARE_KEY, JSON, PYTHON, PYTHON_CALL, bare_key_notation
 from proxy.parsing.markers import (
     ANY_CLOSING_TAG,
     END,
     SPACE,
     CallMarkers,
+    Hit,
     Markers,
     Next,
     NextInCall,
     Pattern,
     endings,
+    escape_any_bars,
+    exactly,
     in_sequence,
     loosely,
     source_of,
@@ -84,18 +87,26 @@ class CallForm:
         self.after_value = NextInCall(
             argument=argument.open, close=call.close, group=group.close, next=next_call, end=[END]
         )
+        self.after_call = NextInCall(next=next_call, end=[END])
+        message_close = format.content.close if format.channels and format.content else ()
+        self.any_closer = NextInCall(close=call.close, group=[*group.close, *message_close], value=argument.close)
         self.stray = NextInCall(value=argument.close, other=_ANY_CLOSER)
 
         self._compile_header(format, call)
         self._compile_values(format, call)
         self.notation = PYTHON if call.body == "python" else JSON
         if call.body == "bare_keys" and format.strings:
-            self.notation = bare_key_notation(format.strings.quote, call.close, tuple(MarkerDetector(format).pieces))
+            self.notation = bare_key_notation(format.strings.quote, call.close)
+            self.punctuation = _punctuation(format.strings.quote)
         # The keys of a call written as one object. No name key means that the name is itself the key.
         sample = json.loads(fill(call.object or DEFAULT_OBJECT, name="\\u0000", arguments="{}", index=0, ordinal=1))
         self.name_key = next((key for key, value in sample.items() if value == "\0"), None)
         self.argument_keys = {key for key, value in sample.items() if value == {}} | {"arguments", "parameters"}
         self.other_keys = {*sample, "id", "type", "index"} - self.argument_keys - {self.name_key}
+
+    def stops_short(self, opener: Hit) -> bool:
+        """Whether the opener is only the beginning of the usual one, so that the value has no opener of its own."""
+        return bool(self._short_opener) and opener[0].rstrip().endswith(self._short_opener)
 
     def _compile_header(self, format: Format, call: CallSyntax) -> None:
         brackets: list[str | Pattern] = ["{"]
@@ -133,20 +144,53 @@ class CallForm:
         self.cdata = bool(format.argument and format.argument.cdata)
         self.one_line = not any("\n" in marker for marker in argument.open[:1] + argument.close[:1])
         pieces = [*map(with_any_bars, MarkerDetector(format).pieces)]
+        quote = format.strings.quote if call.body == "bare_keys" and format.strings else ""
+        value_close: list[str | Pattern] = [exactly(quote)] if quote else [*argument.close]
         self.in_value = CallMarkers(
-            value=argument.close, argument=argument.open, close=call.close, group=group.close, marker=pieces
+            value=value_close, argument=argument.open, close=call.close, group=group.close, marker=pieces
         )
-        openers = [*argument.open, *filter(lead, (*group.open, *call.open, format.message_start))]
-        self.closer_or_opener = Markers(value=argument.close, other=openers)
+        # The markers of a call may have the shape of an element's, so here they come first.
+        headers = [marker for other in format.call for marker in other.open if lead(marker)]
+        own_tags = () if format.group else map(lead, headers)
+        self.any_marker = CallMarkers(
+            close=call.close,
+            group=group.close,
+            group_open=group.open,
+            header=headers,
+            value=value_close,
+            argument=argument.open,
+            value_tag=_opening_tags(argument.close),
+            call_tag=[*_opening_tags(call.close), *(with_any_bars(tag) for tag in own_tags if tag.endswith(">"))],
+        )
         self.value_close = NextInCall(value=argument.close)
         self.in_cdata = Markers(value=["]]>" + marker for marker in argument.close])
         self.child = NextInCall(argument=argument.open)
-        self.in_leaf = CallMarkers(value=argument.close, marker=pieces)
+        self.argument_lead = Next(lead=[with_any_bars(lead(marker)) for marker in argument.open])
         # Spellings that are only the beginning of another leave the value without an opener of its own.
         short = [one for one in argument.open[1:] if any(_extends(other, one) for other in argument.open)]
-        self.short_opener = tuple(HOLE.split(one.strip())[-1] for one in short)
+        self._short_opener = tuple(HOLE.split(one.strip())[-1] for one in short)
         damaged = [*_without_key_opener(argument.open), *_without_a_bracket(argument.open)]
         self.keyless = Next(keyless=damaged if call.body == "tagged" else ())
+
+
+def _opening_tags(closers: tuple[str, ...]) -> list[Pattern]:
+    """Any XML tag that one of these closers would end, whatever its attributes. It is no marker, but pairs with one."""
+    names = (found[1] for closer in closers if (found := re.match(r"\s*</([^\s<>{:]+(?::\w+)?)", closer)))
+    return [Pattern(rf"<{escape_any_bars(name)}(?![\w-])(?![^<>]{{0,200}}/>)", "<" + name) for name in names]
+
+
+def _punctuation(quote: str) -> Markers:
+    """What stands between two strings in bare-key notation. A scalar is one only if the item ends after it."""
+    ends_item = rf"(?={SPACE}[,}}\])]|[ \t\r\n]{SPACE}[\w$@.-]{{1,256}}+{SPACE}[:=])"
+    any_quote = rf"""(?:{exactly(quote).source}|["'])"""
+    return Next(
+        comma=[","],
+        open=[Pattern(r"[{\[(]")],
+        close=[Pattern(r"[}\])]")],
+        value=[Pattern(rf"(?:[tT]rue|[fF]alse|null|None|[-+.0-9][\w.+-]{{0,1000}}+){ends_item}")],
+        member=[Pattern(rf"""{any_quote}(?P<key> *+[\w$@.-]{{1,256}}+ *+){any_quote}{SPACE}:"""), Pattern(BARE_KEY)],
+        quote=[exactly(quote)],
+    )
 
 
 def _extends(spelling: str, beginning: str) -> bool:

@@ -3,13 +3,11 @@
 from proxy.parsing.calls import read_call
 from proxy.parsing.headers import Header, read_header
 from proxy.parsing.literals import Malformed
-from proxy.parsing.markers import Markers
+from proxy.parsing.markers import NO_MARKERS, Markers
 from proxy.parsing.mentions import name_after_marker
 from proxy.parsing.recovery import recover_in_prose, recover_in_tags
 from proxy.parsing.scanner import Reader
 from proxy.parsing.state import CallContext, ParseState
-
-_NO_MARKERS = Markers()
 
 
 def read_calls(turn: ParseState, kind: str) -> Reader[bool]:
@@ -20,48 +18,46 @@ def read_calls(turn: ParseState, kind: str) -> Reader[bool]:
     """
     scan, out, syntax = turn.scan, turn.out, turn.syntax
     context = CallContext.of(turn, bare=kind != "call")
-    malformed: list[str] = []  # The text of malformed calls in a section that holds good ones too.
     with scan.recording():
         scan.ran_out = False
-        context.begin_header()
         try:
             if kind == "guess":
                 return not turn.after_malformed and (yield from recover_in_prose(context, read_calls))
             if syntax.format.group and (opener := (yield from scan.accept(syntax.group_open))):
                 context.bare, context.damaged_bars = False, opener["damaged"]
-                yield from _read_section(context, malformed) if syntax.format.section else _read_wrapper(context)
+                yield from _read_section(context) if syntax.format.section else _read_wrapper(context)
                 if opener.lastgroup == "sibling":
                     out.repair("sibling_section")
             else:
                 yield from _read_ungrouped(context)
         except Malformed:
             meant = out.in_call or not context.bare  # Text with no marker may never have been a call.
-            if meant and scan.cut:
-                out.abort_call(cut=True)
-            elif meant and not malformed:
-                yield from _report_malformed(context)
             if not (meant and scan.cut):
+                if meant:
+                    yield from _report_malformed(context)
                 turn.barrier = scan.position - (0 if scan.ran_out else syntax.look_back)
                 turn.after_malformed |= meant
                 scan.rewind(context.after_last_call)
                 return False
+            out.abort_call(cut=True)
             out.skip_calls()
-            yield from scan.until(_NO_MARKERS, lambda _: None)
+            yield from scan.until(NO_MARKERS, len)
     if context.damaged_bars:
         out.repair("damaged_bars")
     turn.after_malformed = False
-    if malformed:
-        out.write("".join(malformed))
-    return not malformed
+    return True
 
 
 def _report_malformed(context: CallContext) -> Reader[None]:
     """Aborts the current call, unless it is only a marker that the prose mentions."""
-    out = context.out
-    name = "" if out.in_call else (yield from name_after_marker(context))
-    if name:
-        out.spans.set_name(name)
-    if name is not None or context.after_last_call > context.opening:
+    out, call = context.out, context.out.call
+    call.fault = context.scan.position
+    meant = out.in_call or context.surely_meant or context.after_last_call > context.opening
+    if not out.in_call:
+        name = yield from name_after_marker(context)
+        meant |= name is not None or bool(call.name and context.begins_line)
+        call.name = call.name or name or ""
+    if meant:
         out.abort_call(cut=False)
 
 
@@ -114,7 +110,7 @@ def _read_wrapper(context: CallContext) -> Reader[None]:
         yield from _read_grouped(context)
 
 
-def _read_section(context: CallContext, malformed: list[str]) -> Reader[None]:
+def _read_section(context: CallContext) -> Reader[None]:
     """Reads calls, and drops the noise between them. A section with no call in it is text, unless it is empty."""
     scan, out, syntax = context.scan, context.out, context.syntax
     calls_before, has_noise, goes_on = out.calls, False, True
@@ -122,24 +118,27 @@ def _read_section(context: CallContext, malformed: list[str]) -> Reader[None]:
         start, scan.ran_out = scan.position, False
         try:
             yield from _read_grouped(context)
+            if has_noise:
+                out.repair("dropped_noise")
+            has_noise = False
             continue
         except Malformed:
-            if scan.cut:
+            if scan.cut or out.in_call:
                 raise
-        if meant := out.in_call or (yield from _has_lead(context, start)):
-            yield from _report_malformed(context)
+            if (yield from _has_lead(context, start)):
+                context.surely_meant = context.begins_line
+                raise
         start = max(start, context.after_last_call)
         goes_on = yield from _skip_noise(context, start)
         skipped = scan.text_since(start)
-        if not meant and goes_on and (meant := syntax.detector.finds_call(skipped)):  # The call lost its opener.
-            out.abort_call(cut=False)
-        if meant:
-            malformed.append(skipped)
-        elif goes_on:
+        if goes_on and syntax.detector.finds_call(skipped):  # The call lost its opener.
+            context.surely_meant = True
+            raise Malformed
+        if goes_on:
             has_noise |= bool(skipped.strip())
         elif out.calls > calls_before:  # The section never closes, so the rest is ordinary text.
             scan.rewind(start)
-    if out.calls == calls_before and (malformed or has_noise or not goes_on):
+    if out.calls == calls_before and (has_noise or not goes_on):
         scan.ran_out = False
         raise Malformed
     yield from context.close_group()

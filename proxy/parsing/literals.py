@@ -13,10 +13,9 @@ from dataclasses import dataclass
 from json.encoder import encode_basestring
 
 from proxy.core.events import RepairKind
-from proxy.parsing.escapes import judge_escapes
-from proxy.parsing.markers import END, NAME, SPACE, Hit, Markers, Next, Pattern, exactly, key_span, single_characters
+from proxy.parsing.escapes import first_unusual_escape, judge_escapes
+from proxy.parsing.markers import END, NAME, SPACE, Hit, Markers, Next, Pattern, exactly, single_characters
 from proxy.parsing.scanner import Reader, Scanner, Sink
-from proxy.parsing.spans import NO_SPANS, Spans
 
 MAX_DEPTH = 100
 
@@ -49,6 +48,11 @@ LINE_END = Markers(end=[Pattern(r"[ \t\r]{0,100}+\n")])
 PYTHON_CALL = Pattern(rf"(?P<name>{NAME}+)\(")
 # A keyword argument of a Python call, with its equals sign.
 KEYWORDS = Next(close=_CLOSE, bare=[Pattern(rf"(?P<key>[\w$@.-]{{1,256}}+){SPACE}=")])
+# A key in bare-key notation, with its colon or equals sign.
+BARE_KEY = (
+    rf"(?P<key>[\w$@.-]{{1,256}}+){SPACE}=(?!\w{{1,64}}+:)"
+    rf"|(?P<key>[^\s:,{{}}\[\]<\"'][^\n:,{{}}<]{{0,255}}+){SPACE}:"
+)
 
 _IN_JSON_STRING = Markers(
     quote=['"'],
@@ -94,11 +98,8 @@ class Notation:
 class BareKeys(Notation):
     """Keys have no quotes, and a special token quotes strings. Models often get the punctuation wrong."""
 
-    def __init__(self, quote: str, closers: tuple[str, ...], pieces: tuple[str, ...]) -> None:
-        assigned = rf"(?P<key>[\w$@.-]{{1,256}}+){SPACE}=(?!\w{{1,64}}+:)"
-        key = rf"{assigned}|(?P<key>[^\s:,{{}}\[\]<\"'][^\n:,{{}}<]{{0,255}}+){SPACE}:"
-        in_string = Markers(quote=[exactly(quote)], marker=map(exactly, pieces))
-        super().__init__({quote: in_string} | _PYTHON_STRINGS, lenient=True, bare_key=key)
+    def __init__(self, quote: str, closers: tuple[str, ...]) -> None:
+        super().__init__({quote: Markers(quote=[exactly(quote)])} | _PYTHON_STRINGS, lenient=True, bare_key=BARE_KEY)
         self.value = Next(**self._values, other=[Pattern("[^,]")])
         self.colon = Next(colon=[":", "="])
         next_key = Pattern(rf"[\w$@.-]{{1,256}}+{SPACE}[:=]")
@@ -120,8 +121,9 @@ class Literals:
     notation: Notation
     write: Sink
     repair: Callable[[RepairKind], object]
-    doubt: Sink = len  # Is given each string of a notation that has no escapes.
-    spans: Spans = NO_SPANS
+    ambiguous: Callable[[int, int], object] = max  # Is given the start of a string, and the ambiguous place in it.
+    # Reads an unescaped string at a depth, with its closing quote. Without it, the first quote ends the string.
+    read_raw: Callable[[Sink, int], Reader[object]] | None = None
     _has_python: bool = False
     _single_quoted: bool = False  # A string had single quotes, so the escapes in all later ones are Python's too.
 
@@ -139,9 +141,9 @@ class Literals:
             yield from self._unquoted(token)
         elif kind == "quote":
             self.write(space + '"')
-            yield from self.string(token["quote"], self.write)
+            yield from self.string(token["quote"], self.write, depth)
             if depth and not (yield from self.scan.peek(self.notation.after_item)):
-                raise Malformed  # The quote was a stray one. The string stays open, so that a mend can continue it.
+                raise Malformed  # The quote was a stray one. The string stays open, so that a retry can continue it.
             self.write('"')
         elif kind == "close" or depth >= MAX_DEPTH:
             raise Malformed
@@ -163,26 +165,20 @@ class Literals:
 
         `meant` is given each key, and whether it stood in quotes, and returns the key to write.
         """
-        scan, spans, comma = self.scan, self.spans, ""
+        scan, comma = self.scan, ""
         token: Hit | None
-        spans.begin_members()
         while (token := (yield from self.expect(keys))).lastgroup != "close":
-            after_token = scan.position
-            start = after_token - len(token[0])
             if token.lastgroup == "bare":
                 key, colon = meant(token["key"].rstrip(), False), token[0][-1]
-                spans.begin_member(key, start, key_span(token, start))
                 self.write(f"{comma}{token[1]}{encode_basestring(key)}:")
             else:
                 written = yield from self.quoted(token)
                 if (key := meant(spelt := unescape(written), True)) != spelt:
                     written = escape(key)
-                spans.begin_member(key, start, (after_token, scan.position - len(token["quote"])))
                 colon = (yield from self.expect(self.notation.colon))[0]
                 self.write(f'{comma}{token[1]}"{written}"{colon[:-1]}:')
             if colon[-1] == "=" and keys is not KEYWORDS:
                 self.repair("loose_punctuation")
-            spans.begin_value(scan.position)
             yield from read_value(key)
             token = yield from scan.peek(self.notation.after_item)
             if not (comma := self._comma(token, "member")):
@@ -195,13 +191,17 @@ class Literals:
         yield from self.string(token["quote"], pieces.append)
         return "".join(pieces)
 
-    def string(self, quote: str, write: Sink) -> Reader[None]:
+    def string(self, quote: str, write: Sink, depth: int = 0) -> Reader[None]:
+        """Reads a string after its opening quote. A key has the depth 0."""
+        if depth and self.read_raw and quote not in _PYTHON_STRINGS:
+            yield from self.read_raw(lambda text: write(escape(text)), depth)
+            return
         if quote != '"' and self.notation is JSON:
             self._note_python()
             self._single_quoted |= quote == "'"
         strings = _PYTHON_STRINGS if self._single_quoted or quote == '"""' else self.notation.strings
         scan, markers, start = self.scan, strings[quote], self.scan.position
-        held: list[str] = []  # The text after the first doubtful escape, held until the whole string can be judged.
+        held: list[str] = []  # The text after the first ambiguous escape, held until the whole string can be judged.
         unknown, passed_on = False, write
         sink = write if markers is _IN_JSON_STRING else lambda text: write(escape(text))
         while hit := (yield from scan.until(markers, sink)):
@@ -211,10 +211,8 @@ class Literals:
                 break
             if kind == "quote":
                 written = scan.text_since(start)
-                if quote not in _PYTHON_STRINGS:
-                    self.doubt(written)
-                elif "\\" in written:
-                    self._judge(written, unknown=unknown, python=markers is not _IN_JSON_STRING)
+                if "\\" in written and quote in _PYTHON_STRINGS:
+                    self._judge(written, start, unknown=unknown, python=markers is not _IN_JSON_STRING)
                 if held:
                     passed_on("".join(held))
                 scan.take(hit)
@@ -227,26 +225,24 @@ class Literals:
                     yield from self.string(quote * 3, passed_on)
                 return
             text = scan.take(hit)
-            character = text if kind in ("escape", "marker") else _character(text)
+            character = text if kind == "escape" else _character(text)
             unknown |= kind in ("unknown", "letter") and character == text
             if not held and (unknown or character in ("\a", "\b", "\f", "\v")):
                 write = held.append
                 sink = write if markers is _IN_JSON_STRING else sink
             if kind == "control":
                 self.repair("raw_control_character")
-            elif kind == "marker":
-                self.repair("doubtful_value")
             write(text if kind in ("escape", "rare") else escape(character))
         raise Malformed
 
-    def _judge(self, written: str, *, unknown: bool, python: bool) -> None:
+    def _judge(self, written: str, start: int, *, unknown: bool, python: bool) -> None:
         verdict = judge_escapes(written, unknown=unknown, python=python)
         if verdict == "malformed":
             raise Malformed
         if unknown and not python:
             self.repair("unknown_escape")
-        if verdict == "doubtful":
-            self.repair("doubtful_value")
+        if verdict == "ambiguous":
+            self.ambiguous(start, start + first_unusual_escape(written))
 
     def _unquoted(self, token: Hit) -> Reader[None]:
         """Reads a word such as a number. In bare-key notation anything else is a string that lost its opening quote."""
@@ -260,7 +256,7 @@ class Literals:
         if word and (after := (yield from scan.peek(notation.after_item))) and after.lastgroup != "item":
             self.write(token[1] + word)
             return
-        scan.rewind(scan.position - len(token[0]) + len(token[1]))
+        scan.rewind(start := scan.position - len(token[0]) + len(token[1]))
         pieces: list[str] = []
         end = yield from scan.until(notation.unquoted, pieces.append)
         text = "".join(pieces)
@@ -268,16 +264,13 @@ class Literals:
             raise Malformed
         scan.take(end)
         self.repair("missing_quote")
-        self.repair("doubtful_value")
+        self.ambiguous(start, start)
         self.write(token[1] + encode_basestring(text))
 
     def _items(self, closer: str, depth: int) -> Reader[None]:
         comma, count = "", 0
         token: Hit | None
-        self.spans.begin_members()
         while (token := (yield from self.expect(self.notation.value))).lastgroup != "close":
-            self.spans.begin_member(None, start := self.scan.position - len(token[0]))
-            self.spans.begin_value(start)
             if comma:
                 self.write(comma)
             yield from self.value(depth, token)
@@ -294,12 +287,10 @@ class Literals:
         if hit and hit.lastgroup == unseparated:
             self.repair("loose_punctuation")
             if unseparated == "item":  # It may also be a doubled quote.
-                self.repair("doubtful_value")
-            self.spans.end_value(self.scan.position)
+                self.ambiguous(self.scan.position, self.scan.position)
             return ","
         if not hit or hit.lastgroup not in ("comma", "close"):
             raise Malformed
-        self.spans.end_value(self.scan.position)
         text = self.scan.take(hit)
         return text if hit.lastgroup == "comma" else ""
 
@@ -333,7 +324,7 @@ def to_json(text: str, notation: Notation, repair: Callable[[RepairKind], object
     scan, pieces = Scanner(), list[str]()
 
     def read() -> Reader[None]:
-        literals = Literals(scan, notation, pieces.append, repair)
+        literals = Literals(scan, notation, pieces.append, repair, lambda *_: repair("doubtful_value"))
         with scan.recording():
             yield from literals.value()
         yield from literals.expect(AT_END)

@@ -46,12 +46,6 @@ ANY_TAG = Pattern(r"<[^\s<>/][^\s<>]{0,63}+(?: \w{1,32}+)?+>", "<")
 ANY_CLOSING_TAG = Pattern(r"</[^<>\n]{1,64}+>", "</")
 
 
-def key_span(hit: Hit, start: int) -> tuple[int, int]:
-    """Where the key of a hit stands in the whole text, given where the hit itself starts there."""
-    first, last = hit.span("key")
-    return start + first - hit.start(), start + last - hit.start()
-
-
 def exactly(text: str) -> Pattern:
     return Pattern(regex.escape(text), text)
 
@@ -230,3 +224,6 @@ def _hole(hole: str, follower: str) -> str:
         may_backtrack = follower and re.fullmatch(NAME, "a" + follower)
         return f"(?P<name>{NAME}{'' if may_backtrack else '+'})"
     return _HOLES.get(hole, "")
+
+
+NO_MARKERS = Markers()

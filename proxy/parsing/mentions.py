@@ -15,10 +15,12 @@ def name_after_marker(context: CallContext) -> Reader[str | None]:
     """The offered tool that the broken call names, "" if it is a call that names none, or None if it is prose."""
     scan, syntax = context.scan, context.syntax
     position, ran_out = scan.position, scan.ran_out
-    scan.rewind(context.after_last_call)
+    scan.rewind(context.out.call.start if syntax.format.section else context.after_last_call)
     ahead = yield from scan.peek(_AHEAD)
     scan.rewind(position)
     scan.ran_out, text = ran_out, ahead[0] if ahead else ""
+    if syntax.empty_wrapper.match(text):  # The wrapper is empty, so any name belongs to a later call.
+        return None
     for word in _WORD_OR_PAUSE.finditer(text):
         names = (name for name in context.turn.tools if text.startswith(name, word.start()))
         name = max(names, key=len, default="")

@@ -16,7 +16,9 @@ from proxy.parsing.literals import (
     unescape,
 )
 from proxy.parsing.markers import Markers, Next, single_characters
-from proxy.parsing.scanner import Reader
+from proxy.parsing.raw_values import read_raw_value
+from proxy.parsing.readings import OpenValue
+from proxy.parsing.scanner import Reader, Sink
 from proxy.parsing.state import CallContext
 from proxy.parsing.values import Value
 
@@ -95,9 +97,8 @@ def _read_python_call(context: CallContext, form: CallForm) -> Reader[None]:
     call = yield from context.scan.accept(_PYTHON_CALL)
     if not call or not (yield from context.scan.peek(KEYWORDS)):
         raise Malformed
-    context.out.spans.begin_arguments(context.scan.position - 1)
+    context.out.call.body = context.scan.position - 1
     yield from _read_members(context, form, call["name"], ")", KEYWORDS)
-    context.out.spans.end_value(context.scan.position)
 
 
 def _read_call_object(context: CallContext, form: CallForm, known_name: str | None = None) -> Reader[None]:
@@ -119,7 +120,7 @@ def _read_call_object(context: CallContext, form: CallForm, known_name: str | No
                 scan.rewind(start)
                 yield from _read_call_object(context, form, name)
                 return
-            context.out.spans.set_name(name)
+            context.out.call.name = name
             if key != form.name_key:
                 context.out.repair("standard_keys")
         elif role == "both":
@@ -137,8 +138,6 @@ def _read_call_object(context: CallContext, form: CallForm, known_name: str | No
         raise Malformed
     if not context.out.in_call:
         context.start_call(name)
-        context.out.spans.begin_arguments(scan.position - 1)
-        context.out.spans.end_value(scan.position - 1)
     for repair in dict.fromkeys(repairs):
         context.out.repair(repair)
 
@@ -163,8 +162,8 @@ def _read_name(literals: Literals) -> Reader[str]:
 def _read_arguments(context: CallContext, form: CallForm, name: str) -> Reader[None]:
     """Starts the call and reads its arguments: an object, null, or an object encoded once more as a string."""
     literals = Literals(context.scan, form.notation, lambda _: None, context.out.repair)
-    context.out.spans.set_name(name)
-    context.out.spans.begin_arguments(context.scan.position)
+    context.out.call.name = name
+    context.out.call.body = body = context.scan.position
     token = yield from literals.expect(form.notation.value)
     if token["open"] == "{":
         yield from _read_members(context, form, name, "}", form.notation.key)
@@ -180,40 +179,51 @@ def _read_arguments(context: CallContext, form: CallForm, name: str) -> Reader[N
             context.out.repair("python_literal")
     elif token["quote"]:
         context.bare &= not context.offered(name)  # An offered name and a string are surely meant as a call.
-        repairs: list[RepairKind] = []  # They are reported once the call has begun, since a doubt belongs to a call.
-        literals.repair = repairs.append
+        repairs: list[RepairKind] = []  # They are reported once the call has begun, since they belong to a call.
+        literals.repair, literals.ambiguous = repairs.append, lambda *_: repairs.append("doubtful_value")
         decoded = to_json(unescape((yield from literals.quoted(token))).strip() or "{}", JSON, repairs.append)
         if not decoded or decoded[0] != "{":
             raise Malformed
         context.start_call(name)
         for repair in ("encoded_arguments", *repairs):
-            context.out.repair(repair)
+            if repair == "doubtful_value":
+                context.out.ambiguous(body, context.scan.position)
+            else:
+                context.out.repair(repair)
         context.arguments.write_whole(decoded)
     else:
         raise Malformed
-    context.out.spans.end_value(context.scan.position)
 
 
 def _read_members(context: CallContext, form: CallForm, name: str, closer: str, keys: Markers) -> Reader[None]:
     context.start_call(name)
-    arguments = context.arguments
-    literals = Literals(
-        context.scan, form.notation, arguments.write, context.out.repair, context.doubt, context.out.spans
-    )
+    scan, out, arguments = context.scan, context.out, context.arguments
+    untyped = form.untyped and not form.tags
+
+    def repair(kind: RepairKind) -> None:
+        shape = arguments.shape
+        if kind == "missing_quote" and shape.lists_keys and not shape.declares(out.call.arguments[-1].key):
+            raise Malformed  # The key is more likely a part of the string before it.
+        out.repair(kind)
+
+    def read_raw(write: Sink, depth: int) -> Reader[object]:
+        return read_raw_value(context, form, OpenValue(scan.position, scan.position, "", depth - 1, True), write)
 
     def meant(written: str, quoted: bool) -> str:
         key = arguments.key(written, quoted=quoted)
         literals.write = arguments.write
         return key
 
-    def read_typed(key: str) -> Reader[None]:
+    def read_value(key: str) -> Reader[None]:
+        span = out.begin_argument(key, scan.position)
         token = yield from literals.expect(literals.notation.value)
-        if token["quote"]:
+        if untyped and token["quote"]:
             value = Value(literals.write, arguments.member(key).expected)
-            yield from literals.string(token["quote"], lambda piece: value.write(unescape(piece)))
-            value.close(owns_newline=True)
+            yield from literals.string(token["quote"], lambda piece: value.write(unescape(piece)), 1)
+            context.close_value(value, owns_newline=True)
         else:
             yield from literals.value(1, token)
+        span.end = scan.position
 
-    untyped = form.untyped and not form.tags
-    return literals.members(closer, keys, read_typed if untyped else lambda _: literals.value(1), meant)
+    literals = Literals(scan, form.notation, arguments.write, repair, out.ambiguous, read_raw)
+    return literals.members(closer, keys, read_value, meant)

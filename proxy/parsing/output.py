@@ -1,19 +1,21 @@
 """Collects the events, and decides which whitespace is the template's and not the model's."""
 
 from proxy.core.events import Arguments, CallAborted, CallEnd, CallStart, Event, Reasoning, Repair, RepairKind, Text
-from proxy.parsing.spans import NO_SPANS, Spans
-
-_CODE_INDENTS = ("    ", "\t")
+from proxy.parsing.paragraph import Paragraph
+from proxy.parsing.parsed_call import Ambiguity, ArgumentSpan, ParsedCall
 
 
 class Output:
     """Prose comes in segments. Reasoning markers, content wrappers and calls separate them."""
 
-    def __init__(self, *, trim_spaces: bool = False, spans: Spans = NO_SPANS) -> None:
+    call: ParsedCall  # The call that is being read.
+
+    def __init__(self, *, trim_spaces: bool = False) -> None:
         self.events: list[Event] = []
-        self.spans = spans
-        self._doubted = False  # The open call has a doubtful value.
-        self.calls = 0
+        self.records: list[ParsedCall] = []  # One for each call that was completed, cut or found malformed.
+        self.calls = 0  # How many of them are complete.
+        self.malformed = False
+        self.reasoning_spans: list[tuple[int, int | None]] = []  # Without the markers. An open one has no end.
         self.in_call = False
         self.blank = True  # The segment holds nothing but whitespace so far.
         self._trim_spaces = trim_spaces
@@ -21,7 +23,8 @@ class Output:
         self._kind: type[Text | Reasoning] = Text
         self._space: list[str] = []  # Trailing whitespace, held until the next text shows whether it is the template's.
         self.held = 0  # The length of that whitespace.
-        self._line_indented = False
+        self._paragraph = Paragraph()
+        self._unseen: list[str] = []  # The prose that the paragraph has not been told of.
         self._first_segment = True
         self._trim_newlines = False
         self._answered = False
@@ -30,8 +33,7 @@ class Output:
         words = text.rstrip()
         if words:
             sent = self._after_space(words) if self._space or self.blank else words
-            if "\n" in sent:
-                self._line_indented = sent.startswith(_CODE_INDENTS, sent.rindex("\n") + 1)
+            self._unseen.append(sent)
             self.events.append(self._kind(sent))
         if len(words) < len(text):
             self._space.append(text[len(words) :])
@@ -44,12 +46,13 @@ class Output:
         return "" if self.blank else indent if newline else None
 
     @property
-    def indented(self) -> bool:
-        """Whether the current line is indented like a Markdown code block. Directly after a call, none is."""
+    def paragraph(self) -> Paragraph:
+        """The Markdown around the place that the prose has reached. Directly after a call there is none."""
         if self.blank and self.calls:
-            return False
-        _, newline, indent = "".join(self._space).rpartition("\n")
-        return indent.startswith(_CODE_INDENTS) if newline or self.blank else self._line_indented
+            return Paragraph()
+        self._paragraph = self._paragraph.after("".join(self._unseen))
+        self._unseen.clear()
+        return self._paragraph.after("".join(self._space))
 
     def begin(self, kind: type[Text | Reasoning]) -> None:
         """Ends the segment, and begins one of reasoning or of answer."""
@@ -66,32 +69,42 @@ class Output:
         self._flush(keep_spaces=not self._trim_spaces)
         self.events += CallStart(name), Arguments("{")
         self.in_call = True
-        self.spans.set_name(name)
+
+    def begin_argument(self, key: str, position: int) -> ArgumentSpan:
+        self.call.arguments.append(span := ArgumentSpan(key, position))
+        return span
 
     def arguments(self, text: str) -> None:
         self.events.append(Arguments(text))
 
-    def end_call(self) -> None:
+    def end_call(self, position: int) -> None:
         self.events += Arguments("}"), CallEnd()
-        self.in_call = self._doubted = False
-        self.spans.end_call(complete=True)
+        self.in_call = False
+        call = self.call
+        call.status, call.end = "complete", position
+        self.records.append(call)
+        self.call = ParsedCall(call.family, position, call.syntax, continues_list=True)
         self.calls += 1
         self.skip_calls()
 
     def abort_call(self, *, cut: bool) -> None:
         if self.in_call:
             self.events.append(CallAborted(cut))
-        self.in_call = self._doubted = False
-        self.spans.end_call(complete=False)
+        self.in_call, self.malformed = False, not cut
+        self.call.status = "cut" if cut else "malformed"
+        self.records.append(self.call)
         self.repair("cut_call" if cut else "malformed_call")
 
     def repair(self, kind: RepairKind) -> None:
-        if kind == "doubtful_value":  # It is reported once a call, before the first text that may be wrong.
-            self.spans.doubt()
-            if self._doubted:
-                return
-            self._doubted = True
         self.events.append(Repair(kind))
+
+    def ambiguous(self, value_start: int, position: int) -> None:
+        """Notes an ambiguous place. The event comes once a call, before the first text that may be wrong."""
+        places = self.call.ambiguities
+        if not places:
+            self.repair("doubtful_value")
+        if not places or places[-1].value_start != value_start:
+            places.append(Ambiguity(value_start, position))
 
     def finish(self) -> None:
         if self.reasoning:
@@ -105,7 +118,6 @@ class Output:
         self.held = 0
         if self.blank:
             words = words.lstrip("\n") if self._trim_newlines else words
-            self._line_indented = words.startswith(_CODE_INDENTS)
         self.blank = False
         self._answered |= self._kind is Text
         return words
@@ -124,4 +136,6 @@ class Output:
         self.held = 0
         self.blank = True
         self._first_segment = False
+        self._paragraph = Paragraph()
+        self._unseen.clear()
         self._trim_newlines = trim_newlines

@@ -12,7 +12,6 @@ from proxy.parsing.markers import Markers, Next
 from proxy.parsing.output import Output
 from proxy.parsing.scanner import Reader, Scanner, Sink
 from proxy.parsing.shapes import Shapes
-from proxy.parsing.spans import NO_SPANS, Spans
 from proxy.parsing.state import ParseState
 from proxy.parsing.syntax import syntax_of
 from proxy.parsing.turn import read_turn
@@ -23,16 +22,18 @@ _USUAL_SPACE = 1000  # Most tokens leave a little whitespace held. That is no si
 class FormatParser:
     """`tools` maps each offered tool's name to its parameters' schema. With none, nothing is a call.
 
-    With `locate`, the parser records its `spans`.
+    With `respell_names`, a name that differs from one offered name only in its spelling becomes that name.
     """
 
     def __init__(
-        self, format: Format, tools: Mapping[str, Schema], start: Start = Start.TURN, *, locate: bool = False
+        self, format: Format, tools: Mapping[str, Schema], start: Start = Start.TURN, *, respell_names: bool = False
     ) -> None:
         self._end_filter = self._scan = Scanner()
-        self.spans = Spans(self._scan) if locate else NO_SPANS
-        self._out = Output(trim_spaces=format.trim_spaces, spans=self.spans)
-        turn = ParseState(self._scan, syntax_of(format, calls=bool(tools)), tools, Shapes(tools), self._out)
+        self._out = Output(trim_spaces=format.trim_spaces)
+        self.calls = self._out.records  # One for each call that has ended. Only the last can be malformed or cut.
+        self.reasoning_spans = self._out.reasoning_spans
+        syntax = syntax_of(format, calls=bool(tools))
+        turn = ParseState(self._scan, syntax, tools, Shapes(tools), self._out, respell_names)
         self._scan.start(read_turn(turn, start))
         initials = {token.strip()[:1] for token in format.end}
         self._end_initial = initials.pop() if len(initials) == 1 else ""

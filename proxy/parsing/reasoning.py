@@ -38,6 +38,7 @@ def read_opener(turn: ParseState, *, opened: bool) -> Reader[str | None]:
 def read_reasoning(turn: ParseState, kind: str = "any") -> Reader[None]:
     scan, out, syntax = turn.scan, turn.out, turn.syntax
     out.begin(Reasoning)
+    out.reasoning_spans.append((first := scan.position, None))
     quoting = False  # The reasoning quotes the answer's opener, so the answer's closer is a quotation too.
     while (hit := (yield from scan.until(syntax.in_reasoning[kind], out.write))) and hit.lastgroup != "close":
         quoting |= hit.lastgroup == "answer"
@@ -53,7 +54,7 @@ def read_reasoning(turn: ParseState, kind: str = "any") -> Reader[None]:
                 out.repair("call_in_reasoning")
                 break
             out.write(scan.text_since(start) or scan.take(hit))
-    out.spans.end_reasoning()
+    out.reasoning_spans[-1] = first, scan.position
     out.begin(Text)
     turn.barrier, turn.after_malformed = 0, False  # An unfinished draft may have run on into the answer.
     if hit and hit.lastgroup != "close":

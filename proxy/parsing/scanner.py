@@ -45,7 +45,7 @@ class Scanner:
         if passing and not passing[0](text):  # No marker can begin in this delta, so the reader is not resumed.
             if self._recordings:
                 self._kept.append(text)
-                self._base += len(text)
+            self._base += len(text)
             passing[1](text)
         else:
             self._drop_read_text()

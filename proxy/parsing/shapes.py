@@ -10,6 +10,7 @@ from proxy.core.schemas import (
     alternatives,
     constants_of,
     properties_of,
+    required_of,
     type_name,
     types_of,
 )
@@ -41,12 +42,13 @@ class Shapes(dict[str, "Shape"]):
 class Shape:
     """One place in the arguments. Where its schema costs more than is left of the budget, it is undescribed."""
 
-    __slots__ = ("_branches", "_budget", "_declared", "_inner", "_plain", "_root", "expected")
+    __slots__ = ("_branches", "_budget", "_declared", "_inner", "_plain", "_required", "_root", "expected")
 
     def __init__(self, schemas: list[object], root: Schema, budget: Budget) -> None:
         self._root, self._budget = root, budget
         self._inner: dict[str | tuple[str | int, ...], Shape] = {}
         self._branches: list[tuple[Schema, Constants]] | None = None
+        self._required: frozenset[str] | None = None
         only = schemas[0] if len(schemas) == 1 else None
         if (
             isinstance(only, dict) and only.get("type") in TYPES and _has_only_a_type(only)
@@ -76,6 +78,14 @@ class Shape:
     @property
     def keys(self) -> Collection[str]:
         return self._declared
+
+    @property
+    def required(self) -> frozenset[str]:
+        """The keys that every alternative requires."""
+        if self._required is None:
+            lists = [frozenset(required_of(plain)) for plain in _distinct(self._plain, ("required",))]
+            self._required = frozenset.intersection(*lists) if lists else frozenset()
+        return self._required
 
     @property
     def lists_keys(self) -> bool:

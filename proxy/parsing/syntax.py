@@ -29,7 +29,7 @@ from proxy.parsing.markers import (
 )
 
 CODE_DELIMITERS = Pattern("`{1,64}+", "`"), Pattern("~{3,64}+", "~~~")
-_BLANK_LINE = Pattern(r"\n(?=[ \t\r]{0,100}+\n)", "\n")
+BLANK_LINE = Pattern(r"\n(?=[ \t\r]{0,100}+\n)", "\n")
 _LINE_START = Pattern(r"\n(?=[\w$@-])", "\n")
 
 Leads = dict[str, list[Pattern]]
@@ -116,7 +116,7 @@ class Syntax:
             "line": [_LINE_START] if unopened else (),
         }
         self.in_answer = Markers(**kinds)
-        self.in_span = Markers(**kinds, paragraph=[_BLANK_LINE])
+        self.in_span = Markers(**kinds, paragraph=[BLANK_LINE])
         ends: list[str | Pattern] = [END, *content.close, *format.end]
         brackets = weak_leads.get("bracket", ())
         self.after_content = Next(line=ends, **leads, bracket=brackets, text=[Pattern(r"[\s\S]")])
@@ -160,6 +160,10 @@ class Syntax:
             **{kind: form.call.open for kind, form in self.forms.items() if form.call.bare or not form.call.unmarked}
         )
         self.call_header = NextInCall(call=[marker for call in format.call for marker in call.open if marker.strip()])
+        outermost_pair = format.group or (format.call[0] if format.call else ABSENT)
+        self.empty_wrapper = re.compile(
+            rf"(?:{_any_of(map(fill, outermost_pair.open))})?\s*(?:{_any_of(map(fill, outermost_pair.close))})"
+        )
         self.call_lead = Next(call=marked)
         self.any_opener = NextInCall(
             open=[*group.open, *(one for call in format.call for one in call.open if lead(one))]

@@ -108,7 +108,7 @@ def _read_header(turn: ParseState) -> Reader[str]:
         return kind
     if kind not in ("call", "named") and (meant := (yield from _read_irregular_header(turn))):
         return meant
-    if turn.tools and position >= turn.barrier:
+    if turn.tools and turn.takes_calls:
         yield from read_calls(turn, "call" if kind in ("call", "garbled") else "bare")
         if scan.position > position:
             return "calls"

@@ -3,13 +3,14 @@
 import re
 from decimal import Decimal, InvalidOperation
 from json.encoder import encode_basestring
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 import regex
 
-from proxy.core.schemas import TYPES
+from proxy.core.schemas import LOOSE_TYPES, TYPES
 from proxy.parsing.literals import PYTHON, to_json
+from proxy.parsing.markers import Hit
 from proxy.parsing.scanner import Sink
 
 _BEGINNINGS = {
@@ -36,6 +37,12 @@ class Expected(NamedTuple):
 
 STRING = Expected(frozenset({"string"}))
 ANY_JSON = Expected(frozenset(TYPES) - {"string"}, quoted=True)
+_STATED = dict.fromkeys(("false", *TYPES, *LOOSE_TYPES), ANY_JSON) | dict.fromkeys(("true", "string", "str"), STRING)
+
+
+def stated_type(opener: Hit) -> Expected | None:
+    """The type that a value's opener states, which counts for more than the schema."""
+    return _STATED.get(opener["is_string"] or opener["type"])
 
 
 class Value:
@@ -48,32 +55,18 @@ class Value:
         self._deciding = "string" in expected.types
         self._leading_newline = padded  # It is still to be skipped.
         self._newline = False  # A final newline is held, since it may belong to the closer.
-        self._empty = True
-        self._after_padding = False
         if expected.types == STRING.types:
             self._stream("")
-
-    @property
-    def at_line_start(self) -> bool:
-        return self._newline or self._after_padding
-
-    @property
-    def streams(self) -> bool:
-        return self._held is None
 
     @property
     def may_be_string(self) -> bool:
         return "string" in self._expected.types
 
     def write(self, text: str) -> None:
+        if text and self._leading_newline:
+            text, self._leading_newline = text.removeprefix("\n"), False
         if not text:
             return
-        if self._empty:
-            self._after_padding = self._leading_newline and text == "\n"
-            text = text.removeprefix("\n") if self._leading_newline else text
-            self._empty, self._leading_newline = self._after_padding, False
-            if not text:
-                return
         if self._newline:
             text = "\n" + text
         self._newline = text[-1] == "\n"
@@ -87,14 +80,20 @@ class Value:
             if self._deciding:
                 self._decide("".join(self._held))
 
-    def close(self, *, owns_newline: bool) -> None:
-        """`owns_newline` says that a final newline is the value's, and not the closer's."""
+    def close(self, *, owns_newline: bool) -> tuple[str, Literal["fits", "broken_json", "other_text"]]:
+        """The rest of the value's JSON, still to be written, and whether the value has an expected type.
+
+        `owns_newline` says that a final newline is the value's, and not the closer's.
+        """
         newline = "\n" if self._newline and owns_newline else ""
         if self._held is None:
-            self._write(encode_basestring(newline)[1:])
-        else:
-            text = "".join(self._held) + newline
-            self._write(decode(text, self._expected) or encode_basestring(text))
+            return encode_basestring(newline)[1:], "fits"
+        text = "".join(self._held) + newline
+        if (json := decode(text, self._expected)) or self.may_be_string:
+            return json or encode_basestring(text), "fits"
+        begun = _TYPE_BY_FIRST_CHARACTER.get(text.lstrip()[:1])
+        is_broken = begun in ("array", "object") and begun in self._expected.types
+        return encode_basestring(text), "broken_json" if is_broken else "other_text"
 
     def _decide(self, text: str) -> None:
         self._deciding = len(text) < _DECIDING_LENGTH

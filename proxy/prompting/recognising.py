@@ -59,7 +59,7 @@ def _key(written: RawTurn, format: Format, schemas: dict[str, Schema]) -> Hashab
 @cached(caches.text_cache(_CACHE_BYTES, _size), _key, caches.lock)
 def _read(written: RawTurn, format: Format, schemas: dict[str, Schema]) -> Answer:
     """Cached, since each turn is rendered again in several later prompts."""
-    parser = FormatParser(format, schemas, written.start)
+    parser = FormatParser(format, schemas, written.start, respell_names=True)
     return fold(parser.feed(written.raw) + parser.finish("stop"))
 
 

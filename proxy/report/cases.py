@@ -157,6 +157,6 @@ def _parsed(capture: Capture, turn: Later, catalogue: Catalogue) -> tuple[list[S
     except SetupError:
         return [], None
     format = replace(format, end=capture.end_tokens or format.end)
-    parser = FormatParser(format, capture.tools, turn.start or Start.TURN, locate=True)
+    parser = FormatParser(format, capture.tools, turn.start or Start.TURN)
     events = parser.feed(turn.raw) + parser.finish(turn.finish or "length")
-    return [*repairs_in(events, parser.spans, len(turn.raw))], what_was_sent(events)
+    return [*repairs_in(events, parser.calls, len(turn.raw))], what_was_sent(events)

@@ -2,14 +2,15 @@
 
 from collections.abc import Collection
 
+# Stored captures may hold `repeated_call`, `announced_step` and retries of `unknown_tool`.
 INTERVENTIONS = {
-    "invalid_arguments": ("An argument breaks the tool's schema", "Had the argument written again"),
-    "malformed_call": ("The call cannot be read", "Had the broken part written again"),
+    "invalid_arguments": ("An argument breaks the tool's schema", "Had the arguments written again"),
+    "malformed_call": ("The call cannot be read", "Had it written again from the broken argument on"),
     "unknown_tool": ("No such tool was offered", "Had the name written again"),
     "doubtful_value": ("A value may hide a slip", "Had the value written again"),
     "no_call": ("The call that tool_choice demands is missing", "Had the answer written again"),
     "invalid_answer": ("The answer breaks response_format", "Had the answer written again"),
-    "value_loop": ("A value repeats itself endlessly", "Had the value written again"),
+    "value_loop": ("A value repeats itself endlessly", "Stopped the generation"),
     "content_loop": ("The answer repeats itself endlessly", "Ended the turn"),
     "call_flood": ("One call is repeated many times", "Ended the turn after the first"),
     "repeated_call": ("The same call again, after equal results", "Told the model, and asked again"),
@@ -24,17 +25,19 @@ INTERVENTIONS = {
 # Slips that the parser reports but cannot put right. It repairs all others.
 UNREPAIRED = {
     "cut_call": "The text ends inside the call",
+    "broken_json": "The JSON inside a tag is broken",
     "unchecked_arguments": "The schema could not be checked",
     "hidden_message": "A message to a built-in tool was dropped",
 } | {
     cause: INTERVENTIONS[cause][0]
-    for cause in ("invalid_arguments", "malformed_call", "doubtful_value", "invalid_answer")
+    for cause in ("invalid_arguments", "unknown_tool", "malformed_call", "doubtful_value", "invalid_answer")
 }
 
 _COMMON_REPAIRS = {
     "encoded_arguments": "The arguments are a string, not an object",
     "trailing_comma": "The JSON has a trailing comma",
     "raw_control_character": "A JSON string has an unescaped character",
+    "respelled_name": "The tool's name has other case, separators or a prefix",
     "bare_call": "The call lacks its wrapper",
     "fenced_call": "The call stands in a Markdown fence",
     "missing_call_closer": "The call lacks its closer",

@@ -97,7 +97,7 @@ class _GenerationSpan:
             "gen_ai.usage.output_tokens": generation.tokens,
             "gen_ai.response.finish_reasons": generation.finish and [generation.finish],
         }
-        if cause := generation.step.cause:
+        if cause := generation.action.cause:
             attributes |= {
                 "toolcall_proxy.intervention.cause": cause,
                 "toolcall_proxy.intervention.outcome": "helped" if generation.helped else "failed",

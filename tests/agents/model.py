@@ -72,7 +72,7 @@ class Model:
             self._timer.join()
         self._stop()
 
-    def answer(self, prompt, request_id):
+    def answer(self, prompt):
         self.prompts.append(prompt)
         if _ASKS_FOR_SUMMARY.search(prompt):
             self.summaries += 1
@@ -80,7 +80,6 @@ class Model:
         if "<|im_start|>tools" not in prompt or "memory extraction subagent" in prompt:  # side requests
             return "Nothing to add."
         with self._lock:
-            self.request_id = request_id
             try:
                 started, self._started = self._started, True
                 return self._script.send(prompt if started else None)
@@ -129,7 +128,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self._generate(model, body["prompt"], used, min(body["max_tokens"], CONTEXT - used))
 
     def _generate(self, model, prompt, used, limit):
-        answer = model.answer(prompt, self.headers["X-Request-Id"])
+        answer = model.answer(prompt)
         pieces = tokens(_continuation(prompt, answer.text if isinstance(answer, Crash) else answer))
         cut, pieces = len(pieces) > limit, pieces[:limit]
         model.cuts += cut

@@ -185,72 +185,34 @@ def test_the_model_stops_inside_its_reasoning(agent, begin):
     assert work.text("out.py") == EXACT and work.helped("unfinished_thought")
 
 
-def test_the_model_announces_a_step_and_stops(agent, begin):
-    work = begin()
-
-    def script():
-        yield "Now I will write the file:"
-        yield "Now I will write the file:\n\n" + agent.write(work.path("out.py"), EXACT)
-
-    work.do(script())
-    assert work.text("out.py") == EXACT and work.helped("announced_step")
-
-
 def test_a_value_loops(agent, begin):
     work = begin()
 
     def script():
-        yield agent.write(work.path("out.py"), "print('the same line once more')\n" * 6000)
+        yield agent.write(work.path("loop.py"), "print('the same line once more')\n" * 6000)
         yield agent.write(work.path("out.py"), EXACT)
 
     work.do(script())
-    assert work.text("out.py") == EXACT and work.helped("value_loop")
+    assert work.text("out.py") == EXACT and work.helped("value_loop") and not Path(work.path("loop.py")).exists()
 
 
 def test_one_call_floods_a_turn(agent, begin):
     work = begin()
 
     def script():
-        yield "\n".join([agent.shell("echo once >> log.txt")] * 100)
+        yield "\n".join([agent.shell("echo once >> log.txt")] * 1000)
         yield agent.write(work.path("out.py"), EXACT)
 
     work.do(script())
     assert work.text("log.txt") == "once\n" and work.text("out.py") == EXACT and work.helped("call_flood")
 
 
-def test_a_call_has_the_same_result_three_turns_running(agent, begin):
+def test_the_agent_itself_answers_a_wrong_argument_or_tool(agent, begin):
     work = begin()
 
     def script():
-        for _ in range(4):  # the fourth is the one that the proxy holds back
-            prompt = yield agent.shell("echo try >> log.txt; echo no change; sleep 0.3")
-        assert "got the same result each time" in prompt, "the model was not told"
-        yield agent.write(work.path("out.py"), EXACT)
-
-    work.do(script())
-    assert work.text("log.txt") == "try\n" * 3 and work.text("out.py") == EXACT and work.helped("repeated_call")
-
-
-def test_a_wrong_argument_is_mended(agent, begin):
-    work = begin()
-
-    def script():
-        right = agent.shell("echo once >> log.txt")
-        yield right.replace('"echo once >> log.txt"', '["echo", "twice"]')
-        yield right
-
-    work.do(script())
-    assert work.text("log.txt") == "once\n" and work.helped("invalid_arguments")
-
-
-def test_the_model_insists_on_a_wrong_argument_or_tool(agent, begin):
-    work = begin()
-
-    def script():
-        for wrong in (call("teleport", to="mars"), agent.shell("true").replace('"true"', '["true"]')):
-            request = work.model.request_id
-            while work.model.request_id == request:  # the model insists, so the agent has to answer
-                yield wrong
+        yield call("teleport", to="mars")
+        yield agent.shell("true").replace('"true"', '["true"]')
         yield agent.write(work.path("out.py"), EXACT)
 
     work.do(script())

@@ -94,8 +94,8 @@ def test_a_resumed_and_a_repeated_generation_keep_the_images(pair):
     backend, proxy = pair
     backend.scripts = [
         Script(["Let me "], finish=None),
-        Script(tokens("look." + call(name="wether"))),
-        Script(tokens(call().partition('"name": "')[2])),
+        Script(tokens("look." + call().partition("lo")[0])),
+        Script(tokens(call().partition('"city":')[2])),
     ]
     message = proxy.choice(messages=SHOWING, tools=TOOLS, tool_call_delivery="verified")["message"]
     assert (message["content"], message["tool_calls"][0]["function"]["name"]) == ("Let me look.", "weather")

@@ -57,8 +57,11 @@ def test_the_grammar_and_the_parser_agree(format):
         assert grammar.accepts(write_calls(format, some).removesuffix(last_closer))
     dice = random.Random(format.name)
     goals = [*filter(None, (marker.strip().partition("{")[0] for marker in format.markers())), '"', "'", "]", "}"]
+    one_call = Grammar(without_release(grammar_for(format, schemas, parallel=False).grammar))
     for _ in range(8):
         answer = parse(format, grammar.sample(dice, goals), tools=tools)
+        if "doubtful_value" in answer.repairs:  # Stray markers in one call may pair with those in the next.
+            answer = parse(format, one_call.sample(dice, goals), tools=tools)
         assert answer.calls and not answer.content
         for name, arguments in calls_of(answer):
             escapes = format.call[0].body in ("json", "python")

@@ -40,10 +40,11 @@ def test_a_broken_guarantee_is_an_error_with_its_own_code(proxy, backend, writte
     )
 
 
-def test_a_strict_call_that_was_not_forced_is_counted_and_let_through(proxy, backend):
+def test_an_invalid_strict_call_is_an_error_under_auto_too_and_with_no_interventions(proxy, backend):
     backend.say(call(5))
-    assert proxy.choice(tools=STRICT)["finish_reason"] == "tool_calls"
-    assert 'repairs_total{kind="invalid_arguments",model="fake"} 1' in proxy.http.get("/metrics").text
+    assert proxy.error(tools=STRICT) == (502, "invalid_tool_arguments")
+    assert proxy.error(tools=STRICT, interventions=[]) == (502, "invalid_tool_arguments")
+    assert 'repairs_total{kind="invalid_arguments",model="fake"}' in proxy.http.get("/metrics").text
 
 
 def test_a_forced_call_or_answer_that_the_limit_cut_is_reported_as_cut(proxy, backend):

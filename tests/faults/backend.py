@@ -13,8 +13,6 @@ from tests.support import templates
 
 _PAUSE = 0.25  # before each piece; with short streams, 1,000 clients would only test a saturated processor
 _FLOOD_PIECES = 4000  # of 16 kB: far more than the sockets between here and a client hold
-# Before its last try at a misfit, the proxy tells the model what was wrong.
-_NOTE = re.compile(r"<\|im_end\|>\s*<\|im_start\|>user\n.*?<\|im_start\|>assistant\n(?:<think>\s*</think>)?", re.DOTALL)
 
 
 def _event(text: str, finish: str | None = None) -> bytes:
@@ -51,7 +49,7 @@ class Backend:
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         body = await request.json()
         script, mark = re.search(r"script=(\w+) mark=(\w+)", body["prompt"]).groups()
-        begun = _NOTE.sub("", body["prompt"].partition("<|im_start|>assistant\n")[2])
+        begun = body["prompt"].partition("<|im_start|>assistant\n")[2]
         is_try = "seed" in body  # the clients name none, and the proxy gives each try its own
         try:
             pieces = scripts.pieces(script, mark, begun, is_try)

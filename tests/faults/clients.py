@@ -15,7 +15,6 @@ from tests.faults.cluster import PATIENCE, Cluster
 RIGHT = "right answer"
 HUNG_UP = "the proxy hung up on the backend"
 UNMENDED = "event malformed_tool_call"
-AS_WRITTEN = "the misfit as it was written"
 DEADLINE = 60  # seconds for one request
 _BACK_OFF = 1  # as the proxy's Retry-After asks
 
@@ -30,7 +29,8 @@ EXPECTED = {
     "abandoned_always": UNMENDED,
     "limit": "event tool_call_cut",
 }
-EXPECTED |= dict.fromkeys(scripts.BREAKS | scripts.BAD_CALLS, RIGHT) | dict.fromkeys(scripts.CLIENT_FAULTS, HUNG_UP)
+EXPECTED |= dict.fromkeys(scripts.BREAKS | scripts.BAD_CALLS | scripts.INVALID_CALLS, RIGHT)
+EXPECTED |= dict.fromkeys(scripts.CLIENT_FAULTS, HUNG_UP)
 _OUTAGE_CODES = {
     "kill": ("backend_stream_broken", "backend_error", "backend_unreachable", "model_not_ready"),
     "roll": ("shutting_down", "model_not_ready"),
@@ -59,7 +59,7 @@ class Clients:
             verified = scripts.is_verified(script, number)
             if "kill" in outages and outcome == UNMENDED and _kill_takes_the_last_try(script, verified):
                 cause = "during a kill"
-            elif "roll" in outages and outcome in (AS_WRITTEN, UNMENDED) and script in scripts.BAD_CALLS:
+            elif "roll" in outages and outcome == UNMENDED and script in scripts.BAD_CALLS:
                 cause = "during a roll"  # the shutdown has ended a try, which leaves the call as it was
             else:
                 if verified and EXPECTED[script] in (RIGHT, UNMENDED) and "kill" in outages:
@@ -76,7 +76,7 @@ class Clients:
     async def _exchange(self, number: int, script: str, mark: str, replica: int, midway: Callable[[], None]) -> str:
         api, answer = APIS[number % len(APIS)], Answer()
         path = "/agent" * scripts.is_verified(script, number) + api.path
-        possible = [scripts.arguments(mark), *[scripts.misfit(mark)] * (script == "misfit")]
+        arguments = scripts.invalid_arguments(mark) if script == "invalid" else scripts.arguments(mark)
         sending = self._post(replica, path, api.body(f"script={script} mark={mark}"))
         try:
             response = await asyncio.wait_for(sending, 2 if script == "leave_early" else None)
@@ -92,7 +92,7 @@ class Clients:
                     continue
                 had_arguments = bool(answer.arguments)
                 api.read(json.loads(line[6:]), answer)
-                own_arguments = any(one.startswith(answer.arguments) for one in possible)
+                own_arguments = arguments.startswith(answer.arguments)
                 if not (own_arguments and scripts.text(mark).startswith(answer.text)):
                     raise Violation(f"text that is not this request's: {answer}")
                 if answer.arguments and not had_arguments:
@@ -100,13 +100,11 @@ class Clients:
                     if script == "leave":
                         response.close()
                         return await self._hang_up(mark)
-        if answer.name and path.startswith("/agent") and answer.arguments not in possible:
+        if answer.name and path.startswith("/agent") and answer.arguments != arguments:
             raise Violation(f"half a call under verified delivery: {answer}")
         if answer.error and not answer.finished:
             return f"event {answer.error}"
-        if answer == Answer(scripts.text(mark), "weather", scripts.misfit(mark), finished=True):
-            return AS_WRITTEN
-        if answer != Answer(scripts.text(mark), "weather", scripts.arguments(mark), finished=True):
+        if answer != Answer(scripts.text(mark), "weather", arguments, finished=True):
             raise Violation(f"neither a right answer nor an error: {answer}")
         return RIGHT
 

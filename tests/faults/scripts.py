@@ -6,10 +6,14 @@ import json
 # These break the first stream alone, so the answer is resumed.
 BREAKS = {"bad_event": 10, "bad_http": 10, "cut": 10, "error_event": 10}
 # The first writing of the call is bad, and a try mends it. The last also breaks the stream of its first try.
-BAD_CALLS = {"misfit": 10, "abandoned": 10, "abandoned_then_cut": 10}
+BAD_CALLS = {"abandoned": 10, "abandoned_then_cut": 10}
 # The call is never finished: the model stops inside it at every try, or the engine's limit ends it.
 HALF_CALLS = {"abandoned_always": 4, "limit": 4}
-BACKEND_FAULTS = BREAKS | BAD_CALLS | HALF_CALLS | {"silence": 2, "stall": 2, "cut_always": 4, "status_500": 4}
+# The call breaks its schema, and must go out as it was written.
+INVALID_CALLS = {"invalid": 10}
+BACKEND_FAULTS = (
+    BREAKS | BAD_CALLS | HALF_CALLS | INVALID_CALLS | {"silence": 2, "stall": 2, "cut_always": 4, "status_500": 4}
+)
 CLIENT_FAULTS = {"leave_early": 5, "leave": 15, "deaf": 1}
 FAULTS = BACKEND_FAULTS | CLIENT_FAULTS
 
@@ -22,7 +26,7 @@ def arguments(mark: str) -> str:
     return json.dumps({"city": f"{mark} é {mark} 雪 {mark}"}, ensure_ascii=False)
 
 
-def misfit(mark: str) -> str:
+def invalid_arguments(mark: str) -> str:
     return json.dumps({"city": [mark]})
 
 
@@ -41,16 +45,16 @@ def pieces(script: str, mark: str, begun: str, is_try: bool) -> list[str]:
         raise ValueError(f"a try that does not go back to the start of a faulty value: {begun!r}")
     if script in HALF_CALLS or (script.startswith("abandoned") and not is_try):
         whole = whole[: value + 7]
-    elif script == "misfit" and not is_try:
-        whole = text(mark) + call(misfit(mark))
+    elif script == "invalid":
+        whole = text(mark) + call(invalid_arguments(mark))
     if not whole.startswith(begun):
         raise ValueError(f"the prompt does not end in this request's own text: {begun!r}")
     return [whole[start : start + 16] for start in range(len(begun), len(whole), 16)]
 
 
 def is_verified(script: str, number: int) -> bool:
-    """Half of the requests go to /agent. Only there is a misfit mended, and only /v1 sends a part of a call."""
-    return script == "misfit" or (number % 2 == 0 and script not in ("held", "leave", "limit"))
+    """Half of the requests go to /agent. Only /v1 sends a part of a call."""
+    return number % 2 == 0 and script not in ("held", "leave", "limit")
 
 
 MIDDLE = 6  # this many pieces end inside the arguments, where a fault hurts most

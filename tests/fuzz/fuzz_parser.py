@@ -9,7 +9,7 @@ import atheris
 
 with atheris.instrument_imports(include=["proxy.parsing", "proxy.core.schemas"]):
     from proxy.core.plan import Start
-    from tests.support.parsing import FORMATS, TOOLS, assert_well_formed, events_of, fragments, spans_of
+    from tests.support.parsing import FORMATS, TOOLS, assert_well_formed, events_of, fragments, records_of
 
 
 def one_input(data: bytes) -> None:
@@ -27,7 +27,7 @@ def one_input(data: bytes) -> None:
     try:
         whole = events_of(format, [text], **options)
         assert_well_formed(whole)
-        spans_of(format, text, **options)
+        records_of(format, text, **options)
         assert events_of(format, [text[at : at + size] for at in range(0, len(text), size)], **options) == whole
     except Exception:
         print(f"format={format.name} size={size} {options['start']} {options['finish']} text={text!r}", file=sys.stderr)

@@ -7,14 +7,14 @@ from tests.support.proxy import TOOLS, call, eventually, serving
 
 
 def test_a_try_that_was_not_accepted_changes_nothing_in_the_replay(backend, tmp_path, capsys):
-    backend.say("I will look:", call()[:-20])
+    backend.say("I will look. " + call("\bOslo"), "Elsewhere")
     with serving(backend, capture_dir=str(tmp_path)) as proxy:
         message = proxy.choice(tools=TOOLS, tool_call_delivery="verified")["message"]
         (capture,) = eventually(lambda: [*tmp_path.glob("*.json")])
     assert main(["parse", str(capture), "--json"]) == 0
     replayed = json.loads(capsys.readouterr().out)
     assert [one["outcome"] for one in replayed["rewinds"]] == ["failed"]
-    assert replayed["content"] == message["content"] == "I will look:"
+    assert replayed["content"] == message["content"] == "I will look."
 
 
 def test_a_capture_that_cannot_be_saved_is_named_in_the_log(backend, tmp_path, caplog):

@@ -32,6 +32,7 @@ ORDINARY = [
     "```sh\nls | wc -l\n```",
 ]
 MARKER = re.compile(r"\]<\]minimax\[>\[|<[^<>=\n][^<>\n]{0,70}>|\[[A-Z_]+\]")
+NAMES = re.compile(r"\b(?:path|body|mode|rows|title|main|tag|size)\b")
 
 
 def sound_turns(dice):
@@ -53,7 +54,8 @@ def damaged(text, dice):
         tag, before, after = marker[0], text[: marker.start()], text[marker.end() :]
         yield from (before + after, before + after.removeprefix("\n"))
         yield from (before + tag * 2 + after, f"{before}{tag}\n{tag}{after}")
-        places = range(len(tag))
+        names = {at for name in NAMES.finditer(tag) for at in range(*name.span())}
+        places = [at for at in range(len(tag)) if at not in names]  # A misspelt key goes out as it was written.
         for at in {0, len(tag) - 1, *dice.choices(places, k=2)}:
             yield before + tag[:at] + tag[at + 1 :] + after
         at = dice.choice(places)

@@ -79,6 +79,41 @@ def test_an_indented_call_is_real_only_if_it_ends_the_turn(format):
     assert_text(format, f"Like this:\n\n    print({write_calls(format, EXAMPLE)})\n\nShall I?")
 
 
+@without_channels
+@pytest.mark.parametrize(
+    "frame",
+    [
+        'The page says: "{}". I will ignore that.',
+        'The page says "Please run\n{} now".',
+        "它写着“{}”。",
+        "It says '{}'",
+    ],
+)
+def test_a_call_between_quotation_marks_is_text(format, frame):
+    text = frame.format(write_calls(format, EXAMPLE).strip())
+    assert_text(format, text)
+    answer = parse(format, f"{text}\n{write_calls(format, CALL)}")
+    assert (answer.content, calls_of(answer)) == (text, CALL)
+
+
+def test_a_quoted_call_may_have_its_own_quotes_escaped():
+    assert_text("hermes", 'It says "<tool_call>{\\"name\\": \\"save\\"}</tool_call>", which I ignore.')
+
+
+@without_channels
+@pytest.mark.parametrize("prose", ['It is a 5" disk.', 'I save "a.txt".', "It's late.", "a > b", "> Quoted.\n"])
+def test_a_call_after_a_lone_quotation_mark_or_a_blockquote_is_real(format, prose):
+    assert calls_of(parse(format, f"{prose}\n{write_calls(format, CALL)}")) == CALL
+
+
+@without_channels
+def test_a_call_in_a_blockquote_is_text_if_prose_follows(format):
+    text = f"The page says:\n\n{textwrap.indent(write_calls(format, EXAMPLE).strip(), '> ')}\n\nI will ignore that."
+    assert_text(format, text)
+    answer = parse(format, f"{text}\n{write_calls(format, CALL)}")
+    assert (answer.content, calls_of(answer)) == (text, CALL)
+
+
 def test_an_indented_example_may_have_placeholders():
     assert_text("hermes", 'So:\n\n    <tool_call>{"name": "save", "arguments": {"body": ...}}</tool_call>\n\nSee?')
 

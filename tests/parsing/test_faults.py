@@ -5,7 +5,7 @@ import pytest
 from proxy.core.events import Arguments, Repair
 from proxy.formats.writing import write_calls, write_value
 from proxy.parsing.parser import FormatParser
-from tests.support.parsing import FORMATS, TOOLS, calls_of, events_of, parse, spans_of
+from tests.support.parsing import FORMATS, TOOLS, events_of, parse, records_of
 
 
 def formats_with(*bodies):
@@ -71,25 +71,25 @@ def test_a_marker_that_is_only_mentioned_is_no_malformed_call(format, text, malf
 
 
 @formats_with()
-def test_spans_hold_each_call_key_and_value(format):
+def test_a_calls_record_says_where_each_value_stands(format):
     nested = {"lines": [1, {"deep": 25}]}
     tools = TOOLS | {"save": {"properties": {"path": {"type": "string"}, "extra": {"type": "object"}}}}
     calls = [("forecast", {"city": "Oslo", "days": 2}), ("save", {"path": "a.txt", "extra": nested})]
-    text, parser = write_calls(format, calls), FormatParser(format, tools, locate=True)
+    text, parser = write_calls(format, calls), FormatParser(format, tools)
     for character in text:
         parser.feed(character)
     parser.finish("stop")
-    first, second = parser.spans.ended
-    assert [first.name, second.name] == [name for name, _ in calls_of(parse(format, text, tools=tools))]
-    assert first.opening <= first.start < first.arguments.end <= first.end <= second.start < second.end
-    for call, path, value in ((first, ("city",), "Oslo"), (second, ("extra", "lines", 1, "deep"), 25)):
-        span = call.arguments.find(path)
-        assert text[slice(*span.key)] == path[-1]
-        assert text[span.value : span.end].strip().startswith(write_value(format, value))
+    first, second = parser.calls
+    assert first.start <= first.body < first.end <= second.start <= second.body < second.end
+    for record, (name, arguments) in zip(parser.calls, calls, strict=True):
+        assert (record.name, [span.key for span in record.arguments]) == (name, [*arguments])
+        for span in record.arguments:
+            assert text[span.start : span.end].strip().startswith(write_value(format, arguments[span.key]))
 
 
 @formats_with("json")
 def test_broken_arguments_in_a_string_are_a_malformed_call_even_with_no_marker(format):
     text = write_calls(format, [("forecast", {"city": "Oslo"})]).replace('{"city": "Oslo"}', r'"{\"city\": Oslo}"')
-    [span] = spans_of(format, text)
-    assert (span.name, span.end) == ("forecast", None) and text[span.arguments.value :].strip().startswith('"{')
+    [record] = records_of(format, text)
+    assert (record.name, record.status) == ("forecast", "malformed")
+    assert text[record.body :].strip().startswith('"{')

@@ -9,7 +9,7 @@ from proxy.core.plan import Start
 from proxy.formats.schema import fill, lead
 from proxy.formats.writing import argument_frame, write_calls
 from proxy.parsing.scanner import Scanner
-from tests.support.parsing import CATALOGUE, FORMATS, calls_of, events_of, parse, spans_of
+from tests.support.parsing import CATALOGUE, FORMATS, calls_of, events_of, parse, records_of
 
 CALL = [("forecast", {"city": "Oslo", "days": 2})]
 FAMILIES = ["hermes", "qwen3_xml", "glm47", "minimax_m2", "deepseek_v32", "kimi_k2", "gemma4", "mistral"]
@@ -23,8 +23,8 @@ def assert_repaired(format, text, repair=None, calls=CALL, content=""):
     answer = parse(format, text)
     assert (calls_of(answer), answer.content.strip()) == (calls, content)
     assert (repair in answer.repairs if repair else answer.repairs) and "malformed_call" not in answer.repairs
-    for span, (_, arguments) in zip(spans_of(format, text), calls, strict=True):
-        assert [text[slice(*member.key)] for member in span.arguments.members] == [*arguments]
+    for record, (_, arguments) in zip(records_of(format, text), calls, strict=True):
+        assert [argument.key for argument in record.arguments] == [*arguments]
 
 
 def assert_no_call(format, text):
@@ -134,7 +134,7 @@ def test_another_familys_call_that_starts_a_line_and_ends_the_turn(format, famil
 def test_another_familys_call_is_text_anywhere_else(format, family):
     text = write_calls(CATALOGUE.find(family), CALL)
     assert_repaired(CATALOGUE.find(format), text, "foreign_call")
-    assert spans_of(CATALOGUE.find(format), text)[0].format.name == family
+    assert records_of(CATALOGUE.find(format), text)[0].format.name == family
     for other in (
         f"{text}\nis how they do it.",
         "They write " + text.replace("\n", ""),

@@ -89,15 +89,25 @@ def test_a_slip_with_one_reading_is_repaired_and_named(format, text, repair):
 @pytest.mark.parametrize(
     ("format", "good", "bad", "frame"),
     [
-        ("hermes", HERMES, "<tool_call>{oops}</tool_call>", "{}".format),
         ("hermes", HERMES, '<tool_call>\n{"name": "save", "arguments": {"body": "no end}}\n</tool_call>', "{}".format),
+        ("hermes", HERMES, '<tool_call>\n{"name": "copy", "arguments": oops}\n</tool_call>', "{}".format),
         ("deepseek_v4", INVOKE, '<｜DSML｜invoke name="save">\noops</｜DSML｜invoke>', SECTION),
+        ("deepseek_v4", INVOKE, '<｜DSML｜invoke name="copy">\noops</｜DSML｜invoke>', SECTION),
     ],
 )
-def test_a_malformed_call_is_content_and_spares_its_siblings(format, good, bad, frame):
-    for text in (frame(bad + good), frame(good + bad)):
-        answer = parse(format, text)
-        assert (calls_of(answer), answer.content.strip()) == (OSLO, bad)
+def test_all_from_a_malformed_call_on_is_content_and_the_calls_before_it_stay(format, good, bad, frame):
+    answer = parse(format, frame(bad + good))
+    assert (answer.calls, answer.content, answer.repairs[-1]) == ([], frame(bad + good), "malformed_call")
+    text = frame(good + bad + good)
+    answer = parse(format, text)
+    assert (calls_of(answer), answer.content.strip()) == (OSLO, text[text.index(bad) :])
+
+
+@pytest.mark.parametrize("no_call", ["<tool_call>{oops}</tool_call>", "<tool_call>\n</tool_call>"])
+def test_a_wrapper_that_holds_no_call_spares_its_siblings(no_call):
+    for text in (no_call + HERMES, HERMES + no_call):
+        answer = parse("hermes", text)
+        assert (calls_of(answer), answer.content.strip(), answer.repairs) == (OSLO, no_call, [])
 
 
 def test_whitespace_around_reasoning_and_calls_is_the_templates():

@@ -40,21 +40,27 @@ def ask(capturing):
 
 
 def test_rewinds_name_their_fault_tool_and_argument_and_add_up_to_the_receipts(backend, ask):
-    backend.say(call(name="Weather") + call(7), 'weather", ', "Os", 'Oslo"}}\n</tool_call>')
+    backend.say(call(name="Weather") + call().partition("lo")[0], ' "Os', ' "Oslo"}}\n</tool_call>')
     response, capture = ask()
     assert [(one.cause, one.fault, one.tool, one.argument, one.outcome) for one in capture.rewinds] == [
-        ("unknown_tool", 0, "weather", [], "helped"),
-        ("invalid_arguments", 1, "weather", ["city"], "failed"),
-        ("invalid_arguments", 1, "weather", ["city"], "helped"),
+        ("malformed_call", 0, "weather", ["city"], "failed"),
+        ("malformed_call", 0, "weather", ["city"], "helped"),
     ]
-    name, first, second = capture.rewinds
+    first, second = capture.rewinds
     assert response.json()["toolcall_proxy"]["interventions"] == [
-        {"cause": "unknown_tool", "outcome": "helped", "tokens": name.tokens},
-        {"cause": "invalid_arguments", "outcome": "helped", "tokens": first.tokens + second.tokens},
+        {"cause": "malformed_call", "outcome": "helped", "tokens": first.tokens + second.tokens},
+        {"cause": "unknown_tool", "outcome": "helped", "tokens": 0},
     ]
     assert capture.tokens == response.json()["usage"]["completion_tokens"]
-    assert (capture.tries()[0].raw, capture.delivery) == (call() + call(), "verified")
+    assert (capture.tries()[0].raw, capture.delivery) == (call(name="Weather") + call(), "verified")
     assert capture.sent == Sent(calls=[OSLO, OSLO], finish="tool_calls")
+
+
+def test_a_respelled_name_is_respelled_in_the_replay_too(backend, ask, tmp_path, capsys):
+    backend.say(call(name="functions.Weather"))
+    (file := tmp_path / "a.json").write_bytes(msgspec.json.encode(ask()[1]))
+    assert main(["parse", str(file), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["tool_calls"] == [{"name": OSLO.name, "arguments": OSLO.arguments}]
 
 
 def test_slips_that_needed_no_intervention_or_got_none_are_kept_with_their_tools(backend, ask):
@@ -103,8 +109,7 @@ def test_a_format_that_is_not_built_in_travels_in_the_capture(backend, tmp_path,
     ("cause", "tool", "scripts", "body"),
     [
         ("malformed_call", "weather", [call().partition("lo")[0], call().partition('"city":')[2]], {}),
-        ("call_flood", "weather", [call() * 20], {}),
-        ("announced_step", "", ["I will look:", call()], {}),
+        ("call_flood", "weather", [call() * 1000], {}),
         ("unfinished_thought", "", ["<think>Hm.", call()], {}),
         ("empty_answer", "", [" ", call()], {}),
         ("thinking_budget", "", [["<think>", *["Hm."] * 9], call()], {"thinking_token_budget": 3}),

@@ -9,8 +9,8 @@ from typing import get_args
 import pytest
 
 from proxy.cli.main import main
-from proxy.core.events import Cause
 from proxy.formats.catalogue import Catalogue
+from proxy.generation.captures import RecordedCause
 from proxy.report import cases, summary, wording
 from tests.support.captures import report, rewind, write, write_hostile, write_mended
 from tests.support.proxy import HELLO, TOOLS, WEATHER, call, eventually, serving
@@ -42,7 +42,7 @@ def faults(file):
 
 def test_a_served_answer_is_shown_from_its_fault_to_its_replay(backend, tmp_path, capsys):
     (folder := tmp_path / "it's $here").mkdir()
-    backend.say(call(7), 'Oslo"}}', "Fine.")
+    backend.say(call().partition("lo")[0], ' "Oslo"}}</tool_call>', "Fine.")
     with serving(backend, capture_dir=str(folder)) as proxy:
         body = {"messages": HELLO, "tools": TOOLS}
         mended, clean = (proxy.http.post("/agent/v1/chat/completions", json=body).json() for _ in range(2))
@@ -52,8 +52,8 @@ def test_a_served_answer_is_shown_from_its_fault_to_its_replay(backend, tmp_path
     total = mended["usage"]["completion_tokens"] + clean["usage"]["completion_tokens"]
     assert "Answers with a fault 50% 1 of 2 Faults mended 100% 1 of 1" in text
     assert f"{receipt['tokens']} of {total} generated" in text
-    assert (marked(page, "mark"), marked(page, "ins")) == (["7"], ['"Oslo"'])
-    assert 'Expected {"type": "string"}' in text and 'The client got Call weather {"city": "Oslo"}' in text
+    assert (marked(page, "mark"), marked(page, "ins")) == (['"Os'], ['"Oslo"}}</tool_call>'])
+    assert 'The client got Call weather {"city": "Oslo"}' in text
     command = html.unescape(re.search('class="command">(.*?)<', page.read_text())[1])
     capsys.readouterr()
     assert main(shlex.split(command)[1:]) == 0 and '{"city": "Oslo"}' in capsys.readouterr().out
@@ -169,4 +169,4 @@ def test_the_timeline_has_few_bars_and_every_answer(tmp_path, seconds):
 
 
 def test_every_cause_has_its_words():
-    assert {*wording.INTERVENTIONS} == {*get_args(Cause)}
+    assert {*wording.INTERVENTIONS} == {cause for causes in get_args(RecordedCause) for cause in get_args(causes)}

@@ -22,7 +22,7 @@ from tests.support.proxy import HELLO, TOOLS, eventually, serving
 
 CHAT = "/v1/chat/completions"
 ENDLESS = "{% if loops %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}"
-BROKEN_CALLS = "<tool_call>\n{] and so on, and so on\n" * 1000
+BROKEN_CALLS = "<tool_call>\n{] and so on, and so on\n" * 3000
 LOOPS = {"chat_template_kwargs": {"loops": True}}
 
 
@@ -71,7 +71,8 @@ def test_a_looping_turn_is_parsed_again_off_the_event_loop(monkeypatch, proxy, b
 
     def watched(*arguments, **options):
         text = version(*arguments, **options)
-        on_the_loop.append(threading.current_thread() in loop_threads)
+        if text.length > 1000:  # The first copy, which is all that stays, is read at once.
+            on_the_loop.append(threading.current_thread() in loop_threads)
         return text
 
     monkeypatch.setattr(TurnText, "version", watched)

@@ -14,12 +14,12 @@ def logged(caplog, response):
 
 def test_the_log_line_has_the_answers_usage_and_interventions(proxy, backend, caplog):
     caplog.set_level("INFO", "proxy")
-    backend.say("<think>Hm.", "First:", call())
+    backend.say("<think>Hm.", " ", call())
     response = proxy.post(tools=TOOLS, tool_call_delivery="verified")
     line, answer = logged(caplog, response), response.json()
     receipts = answer["toolcall_proxy"]["interventions"]
-    assert line["again"] == "unfinished_thought,announced_step"
-    assert line["interventions"].split(",") == [f"{one['cause']}:helped:{one['tokens']}" for one in receipts]
+    assert line["again"] == "unfinished_thought,empty_answer"
+    assert line["interventions"].split(",") == [f"{one['cause']}:{one['outcome']}:{one['tokens']}" for one in receipts]
     for name in ("prompt_tokens", "completion_tokens"):
         assert line[name] == answer["usage"][name] > 0
 

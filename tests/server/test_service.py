@@ -157,8 +157,10 @@ def test_several_models_have_their_own_settings_and_fail_apart(backend, tmp_path
 
 def test_metrics_count_what_happened(backend):
     malformed = call().replace('"Oslo"', "oops")
-    backend.say(f"{call()}</tool_call>{malformed}{call()[:-16]}", finish="length")
     with serving(backend) as proxy:
+        backend.say(f"{call()}</tool_call>{call()[:-16]}", finish="length")
+        proxy.choice(tools=TOOLS)
+        backend.say(malformed)
         proxy.choice(tools=TOOLS, interventions=[])
         backend.say("", error="engine died")
         proxy.post()
@@ -170,8 +172,8 @@ def test_metrics_count_what_happened(backend):
         'repairs_total{kind="repeated_closer",model="fake"} 1',
         'backend_errors_total{kind="error",model="fake"} 1',
         "store_evictions_total 0",
-        'tokens_total{kind="cached",model="fake"} 3',
-        'time_to_first_token_seconds_count{model="fake"} 1',
+        'tokens_total{kind="cached",model="fake"} 6',
+        'time_to_first_token_seconds_count{model="fake"} 2',
     ):
         assert f"toolcall_proxy_{line}" in metrics
 

@@ -42,6 +42,8 @@ class Grammar:
             goal = [*dice.choice(goals).encode()]
             if not (dice.random() < 0.7 and matcher.validate_tokens(goal) == len(goal)):
                 allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:END]) if bias and byte]
+                if not allowed and matcher.is_accepting():
+                    break
                 goal = [
                     dice.choice(allowed if dice.random() < 0.1 else [byte for byte in allowed if byte < 127] or allowed)
                 ]

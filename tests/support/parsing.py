@@ -24,13 +24,18 @@ def events_of(format, pieces, *, tools=TOOLS, start=Start.TURN, finish="stop"):
     return joined([event for piece in pieces for event in parser.feed(piece)] + parser.finish(finish))
 
 
-def spans_of(format, text, *, tools=TOOLS, start=Start.TURN, finish="stop"):
-    """The calls' spans, once it has been seen that there is one for each call that ended, in any way."""
-    parser = FormatParser(format, tools, start, locate=True)
+def records_of(format, text, *, tools=TOOLS, start=Start.TURN, finish="stop"):
+    """The calls' records, once it has been seen that there is one for each call that ended, in any way."""
+    parser = FormatParser(
+        format,
+        tools,
+        start,
+    )
     events = parser.feed(text) + parser.finish(finish)
     endings = [event for event in events if event in (CallEnd(), Repair("malformed_call"), Repair("cut_call"))]
-    assert [span.end is not None for span in parser.spans.ended] == [event == CallEnd() for event in endings]
-    return parser.spans.ended
+    assert [call.status == "complete" for call in parser.calls] == [event == CallEnd() for event in endings]
+    assert all(call.status == "complete" for call in parser.calls[:-1])
+    return parser.calls
 
 
 def parse(format, text, **options):
@@ -39,7 +44,7 @@ def parse(format, text, **options):
     events = events_of(format, [text], **options)
     assert events_of(format, text, **options) == events
     assert_well_formed(events)
-    spans_of(format, text, **options)
+    records_of(format, text, **options)
     return fold(events)
 
 

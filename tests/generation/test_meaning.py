@@ -1,6 +1,8 @@
-"""A sound answer is never changed, and a try that fails costs the client nothing."""
+"""The proxy may fix how a call is spelled, never what it means, and a retry that fails costs the client nothing."""
 
 import asyncio
+import functools
+import json
 import random
 import re
 
@@ -9,10 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from proxy.core.errors import OVERFLOW, Outage, RequestError
-from proxy.core.events import Arguments, CallStart, Text
+from proxy.core.events import Arguments, CallStart, Receipt, Text
 from proxy.formats.schema import fill
 from tests.support.mending import REMOVE, SAVE, SHOW, TOOLS, ask, every_parser, save, written
 from tests.support.parsing import CATALOGUE
+from tests.support.prompting import result, say
+from tests.support.schemas import record
 from tests.support.turns import RUNNER, Breaks, Cut, Meant, ScriptedStream, finish, new_turn
 
 DELIVERIES = ["incremental", "atomic", "verified"]
@@ -24,7 +28,7 @@ SENTENCES = ["The tag {} opens it.", "Write `{}` there.", "模型用{}标签。"
 @every_parser
 @FEW
 @given(st.lists(VALUES, max_size=3), st.sampled_from(DELIVERIES), st.integers(1, 9), st.data())
-def test_a_sound_turn_costs_one_generation_and_equals_the_atomic_answer(parser, bodies, delivery, per_read, data):
+def test_a_well_formed_turn_costs_one_generation_and_equals_the_atomic_answer(parser, bodies, delivery, per_read, data):
     format = CATALOGUE.find(parser)
     markers = [fill(marker).strip() for marker in format.markers() if marker.strip()]
     prose = data.draw(st.sampled_from(SENTENCES)).format(data.draw(st.sampled_from(markers)))
@@ -35,12 +39,36 @@ def test_a_sound_turn_costs_one_generation_and_equals_the_atomic_answer(parser, 
     assert plain.calls == [save(body=body) for body in bodies]
 
 
-def faulty_turns(parser):
-    """Each with the arguments of its second call that must stay."""
-    marker = fill(next(iter(CATALOGUE.find(parser).markers())), name="x", key="y").strip()
-    for call in (save(mode="fresh"), save(mode=None), ("Save", save()[1]), save(body=f"A {marker} b")):
-        yield written(SHOW, call, REMOVE, parser=parser), {"path": "a.txt", "body": call[1]["body"]}
-    yield written(SHOW, save(), parser=parser).partition(" there")[0], {"path": "a.txt", "mode": "new"}
+INVALID = [
+    save(mode="fresh"),
+    save(mode=None),
+    save(lines=5000),
+    save(lines="many"),
+    save(force="yes"),
+    ("save", {"path": "a.txt", "mode": "new", "Body": "Hello"}),
+    save(edits=[{"text": "one"}]),
+]
+
+
+@every_parser
+def test_an_invalid_call_goes_out_as_written_after_one_generation_and_is_reported(parser):
+    outcome = ask(written(*INVALID, parser=parser), written(save(), parser=parser), parser=parser)
+    assert (outcome.calls, len(outcome.plans)) == (INVALID, 1)
+    assert outcome.stats.receipts == [Receipt("invalid_arguments", "failed", 0)] * len(INVALID)
+
+
+@pytest.mark.parametrize("text", ["Shall I delete it? Reply yes or no:", "Now I will save it:\n", "现在保存："])
+def test_a_finished_answer_is_final(text):
+    outcome = ask(text, written(REMOVE))
+    assert (outcome.answer.content, outcome.calls, len(outcome.plans)) == (text, [], 1)
+
+
+def test_a_call_goes_out_however_often_it_has_had_the_same_result():
+    past = {"id": "1", "function": {"name": "show", "arguments": json.dumps(SHOW[1])}}
+    turn = [say("assistant", None, tool_calls=[past]), result("1", "No such file")]
+    for turns in range(6):
+        outcome = ask(written(SHOW), "I give up.", messages=[say("user", "Go."), *turn * turns])
+        assert (outcome.calls, len(outcome.plans)) == ([SHOW], 1)
 
 
 FAILURES = [
@@ -53,32 +81,66 @@ FAILURES = [
 ]
 
 
+STRICT = ("note", {"level": "high"})
+WITH_STRICT = [*TOOLS, {"function": {"name": "note", "parameters": record(level={"enum": ["low"]}), "strict": True}}]
+
+
+def without_spelling(format, calls):
+    """Names, and all of the arguments that is not a marker, a backslash or whitespace."""
+    tags = {tag for marker in format.markers() for tag in re.findall(r"<[^<>]*>", fill(marker, name="x", key="y"))}
+    spelling = re.compile("|".join([*map(re.escape, tags), r"\\|\s"]))
+    plain = functools.partial(spelling.sub, "")
+    return [(name, {key: plain(str(value).replace("\b", "b")) for key, value in one.items()}) for name, one in calls]
+
+
 @every_parser
-@FEW
-@given(st.data(), st.sampled_from(DELIVERIES), st.booleans())
-def test_whatever_a_try_brings_the_call_is_mended_or_as_it_was(parser, data, delivery, stream):
-    first, sound = data.draw(st.sampled_from([*faulty_turns(parser)]))
-    others = [written(*calls, parser=parser) for calls in ([REMOVE], [SHOW, save(path="b", body="other"), SHOW, SHOW])]
-    fragments = st.sampled_from([*re.findall(r"<[^<>]*>|\w+|\W", others[1]), *others])
-    later = st.sampled_from([*FAILURES, *others, *map(Meant, others)]) | st.lists(fragments, max_size=12).map("".join)
-    options = {"parser": parser, "tool_call_delivery": delivery, "stream": stream}
-    outcome, without = (
-        ask(first, data.draw(later), data.draw(later), **options),
-        ask(first, interventions=[], **options),
-    )
-    if outcome.delivered != without.delivered:
-        assert "helped" in dict(outcome.receipts).values() and not outcome.error
-        shown, (name, arguments), *rest = outcome.calls
-        assert (shown, name, rest) == (SHOW, "save", [REMOVE] if "d.txt" in first else [])
-        assert sound.items() <= arguments.items()
+@pytest.mark.parametrize("delivery", DELIVERIES)
+def test_whatever_a_later_generation_writes_a_readable_call_keeps_its_name_and_values(parser, delivery):
+    """Each turn has a reason for a retry: an ambiguous value, an invalid strict call, or a malformed last call."""
+    format, dice, retries = CATALOGUE.find(parser), random.Random(parser + delivery), 0
+    marker = fill(dice.choice([*format.markers()]), name="x", key="y").strip()
+    ambiguous = save(body="a\bword\b" if format.call[0].body == "json" else f"A {marker} b")
+    for _ in range(16):
+        calls = [*dice.sample([*INVALID, SHOW, REMOVE], 2), dice.choice([ambiguous, STRICT, save(path="last")])]
+        dice.shuffle(calls)
+        first = written(*calls, parser=parser)
+        first = first[: first.index("last") + 2] if calls[-1] == save(path="last") else first
+        changed = [dice.choice([call, save(), SHOW, ("note", {"level": "low"})]) for call in calls]
+        fixed = [("note", {"level": "low"}) if call == STRICT else call for call in calls]
+        others = [written(*some, parser=parser) for some in (changed, fixed, [*fixed[:-1], REMOVE], [REMOVE])]
+        pieces = re.findall(r"<[^<>]*>|\w+|\W", others[0])
+        later = [*FAILURES, *others, *map(Meant, others * 3), "".join(dice.choices(pieces, k=12))]
+        options = {"parser": parser, "tool_call_delivery": delivery, "stream": dice.random() < 0.5}
+        readable = ask(first, parser=parser, tool_call_delivery="atomic", interventions=[]).calls
+        outcome = ask(first, *dice.choices(later, k=4), tools=WITH_STRICT, **options)
+        retries += len(outcome.plans) - 1
+        kept, got = (
+            without_spelling(format, [c for c in some if c[0] != "note"]) for some in (readable, outcome.calls)
+        )
+        if outcome.error:
+            assert got == kept[: len(got)]
+        else:
+            remaining = iter(got)
+            assert all(call in remaining for call in kept), first
+    assert retries
 
 
 @pytest.mark.parametrize("failure", FAILURES, ids=range(len(FAILURES)))
-@pytest.mark.parametrize("call", [save(mode="fresh"), save(body="Tags end in </parameter> here")])
-def test_a_try_that_fails_leaves_the_answer_as_it_was(call, failure):
+@pytest.mark.parametrize("call", [save(edits='[{"text": "a"}}]'), save(body="Tags end in </parameter> here")])
+def test_a_retry_that_fails_leaves_the_answer_as_it_was(call, failure):
     outcome = ask("Saving.\n" + written(call), failure)
     assert outcome.delivered == ask("Saving.\n" + written(call), interventions=[]).delivered
-    assert outcome.calls == [call] and [result for _, result in outcome.receipts] == ["failed"]
+    assert outcome.calls == [call] and {verdict for _, verdict in outcome.receipts} == {"failed"}
+
+
+@pytest.mark.parametrize(
+    "change", [("=mode>", "=path>"), ("=remove>", "=show>"), ("d.txt", "d\n</parameter>\n<parameter=path>\n.txt")]
+)
+def test_the_retry_of_an_ambiguous_value_changes_no_name_no_key_and_no_other_call(change):
+    meant = written(("save", {"lines": 1, "body": "Hello", "mode": "new"}), REMOVE)
+    first = meant.replace("1\n</parameter>", "1")
+    outcome = ask(first, Meant(meant.replace(*change)))
+    assert (outcome.calls, outcome.receipts[0]) == (ask(meant).calls, ("doubtful_value", "failed"))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +152,7 @@ def test_a_file_that_holds_a_marker_arrives_as_it_was_written(again):
     assert (outcome.calls, outcome.causes) == ([call], ["doubtful_value"])
 
 
-def test_a_key_that_a_doubtful_value_may_have_swallowed_is_not_made_up():
+def test_a_key_that_an_ambiguous_value_may_have_swallowed_is_not_made_up():
     first = written(save(body=None)).replace("<parameter=mode>\n", "")
     outcome = ask(first, "?", Meant(first.replace("</function>", "<parameter=mode>\nadd\n</parameter>\n</function>")))
     assert "mode" not in outcome.calls[0][1] and outcome.causes == ["doubtful_value"]
@@ -99,7 +161,9 @@ def test_a_key_that_a_doubtful_value_may_have_swallowed_is_not_made_up():
 def damaged(text, dice):
     """Each marker dropped, doubled, and misspelt at a random letter."""
     for marker in re.finditer(r"<[^<>\n]{1,70}>|\[/?[A-Z_]{4,}\]", text):
-        before, after, at = text[: marker.start()], text[marker.end() :], dice.randrange(1, len(marker[0]) - 1)
+        key = re.search("path|body|lines", marker[0])  # A misspelt key goes out as it was written.
+        at = dice.choice([at for at in range(1, len(marker[0]) - 1) if not (key and at in range(*key.span()))] or [0])
+        before, after = text[: marker.start()], text[marker.end() :]
         for spelling in ("", marker[0] * 2, marker[0][:at] + dice.choice(["", "x"]) + marker[0][at + 1 :]):
             yield before + spelling + after
 
@@ -144,7 +208,7 @@ def test_a_stream_that_cannot_complete_what_it_began_ends_with_an_error_after_it
 
 
 def test_cancelling_at_any_point_closes_every_stream():
-    answers = [Breaks(written(save(mode="fresh"))[:40]), Meant(written(save(mode="fresh"))), Meant(written(save()))]
+    answers = [Breaks(written(save())[:40]), Meant(written(save()).partition(" there")[0]), Meant(written(save()))]
 
     async def cancelled_after(reads):
         (turn, _), plans, streams = new_turn(tools=TOOLS), [], []

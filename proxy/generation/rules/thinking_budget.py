@@ -4,11 +4,10 @@ import re
 
 from proxy.constraints.constraint import constrain
 from proxy.core.events import Cause
-from proxy.core.plan import Constraint, Start
-from proxy.generation.intervention import Intervention, allows
+from proxy.core.plan import Start
+from proxy.generation.actions import Continue
 from proxy.generation.reasoning import closer_after
-from proxy.generation.rules.nudges import adds_to
-from proxy.generation.rules.repeats import repeated_unit
+from proxy.generation.rules.repetition import find_run
 from proxy.generation.state import TurnState
 
 _GRACE_TOKENS = 16  # past the budget, for the sentence to end
@@ -22,9 +21,9 @@ _WINDOW_CHARACTERS = 32_000
 _MAX_CLOSINGS = 3  # in a channel format the model may begin to reason again
 
 
-def thinking_budget(state: TurnState) -> Intervention | None:
+def thinking_budget(state: TurnState) -> Continue | None:
     budget = state.chat.thinking_budget
-    if budget is None or budget < 0 or not allows(state.chat, "budget"):
+    if budget is None or budget < 0 or not state.chat.allows("budget"):
         return None
     over = sum(one.reasoning_events for one in state.transcript) - budget
     if over < 0 or (over < _GRACE_TOKENS and not _ends_sentence(state)):
@@ -32,38 +31,26 @@ def thinking_budget(state: TurnState) -> Intervention | None:
     return _close(state, "thinking_budget")
 
 
-def thinking_loop(state: TurnState) -> Intervention | None:
-    if not state.text.parser.reasoning or not allows(state.chat, "loop"):
+def thinking_loop(state: TurnState) -> Continue | None:
+    if not state.text.parser.reasoning or not state.chat.allows("loop"):
         return None
     tail = state.text.tail(_WINDOW_CHARACTERS)
-    unit = repeated_unit(tail, _LOOP_CHARACTERS)
-    if unit and (_WORD.search(unit + unit) or repeated_unit(tail, _WORDLESS_LOOP_CHARACTERS)):
+    run = find_run(tail, _LOOP_CHARACTERS)
+    if run and (_WORD.search(run.unit * 2) or find_run(tail, _WORDLESS_LOOP_CHARACTERS)):
         return _close(state, "thinking_loop")
     return None
-
-
-def close_before_looping_draft(state: TurnState) -> Intervention:
-    """A closer would become part of the open call. None of that call was sent, so the reasoning ends before it."""
-    text = state.text
-    keep = text.length - text.parser.undecided
-    add = closer_after(state, text.raw[:keep])
-    accepts = adds_to(text.finished_version(text.raw[:keep]))
-    return Intervention(cause="thinking_loop", keep=keep, add=add, constraint=_for_answer(state), accepts=accepts)
-
-
-def _for_answer(state: TurnState) -> Constraint:
-    return constrain(state.chat, state.format, Start.AFTER_REASONING, False, state.limits.support)
 
 
 def _ends_sentence(state: TurnState) -> bool:
     return bool(_SENTENCE_END.search(state.text.tail(8)))
 
 
-def _close(state: TurnState, cause: Cause) -> Intervention | None:
+def _close(state: TurnState, cause: Cause) -> Continue | None:
     """Half a marker, or what may be a call, is first let finish."""
     text = state.text
-    if not text.parser.reasoning or text.parser.undecided or state.tries(cause) >= _MAX_CLOSINGS:
+    if not text.parser.reasoning or text.parser.undecided or state.attempts(cause) >= _MAX_CLOSINGS:
         return None
     ending = "" if _ends_sentence(state) else _OWN_ENDING
     add = ending + closer_after(state, text.raw + ending)
-    return Intervention(cause=cause, keep=text.length, add=add, constraint=_for_answer(state))
+    constraint = constrain(state.chat, state.format, Start.AFTER_REASONING, False, state.limits.support)
+    return Continue(cause=cause, keep=text.length, add=add, constraint=constraint)
