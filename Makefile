@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: demo test lint test-install test-live test-ollama test-vision test-clients test-agents test-deploy test-image test-report faults mutate fuzz fuzz-api bench eval fleet docs lock
+.PHONY: demo test test-all lint test-install test-live test-ollama test-vision test-clients test-agents test-deploy test-image test-report faults mutate fuzz fuzz-api bench eval fleet docs lock
 
 ## A real model makes a tool call through the proxy. SERVE=1 keeps serving; GGUF=file takes your own model.
 demo: .venv/.demo
@@ -10,6 +10,10 @@ demo: .venv/.demo
 
 test: .venv/.test
 	$(PYTEST) -n 2 --dist loadfile
+
+## The same tests over every built-in format, where `test` takes one of each kind.
+test-all: .venv/.test
+	FORMATS=all $(PYTEST) -n 2 --dist loadfile
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

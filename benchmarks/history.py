@@ -52,19 +52,23 @@ def ours(template, body):
     """
     import msgspec
 
-    from proxy.core.wire import read_body
-    from proxy.dialects.chat.reader import CHAT
-    from proxy.formats.catalogue import Catalogue
-    from proxy.prompting.planning import make_plan
-    from proxy.templates.profile import Profile
-    from proxy.templates.sources import TemplateSource
-    from proxy.templates.template import JinjaTemplate
+    from toolcall_proxy.apis.chat.reader import CHAT
+    from toolcall_proxy.core.client_json import read_body
+    from toolcall_proxy.formats.catalogue import Catalogue
+    from toolcall_proxy.prompting.prompt import build_completion_request
+    from toolcall_proxy.templates.capabilities import TemplateCapabilities
+    from toolcall_proxy.templates.sources import TemplateSource
+    from toolcall_proxy.templates.template import JinjaTemplate
 
-    profile = Profile(JinjaTemplate(TemplateSource("benchmark", template, tokens=TOKENS)), Catalogue(), "auto", "auto")
+    capabilities = TemplateCapabilities(
+        JinjaTemplate(TemplateSource("benchmark", template, tokens=TOKENS)), Catalogue(), "auto", "auto"
+    )
     system, question, *turns = body["messages"]
     histories = ([system, question | {"content": f"{round}"}, *turns] for round in range(ROUNDS))
     requests = iter([json.dumps(body | {"messages": messages}).encode() for messages in histories])
-    return lambda: msgspec.json.encode(make_plan(CHAT.read(read_body(next(requests)))[0], profile, "grammar").prompt)
+    return lambda: msgspec.json.encode(
+        build_completion_request(CHAT.read(read_body(next(requests)))[0], capabilities, "grammar").prompt
+    )
 
 
 def transformers(template, body):

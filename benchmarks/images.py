@@ -35,7 +35,7 @@ def memory(pid, field):
 def measure(engine, api, data, folder):
     """The median CPU ms, and the bytes by which the first request raised the peak of a new worker."""
     with (
-        FakeBackend(engine, sees=True, server=_SERVER) as backend,
+        FakeBackend(engine, supports_images=True, server=_SERVER) as backend,
         processes.proxy("--backend-url", backend.url, "--chat-template", folder) as server,
     ):
         clients, pid, costs = Clients(server.url), server.process.pid, []

@@ -27,13 +27,13 @@ def floor(format, deltas):
 
 @functools.cache
 def _our_format(name):
-    from proxy.formats.catalogue import Catalogue
+    from toolcall_proxy.formats.catalogue import Catalogue
 
     return Catalogue().find(name)
 
 
 def ours(format, deltas):
-    from proxy.parsing.parser import FormatParser
+    from toolcall_proxy.parsing.parser import FormatParser
 
     parser = FormatParser(_our_format(format), {"store": TOOLS[0]["function"]["parameters"]})
     return parser.feed, lambda: parser.finish("stop")
@@ -144,7 +144,7 @@ def growth(format):
 
 
 def _check_ours(format, deltas, arguments):
-    from proxy.core.answers import fold
+    from toolcall_proxy.core.answers import fold
 
     feed, finish = ours(format, deltas)
     answer = fold([event for delta in deltas for event in feed(delta)] + finish())

@@ -11,13 +11,13 @@ from benchmarks.history import request
 from benchmarks.load import Load
 from benchmarks.workloads import SOURCE, repeated
 from examples.local import processes
-from proxy.core.chat import Chat, Message, Tool
-from proxy.core.plan import Start
-from proxy.formats.writing import write_calls
-from proxy.generation.reasoning import reasoning_closer
-from proxy.prompting.prompt import render
 from tests.support.backend import FakeBackend
-from tests.support.prompting import profile
+from tests.support.prompting import capabilities
+from toolcall_proxy.core.chat import Chat, Message, Tool
+from toolcall_proxy.core.completion import Start
+from toolcall_proxy.formats.writing import write_calls
+from toolcall_proxy.generation.continuation import reasoning_closer
+from toolcall_proxy.prompting.prompt import render
 
 TURNS, MEASURED = 400, 20
 APIS = ("chat/completions", "responses", "messages")
@@ -46,7 +46,7 @@ def measure(api: str, template: Path) -> tuple[float, float]:
 
 
 def _raw_call(template: Path) -> str:
-    model = profile(template.read_text(encoding="utf-8"))
+    model = capabilities(template.read_text(encoding="utf-8"))
     prompt = render(model, Chat(messages=[Message("user", "Go.")], tools=[Tool(**_FUNCTIONS[0])]))
     thought = f"Hm.{reasoning_closer(model.format, prompt.text + 'Hm.')}" if prompt.start is Start.REASONING else ""
     return thought + write_calls(model.format, [("tool_0", {"option_0": "src/main.py"})])

@@ -9,8 +9,9 @@ import sys
 from collections.abc import Iterator
 from threading import Thread
 
-from toolcall_proxy import Answer, Event, Model, Prompt, Text, fold
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer
+
+from toolcall_proxy import Answer, Event, Model, Prompt, Text, fold
 
 NAME = sys.argv[1] if len(sys.argv) > 1 else "ibm-granite/granite-4.0-350m"
 MAX_TOKENS, MAX_TURNS = 200, 4

@@ -2,9 +2,9 @@ import re
 from pathlib import Path
 from typing import get_args
 
-from proxy.cli.config import OPTIONS
-from proxy.core.events import Cause, RepairKind
 from tests.support.format_table import page
+from toolcall_proxy.cli.config import OPTIONS
+from toolcall_proxy.core.events import Cause, RepairKind
 
 
 def test_the_table_of_formats_is_current():

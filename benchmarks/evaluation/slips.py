@@ -16,15 +16,15 @@ from benchmarks.evaluation import tasks
 from benchmarks.evaluation.routes import seed_for
 from benchmarks.evaluation.world import Json, Task, World, read_tasks
 from benchmarks.tables import table
-from proxy.cli import config
-from proxy.core.answers import CompleteCall, fold
-from proxy.core.delta import Delta
-from proxy.core.errors import RequestError
-from proxy.dialects.chat.reader import CHAT
-from proxy.generation.state import Limits
-from proxy.generation.stats import RequestStats
-from proxy.generation.turn import Turn
-from proxy.models.served import ServedModels
+from toolcall_proxy.apis.chat.reader import CHAT
+from toolcall_proxy.cli import config
+from toolcall_proxy.core.answers import CompleteCall, fold
+from toolcall_proxy.core.completion import Delta
+from toolcall_proxy.core.errors import RequestError
+from toolcall_proxy.generation.actions import RequestStats
+from toolcall_proxy.generation.loop import Turn
+from toolcall_proxy.generation.state import Limits
+from toolcall_proxy.models.served import ServedModels
 
 RECORDED = Path(__file__).with_name("slips.jsonl")  # of granite-4.0-350m
 _WANTED, _MAX_ROUNDS = 24, 12
@@ -61,13 +61,13 @@ class InProcess:
 
     async def _answer(self, body: Json, recorded: list[Recorded]) -> tuple[list[CompleteCall], Turn]:
         ready, chat = await self._model.ready(), self._model.with_defaults(CHAT.read(body)[0])
-        ready.adapt(chat)
+        chat = ready.adapt(chat)
         compute, backend = self._model.compute(ready, large=False), ready.backend
-        limits = Limits(backend.support, self._settings.max_call_characters, backend.facts.constrained_tokens)
+        limits = Limits(backend.support, self._settings.max_call_characters, backend.info.constrained_tokens)
         turn = Turn(await compute(partial(ready.render, chat)), limits, RequestStats("eval"), compute)
 
-        async def open_stream(plan):
-            return recorded.pop() if recorded else await backend.open(plan, {})
+        async def open_stream(completion):
+            return recorded.pop() if recorded else await backend.open(completion, {})
 
         async def finish(state):
             return state.text.finish

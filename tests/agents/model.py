@@ -13,9 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from proxy.templates.guard import JOINER
 from tests.support import templates
 from tests.support.turns import Meant
+from toolcall_proxy.templates.escaping import JOINER
 
 NAME = "scripted/model-1"
 CONTEXT = 131_072

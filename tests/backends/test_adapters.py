@@ -2,9 +2,9 @@
 
 import pytest
 
-from proxy.cli.main import main
 from tests.support.backend import FakeBackend
 from tests.support.proxy import HELLO, eventually, serving
+from toolcall_proxy.cli.main import main
 
 BODIES = {
     "/v1/chat/completions": {"messages": HELLO},
@@ -15,7 +15,7 @@ BODIES = {
 
 @pytest.fixture(autouse=True)
 def _quick_polls(monkeypatch):
-    monkeypatch.setattr("proxy.models.served._POLL_SECONDS", 0.05)
+    monkeypatch.setattr("toolcall_proxy.models.served._POLL_SECONDS", 0.05)
 
 
 def listed(proxy):
@@ -24,7 +24,7 @@ def listed(proxy):
 
 @pytest.mark.parametrize(("engine", "prefix"), [("vllm", ""), ("sglang", "fake:")])
 def test_an_adapter_answers_in_every_api_as_soon_as_it_is_loaded(template_file, monkeypatch, engine, prefix):
-    monkeypatch.setattr("proxy.models.served._POLL_SECONDS", 60)
+    monkeypatch.setattr("toolcall_proxy.models.served._POLL_SECONDS", 60)
     with FakeBackend(engine) as backend, serving(backend, chat_template=template_file) as proxy:
         for step, (path, body) in enumerate(BODIES.items()):
             for index, (field, given) in enumerate([("model", ""), ("model", prefix), ("lora_path", "")]):
@@ -73,7 +73,7 @@ def test_a_proxy_that_is_pinned_to_an_adapter_serves_no_other():
 
 
 def test_with_several_models_an_adapter_leads_to_its_own(tmp_path, monkeypatch):
-    monkeypatch.setattr("proxy.models.served._POLL_SECONDS", 60)
+    monkeypatch.setattr("toolcall_proxy.models.served._POLL_SECONDS", 60)
     with FakeBackend(models=["a"]) as one, FakeBackend(models=["b"]) as two:
         entries = ", ".join(f"{{backend_url: '{end.url}', served_model_name: {end.models[0]}}}" for end in (one, two))
         (tmp_path / "c.yaml").write_text(f"models: [{entries}]")
@@ -87,7 +87,7 @@ def test_with_several_models_an_adapter_leads_to_its_own(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("engine", "model"), [("llamacpp", "any"), ("vllm", "fake")])
 def test_the_list_is_read_again_only_where_an_adapter_may_be_meant(monkeypatch, engine, model):
-    monkeypatch.setattr("proxy.models.served._POLL_SECONDS", 60)
+    monkeypatch.setattr("toolcall_proxy.models.served._POLL_SECONDS", 60)
     with FakeBackend(engine) as backend, serving(backend) as proxy:
         backend.paths.clear()
         proxy.choice(model=model)

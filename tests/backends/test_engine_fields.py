@@ -104,7 +104,7 @@ def test_a_turn_with_an_image_has_the_models_penalties_and_no_token_ids(tmp_path
     (tmp_path / "chat_template.jinja").write_text(SEEING)
     (tmp_path / "generation_config.json").write_text('{"presence_penalty": 0.5}')
     with (
-        FakeBackend(engine, sees=True, server={"enable_scale_out": True}) as backend,
+        FakeBackend(engine, supports_images=True, server={"enable_scale_out": True}) as backend,
         serving(backend, chat_template=str(tmp_path)) as proxy,
     ):
         messages = [{"role": "user", "content": [image()]}]

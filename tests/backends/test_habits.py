@@ -37,7 +37,7 @@ def looked_again(backend):
 
 @pytest.fixture(autouse=True)
 def _quick_looks(monkeypatch):
-    monkeypatch.setattr("proxy.models.served._POLL_SECONDS", 0.05)
+    monkeypatch.setattr("toolcall_proxy.models.served._POLL_SECONDS", 0.05)
 
 
 def test_a_router_loads_its_model_for_a_request_and_never_for_a_look():

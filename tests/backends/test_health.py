@@ -10,9 +10,9 @@ import pytest
 import trustme
 from aiohttp import web
 
-from proxy.backends import health
 from tests.support.backend import FakeBackend
 from tests.support.proxy import HELLO, eventually, serving
+from toolcall_proxy.backends import http
 
 
 class Moody(FakeBackend):
@@ -65,7 +65,7 @@ def test_a_second_model_in_the_list_changes_nothing():
 
 
 def test_ready_follows_the_engines_own_word_unless_it_answers(monkeypatch):
-    monkeypatch.setattr(health, "_ANSWER_SECONDS", 1)
+    monkeypatch.setattr(http, "_ANSWER_SECONDS", 1)
     with Moody() as backend, serving(backend) as proxy:
         backend.moods["/health"] = status(503)
         proxy.until_ready(503)

@@ -4,10 +4,10 @@ import ssl
 import pytest
 import trustme
 
-from proxy.backends import discovery
 from tests.support import templates
 from tests.support.backend import FakeBackend
 from tests.support.proxy import eventually, serving
+from toolcall_proxy.backends import discovery
 
 
 def test_a_login_in_the_url_is_sent_and_never_shown(backend):

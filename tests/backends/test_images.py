@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from proxy.cli.main import main
 from tests.support import templates
 from tests.support.backend import IMAGE_TOKENS, PLACEHOLDER, FakeBackend, Script, tokens
 from tests.support.pictures import APIS, BLUE, RED, SEEING, image, text
 from tests.support.prompting import calling, result, say
 from tests.support.proxy import TOOLS, call, serving
+from toolcall_proxy.cli.main import main
 
 ENGINES = {
     "llamacpp": {},
@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=ENGINES)
 def _pair(request, folder):
-    options = {"sees": True, "adds_bos": True, "context": 5000, "server": ENGINES[request.param]}
+    options = {"supports_images": True, "adds_bos": True, "context": 5000, "server": ENGINES[request.param]}
     with FakeBackend(request.param.split()[0], **options) as backend, serving(backend, chat_template=folder) as proxy:
         yield backend, proxy
 
@@ -139,7 +139,7 @@ def test_a_conversation_keeps_its_prefix(pair):
 
 @pytest.mark.parametrize("api", APIS)
 def test_each_api_carries_an_image(api):
-    with FakeBackend("llamacpp", sees=True, template=SEEING) as backend, serving(backend) as proxy:
+    with FakeBackend("llamacpp", supports_images=True, template=SEEING) as backend, serving(backend) as proxy:
         body = {"input" if api == "responses" else "messages": [say("user", [image(BLUE, api)])], "max_tokens": 9}
         assert proxy.http.post(f"/v1/{api.replace('chat', 'chat/completions')}", json=body).status_code == 200
         assert backend.images == [BLUE]
@@ -147,7 +147,7 @@ def test_each_api_carries_an_image(api):
 
 
 def test_a_remembered_turn_and_a_stored_response_keep_their_images():
-    with FakeBackend("llamacpp", sees=True, template=SEEING) as backend, serving(backend) as proxy:
+    with FakeBackend("llamacpp", supports_images=True, template=SEEING) as backend, serving(backend) as proxy:
         written = '<tool_call>\n{"name":"weather","arguments":{"city":"Oslo"}}\n</tool_call>'
         backend.say(written, "Fine.")
         asking = {"model": "any", "tools": [{"type": "function", **TOOLS[0]["function"]}]}
@@ -163,7 +163,7 @@ def test_a_remembered_turn_and_a_stored_response_keep_their_images():
 
 
 def test_llama_cpps_marker_is_the_one_of_its_latest_start():
-    with FakeBackend("llamacpp", sees=True, server={"router": True}) as backend, serving(backend) as proxy:
+    with FakeBackend("llamacpp", supports_images=True, server={"router": True}) as backend, serving(backend) as proxy:
         for _ in range(2):
             proxy.choice(messages=SHOWING)
             assert backend.images == [RED, BLUE]
@@ -181,8 +181,8 @@ def test_a_model_that_cannot_see_is_sent_no_image(folder, engine):
 
 @pytest.mark.parametrize(("vision", "told", "images"), [("off", True, []), ("on", False, [RED, BLUE])])
 def test_the_setting_wins_over_what_the_backend_says(vision, told, images):
-    with FakeBackend("llamacpp", sees=told) as backend, serving(backend, vision=vision) as proxy:
-        backend.sees = True
+    with FakeBackend("llamacpp", supports_images=told) as backend, serving(backend, vision=vision) as proxy:
+        backend.supports_images = True
         assert proxy.http.post("/agent/v1/chat/completions", json={"messages": SHOWING}).status_code == 200
         assert backend.images == images
 
@@ -190,10 +190,14 @@ def test_the_setting_wins_over_what_the_backend_says(vision, told, images):
 @pytest.mark.parametrize(
     ("options", "status", "detail"),
     [
-        ({"sees": True, "template": SEEING, "server": {"enable_scale_out": True}}, "ok", "they reach the model"),
-        ({"sees": True, "template": SEEING}, "warning", "start vLLM with --enable-scale-out"),
         (
-            {"sees": True, "template": templates.TOOLS, "server": {"enable_scale_out": True}},
+            {"supports_images": True, "template": SEEING, "server": {"enable_scale_out": True}},
+            "ok",
+            "they reach the model",
+        ),
+        ({"supports_images": True, "template": SEEING}, "warning", "start vLLM with --enable-scale-out"),
+        (
+            {"supports_images": True, "template": templates.TOOLS, "server": {"enable_scale_out": True}},
             "warning",
             "no placeholder",
         ),

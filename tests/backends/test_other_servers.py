@@ -4,14 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from proxy.core.errors import SetupError
 from tests.support.backend import FakeBackend
 from tests.support.proxy import TOOLS, call, eventually, serving
+from toolcall_proxy.core.errors import SetupError
 
 
 @pytest.fixture(autouse=True)
 def _quick_polls(monkeypatch):
-    monkeypatch.setattr("proxy.models.served._POLL_SECONDS", 0.02)
+    monkeypatch.setattr("toolcall_proxy.models.served._POLL_SECONDS", 0.02)
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@
 
 import pytest
 
-from proxy.cli import config
-from proxy.core.errors import SetupError
+from toolcall_proxy.cli import config
+from toolcall_proxy.core.errors import SetupError
 
 
 @pytest.fixture

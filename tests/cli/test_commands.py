@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from examples.local.processes import free_port
-from proxy.cli.main import main
 from tests.support.proxy import HELLO, TOOLS, call
+from toolcall_proxy.cli.main import main
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from msgspec import inspect
 
-from proxy.cli import config
-from proxy.core.errors import SetupError
-from proxy.models.served import ServedModels
+from toolcall_proxy.cli import config
+from toolcall_proxy.core.errors import SetupError
+from toolcall_proxy.models.served import ServedModels
 
 URL = "backend_url: http://engine:8000\n"
 

@@ -6,10 +6,10 @@ import tomllib
 import pytest
 
 from examples.local.processes import free_port
-from proxy.agents.setups import AGENTS, Target
-from proxy.cli.main import main
 from tests.support.backend import FakeBackend
 from tests.support.proxy import serving
+from toolcall_proxy.agents.setups import AGENTS, Target
+from toolcall_proxy.cli.main import main
 
 NAME = 'it\'s "$(odd)" \\ ø😀'
 

@@ -2,13 +2,13 @@
 
 import pytest
 
-from proxy.constraints.constraint import constrain
-from proxy.core.chat import MAX_TOOLS, Chat, Message, Tool, ToolChoice
-from proxy.core.plan import Start
-from proxy.formats.writing import withheld_closer, write_calls
 from tests.support.grammars import Grammar
 from tests.support.parsing import CATALOGUE, FORMATS
 from tests.support.schemas import record
+from toolcall_proxy.constraints.constraint import constrain
+from toolcall_proxy.core.chat import MAX_TOOLS, Chat, Message, Tool, ToolChoice
+from toolcall_proxy.core.completion import Start
+from toolcall_proxy.formats.writing import withheld_closer, write_calls
 
 PAY = record(amount={"type": "integer", "maximum": 100}, currency={"enum": ["USD", "EUR"]})
 LOOSE, STRICT = Tool("pay", "", PAY), Tool("refund", "", PAY, strict=True)
@@ -67,8 +67,8 @@ def test_an_engine_that_takes_schemas_gets_one_only_where_values_may_be_forced(s
     assert constraint_for([LOOSE], ToolChoice.named("pay"), support).schema == PAY
     assert constraint_for([STRICT], required, support).schema == PAY
     one, both = (constraint_for(tools, required, support) for tools in ([LOOSE], [LOOSE, STRICT]))
-    assert (one.schema, one.prefill) == (None, '<tool_call>\n{"name": "pay", "arguments":')
-    assert (both.schema, both.prefill) == (None, '<tool_call>\n{"name": "')
+    assert (one.schema, one.assistant_prefix) == (None, '<tool_call>\n{"name": "pay", "arguments":')
+    assert (both.schema, both.assistant_prefix) == (None, '<tool_call>\n{"name": "')
 
 
 def test_a_call_can_be_required_of_as_many_tools_as_a_request_may_have():

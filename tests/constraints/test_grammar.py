@@ -4,14 +4,14 @@ import random
 import jsonschema
 import pytest
 
-from proxy.constraints.grammar import call_lead
-from proxy.core.errors import RequestError
-from proxy.core.plan import Start
-from proxy.core.schemas import rewritten
-from proxy.formats.writing import withheld_closer, write_calls
 from tests.support.grammars import Grammar, grammar_for, without_release
 from tests.support.parsing import CATALOGUE, FORMATS, calls_of, parse
 from tests.support.schemas import record
+from toolcall_proxy.constraints.grammar import call_lead
+from toolcall_proxy.core.completion import Start
+from toolcall_proxy.core.errors import RequestError
+from toolcall_proxy.formats.writing import withheld_closer, write_calls
+from toolcall_proxy.schema.alternatives import rewritten
 
 TREE = record(
     ["label"], label={"enum": ["a", "b"]}, children={"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 2}

@@ -6,10 +6,10 @@ import random
 import jsonschema
 import pytest
 
-from proxy.formats.writing import argument_frame, withheld_closer, write_calls
 from tests.support.grammars import Grammar, grammar_for
 from tests.support.parsing import CATALOGUE
 from tests.support.schemas import record
+from toolcall_proxy.formats.writing import argument_frame, withheld_closer, write_calls
 
 # Every kind of body, and for tags each way in which they differ: padding, stated types and closers of several tokens.
 BODIES = ["hermes", "pythonic", "qwen3_xml", "dots", "deepseek_v32", "kimi_k3", "glm47", "minimax_m3", "gemma4"]

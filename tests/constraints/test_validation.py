@@ -10,9 +10,9 @@ from functools import partial
 import pytest
 from anyio.from_thread import start_blocking_portal
 
-from proxy.constraints.validation import Uncheckable, find_misfits
-from proxy.core.schemas import alternatives, types_of
 from tests.support.schemas import record
+from toolcall_proxy.schema.alternatives import alternatives, types_of
+from toolcall_proxy.schema.validation import Uncheckable, find_violations
 
 INTEGER, STRING, NULL = {"type": "integer"}, {"type": "string"}, {"type": "null"}
 REMOTE = {"$ref": "other.json"}
@@ -22,17 +22,17 @@ NULLABLE += [{combiner: [INTEGER]} for combiner in ("allOf", "anyOf", "oneOf")]
 
 
 @pytest.fixture(scope="module")
-def misfits():
+def violations():
     """One event loop for all tests, so that they share its validating process."""
     with start_blocking_portal() as portal:
         yield lambda value, schema, **options: [
-            (*misfit.path, misfit.keyword)
-            for misfit in portal.call(partial(find_misfits, json.dumps(value), schema, **options))
+            (*violation.path, violation.keyword)
+            for violation in portal.call(partial(find_violations, json.dumps(value), schema, **options))
         ]
 
 
 @pytest.mark.parametrize(
-    ("schema", "valid", "invalid", "misfit"),
+    ("schema", "valid", "invalid", "violation"),
     [
         ({"multipleOf": 0.01}, 19.99, 19.995, ("multipleOf",)),
         ({"multipleOf": 0.1}, 0.3, 0.31, ("multipleOf",)),
@@ -76,9 +76,9 @@ def misfits():
         ({"uniqueItems": True}, [{"a": n} for n in range(10_000)], [{"a": 1}, {"a": 1.0}], ("uniqueItems",)),
     ],
 )
-def test_keywords_of_every_draft_count(misfits, schema, valid, invalid, misfit):
-    assert misfits(valid, schema) == []
-    assert misfits(invalid, schema) == [misfit]
+def test_keywords_of_every_draft_count(violations, schema, valid, invalid, violation):
+    assert violations(valid, schema) == []
+    assert violations(invalid, schema) == [violation]
 
 
 @pytest.mark.parametrize(
@@ -95,18 +95,18 @@ def test_keywords_of_every_draft_count(misfits, schema, valid, invalid, misfit):
         ("^(a+)+$", "a" * 200, "a" * 200 + "!"),
     ],
 )
-def test_patterns_mean_what_they_do_in_javascript(misfits, pattern, valid, invalid):
-    assert misfits(valid, {"pattern": pattern}) == []
-    assert misfits(invalid, {"pattern": pattern}) == [("pattern",)]
+def test_patterns_mean_what_they_do_in_javascript(violations, pattern, valid, invalid):
+    assert violations(valid, {"pattern": pattern}) == []
+    assert violations(invalid, {"pattern": pattern}) == [("pattern",)]
 
 
 @pytest.mark.parametrize("shape", NULLABLE)
-def test_nullable_counts_beside_anything(misfits, shape):
+def test_nullable_counts_beside_anything(violations, shape):
     for nullable in (True, False):
         schema = shape | {"nullable": nullable, "$defs": {"n": INTEGER}}
-        assert (misfits(None, schema) == []) == nullable
+        assert (violations(None, schema) == []) == nullable
         assert any("null" in types_of(plain) for plain in alternatives(schema, schema)) == nullable
-        assert misfits(1, schema) == [] and misfits("a", schema)
+        assert violations(1, schema) == [] and violations("a", schema)
 
 
 @pytest.mark.parametrize(
@@ -129,14 +129,14 @@ def test_nullable_counts_beside_anything(misfits, shape):
         ),
     ],
 )
-def test_a_path_is_as_deep_as_the_fault(misfits, value, schema, expected):
-    assert set(misfits(value, schema)) == expected
+def test_a_path_is_as_deep_as_the_fault(violations, value, schema, expected):
+    assert set(violations(value, schema)) == expected
 
 
 def test_misfits_are_few_and_short():
-    found = asyncio.run(find_misfits(json.dumps(["x" * 1000] * 100), {"items": INTEGER}))
+    found = asyncio.run(find_violations(json.dumps(["x" * 1000] * 100), {"items": INTEGER}))
     assert len(found) == 32 and found[1].message.startswith("$[1]: ") and len(found[1].message) < 400
-    assert [misfit.keyword for misfit in asyncio.run(find_misfits("{", {}))] == ["json"]
+    assert [violation.keyword for violation in asyncio.run(find_violations("{", {}))] == ["json"]
 
 
 @pytest.mark.parametrize(
@@ -156,32 +156,32 @@ def test_misfits_are_few_and_short():
         {"allOf": [REMOTE], "unevaluatedProperties": False},
     ],
 )
-def test_a_broken_keyword_is_reported_or_alone_left_out(misfits, broken):
+def test_a_broken_keyword_is_reported_or_alone_left_out(violations, broken):
     schema = record(to=broken, amount={"$ref": "#/$defs/small"}) | {"$defs": {"small": {"maximum": 100}}}
     with pytest.raises(Uncheckable) as raised:
-        misfits({"to": {"a": 1}, "amount": 1}, schema)
+        violations({"to": {"a": 1}, "amount": 1}, schema)
     assert raised.value.lasting
-    assert misfits({"to": {"a": 1}, "amount": 999}, schema, partial=True) == [("amount", "maximum")]
+    assert violations({"to": {"a": 1}, "amount": 999}, schema, partial=True) == [("amount", "maximum")]
 
 
-def test_a_costly_keyword_is_reported_or_left_out(misfits):
+def test_a_costly_keyword_is_reported_or_left_out(violations):
     doubling = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": NULL}
     schema = record(to={"$ref": "#/$defs/d0"}, amount={"maximum": 100}) | {"$defs": doubling}
     with pytest.raises(Uncheckable) as raised:
-        misfits({"to": 1, "amount": 1}, schema)
+        violations({"to": 1, "amount": 1}, schema)
     assert not raised.value.lasting
-    assert misfits({"to": 1, "amount": 999}, schema, partial=True) == [("amount", "maximum")]
+    assert violations({"to": 1, "amount": 999}, schema, partial=True) == [("amount", "maximum")]
 
 
-def test_nothing_is_fetched(misfits, backend, tmp_path):
+def test_nothing_is_fetched(violations, backend, tmp_path):
     (tmp_path / "schema.json").write_text("{}")
     for address in (f"{backend.url}/schema", (tmp_path / "schema.json").as_uri()):
         with pytest.raises(Uncheckable):
-            misfits(1, {"$ref": address})
-        assert misfits(1, {"$schema": address}) == []
+            violations(1, {"$ref": address})
+        assert violations(1, {"$schema": address}) == []
     assert "/schema" not in backend.paths
 
 
 def test_a_validating_process_dies_at_its_limit_of_cpu_time():
-    endless = "from proxy.constraints.validator import limits\nwith limits():\n    while True: pass"
+    endless = "from toolcall_proxy.schema.validator import limits\nwith limits():\n    while True: pass"
     assert subprocess.run([sys.executable, "-c", endless], timeout=60).returncode == -signal.SIGPROF

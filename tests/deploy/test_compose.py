@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from proxy.cli import config
+from toolcall_proxy.cli import config
 
 ROOT = Path(__file__).parents[2]
 ENGINES = "llamacpp", "vllm", "tgi"

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from proxy.cli import config
-from proxy.formats.catalogue import Catalogue
-from proxy.settings import PASSED_ROUTES
+from toolcall_proxy.cli import config
+from toolcall_proxy.formats.catalogue import Catalogue
+from toolcall_proxy.settings import PASSED_ROUTES
 
 ROOT = Path(__file__).parents[2]
 SIDECAR = ROOT / "deploy/kubernetes/sidecar.yaml"

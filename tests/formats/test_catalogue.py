@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from proxy.core.answers import fold
-from proxy.core.errors import SetupError
-from proxy.formats.catalogue import Catalogue
 from tests.support.parsing import CATALOGUE, calls_of, events_of, parse
+from toolcall_proxy.core.answers import fold
+from toolcall_proxy.core.errors import SetupError
+from toolcall_proxy.formats.catalogue import Catalogue
 
 OWN = Path("config/my-format.toml")
 EXAMPLES = [

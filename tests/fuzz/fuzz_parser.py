@@ -7,9 +7,9 @@ import sys
 
 import atheris
 
-with atheris.instrument_imports(include=["proxy.parsing", "proxy.core.schemas"]):
-    from proxy.core.plan import Start
+with atheris.instrument_imports(include=["toolcall_proxy.parsing", "toolcall_proxy.schema.alternatives"]):
     from tests.support.parsing import FORMATS, TOOLS, assert_well_formed, events_of, fragments, records_of
+    from toolcall_proxy.core.completion import Start
 
 
 def one_input(data: bytes) -> None:

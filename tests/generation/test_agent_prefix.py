@@ -9,10 +9,10 @@ import openai
 import pytest
 
 from examples.local import processes
-from proxy.cli.main import main
 from tests.support import templates
 from tests.support.backend import FakeBackend, Script, tokens
 from tests.support.proxy import HELLO, TOOLS, WEATHER, Clients, call, eventually, serving
+from toolcall_proxy.cli.main import main
 
 CHAT = "/agent/v1/chat/completions"
 ABANDONED, REST = call("Wrong").partition("ong")[0], call().partition('"city":')[2]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.mending import ask, save, written
+from tests.support.calls import ask, save, written
 from tests.support.turns import Cut
 
 THINKING = {"reasoning_effort": "low"}
@@ -11,7 +11,7 @@ THINKING = {"reasoning_effort": "low"}
 def test_reasoning_that_stops_short_is_closed():
     outcome = ask("I should save it.<|im_end|>", written(save()), **THINKING)
     assert (outcome.answer.reasoning, outcome.calls) == ("I should save it.", [save()])
-    assert (outcome.added(1), outcome.receipts) == (
+    assert (outcome.added(1), outcome.intervention_records) == (
         "I should save it.\n</think>\n\n",
         [("unfinished_thought", "helped")],
     )
@@ -25,8 +25,8 @@ def test_an_empty_turn_is_asked_again_unforced_and_the_question_is_not_in_the_an
         ["empty_answer"],
     )
     assert "<|im_start|>user\n" in outcome.added(1) and outcome.added(1).endswith("</think>\n\n")
-    assert not outcome.plans[1].constraint.grammar and "user" not in outcome.stats.turns[0].raw
-    assert (ask("").error, len(ask("").plans), ask("END", stop="END").causes) == (None, 3, [])
+    assert not outcome.completions[1].constraint.grammar and "user" not in outcome.stats.turns[0].raw
+    assert (ask("").error, len(ask("").completions), ask("END", stop="END").causes) == (None, 3, [])
 
 
 def test_an_empty_turn_in_a_channel_format_gets_its_next_message():
@@ -38,7 +38,10 @@ def test_an_empty_turn_in_a_channel_format_gets_its_next_message():
 @pytest.mark.parametrize("then", ["", Cut("A long"), written(save()).partition("there")[0]])
 def test_a_nudge_that_brings_nothing_complete_leaves_the_answer(then):
     outcome = ask(" ", then)
-    assert (outcome.delivered, outcome.receipts) == (("", " ", [], "stop", None), [("empty_answer", "failed")])
+    assert (outcome.delivered, outcome.intervention_records) == (
+        ("", " ", [], "stop", None),
+        [("empty_answer", "failed")],
+    )
 
 
 @pytest.mark.parametrize("options", [{"tool_call_delivery": "atomic"}, {"interventions": ["mend"]}])

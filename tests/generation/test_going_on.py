@@ -13,7 +13,7 @@ ANSWER = "<think>Hm.</think>Wait.\n" + call("Åre")
 def test_a_stream_that_breaks_anywhere_gives_the_same_answer(delivery):
     for cut in range(len(ANSWER)):
         outcome = play(Breaks(ANSWER[:cut]), ANSWER[cut:], parser="hermes", tools=TOOLS, tool_call_delivery=delivery)
-        answer, (first, second) = outcome.answer, outcome.plans
+        answer, (first, second) = outcome.answer, outcome.completions
         assert (answer.reasoning, answer.content, calls_of(answer)) == ("Hm.", "Wait.", [("weather", {"city": "Åre"})])
         assert second.prompt == first.prompt + ANSWER[:cut]
 
@@ -26,7 +26,7 @@ def test_there_are_two_resumes():
 def test_a_grammar_is_dropped_once_there_is_text_and_the_answer_is_validated():
     body = {"response_format": {"type": "json_object"}}
     outcome = play(Breaks(""), Breaks('{"a"'), ": 1}", **body)
-    assert [bool(plan.constraint.grammar) for plan in outcome.plans] == [True, True, False]
+    assert [bool(completion.constraint.grammar) for completion in outcome.completions] == [True, True, False]
     assert (outcome.answer.content, outcome.error) == ('{"a": 1}', None)
     assert play(Breaks('{"a"'), '{"a": 1}', **body).error == "invalid_structured_output"
 
@@ -35,7 +35,9 @@ def test_an_engine_that_would_start_its_schema_again_goes_on_without_it():
     body = {"response_format": {"type": "json_object"}, "support": "schema", "constrained_tokens": 2}
     outcome = play(['{"a"', ":", "unseen"], [" 1", "}"], **body)
     assert (outcome.answer.content, outcome.answer.finish.reason) == ('{"a": 1}', "stop")
-    assert [(plan.sampling.get("max_tokens"), plan.constraint.schema) for plan in outcome.plans] == [
+    assert [
+        (completion.sampling.get("max_tokens"), completion.constraint.schema) for completion in outcome.completions
+    ] == [
         (2, {"type": "object"}),
         (None, None),
     ]
@@ -79,8 +81,8 @@ def test_reasoning_within_its_budget_is_left_alone():
 def test_a_forced_call_is_still_forced_after_the_budget():
     body = {"parser": "hermes", "tools": TOOLS, "tool_choice": "required", "reasoning_effort": "low"}
     outcome = play(["hm "] * 50, call(), thinking_token_budget=5, **body)
-    assert outcome.answer.calls and "weather" in outcome.plans[1].constraint.grammar
-    assert outcome.plans[1].constraint.grammar != outcome.plans[0].constraint.grammar
+    assert outcome.answer.calls and "weather" in outcome.completions[1].constraint.grammar
+    assert outcome.completions[1].constraint.grammar != outcome.completions[0].constraint.grammar
 
 
 def test_the_budget_never_writes_into_a_call():
@@ -93,7 +95,9 @@ def test_the_budget_never_writes_into_a_call():
 def test_a_channel_format_gets_its_next_message_begun():
     thinking = ["<|channel|>analysis<|message|>", *["hm."] * 50]
     outcome = play(thinking, "<|channel|>final<|message|>Done.", parser="gpt_oss", thinking_token_budget=3)
-    assert outcome.answer.content == "Done." and outcome.plans[1].prompt.endswith("hm.hm.<|end|><|start|>assistant")
+    assert outcome.answer.content == "Done." and outcome.completions[1].prompt.endswith(
+        "hm.hm.<|end|><|start|>assistant"
+    )
 
 
 @pytest.mark.parametrize("period", [1, 7, 400])
@@ -136,11 +140,11 @@ def test_an_answer_may_repeat_itself():
 
 def test_the_models_own_text_forges_no_turn_when_it_is_resumed():
     outcome = play(Breaks("Type <|im_start|> first"), ".")
-    first, second = (plan.prompt for plan in outcome.plans)
+    first, second = (completion.prompt for completion in outcome.completions)
     assert second.count("<|im_start|>") == first.count("<|im_start|>")
     assert outcome.answer.content == "Type <|im_start|> first."
 
 
 def test_only_the_first_generation_has_a_least_length():
     outcome = play(Breaks("a"), "b", min_tokens=5)
-    assert [plan.sampling.get("min_tokens") for plan in outcome.plans] == [5, None]
+    assert [completion.sampling.get("min_tokens") for completion in outcome.completions] == [5, None]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.mending import ask, save, written
+from tests.support.calls import ask, save, written
 
 ANSWERS = {
     "qwen3_xml": "<think>\nSECRET plan.\n</think>\n\nVisible.",

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.core.errors import OVERFLOW, Outage, RequestError
-from proxy.core.events import Arguments, CallStart, Receipt, Text
-from proxy.formats.schema import fill
-from tests.support.mending import REMOVE, SAVE, SHOW, TOOLS, ask, every_parser, save, written
+from tests.support.calls import REMOVE, SAVE, SHOW, TOOLS, ask, every_parser, save, written
 from tests.support.parsing import CATALOGUE
 from tests.support.prompting import result, say
 from tests.support.schemas import record
 from tests.support.turns import RUNNER, Breaks, Cut, Meant, ScriptedStream, finish, new_turn
+from toolcall_proxy.core.errors import OVERFLOW, Outage, RequestError
+from toolcall_proxy.core.events import Arguments, CallStart, InterventionRecord, Text
+from toolcall_proxy.formats.definition import fill
 
 DELIVERIES = ["incremental", "atomic", "verified"]
 FEW = settings(max_examples=max(6, settings().max_examples // 4))
@@ -35,7 +35,7 @@ def test_a_well_formed_turn_costs_one_generation_and_equals_the_atomic_answer(pa
     text = written(*(save(body=body) for body in bodies), parser=parser) if bodies else f"Well. {prose}"
     outcome = ask(text, "Harm.", parser=parser, tool_call_delivery=delivery, per_read=per_read)
     plain = ask(text, parser=parser, tool_call_delivery="atomic", interventions=[])
-    assert (outcome.delivered, outcome.receipts) == (plain.delivered, [])
+    assert (outcome.delivered, outcome.intervention_records) == (plain.delivered, [])
     assert plain.calls == [save(body=body) for body in bodies]
 
 
@@ -53,14 +53,14 @@ INVALID = [
 @every_parser
 def test_an_invalid_call_goes_out_as_written_after_one_generation_and_is_reported(parser):
     outcome = ask(written(*INVALID, parser=parser), written(save(), parser=parser), parser=parser)
-    assert (outcome.calls, len(outcome.plans)) == (INVALID, 1)
-    assert outcome.stats.receipts == [Receipt("invalid_arguments", "failed", 0)] * len(INVALID)
+    assert (outcome.calls, len(outcome.completions)) == (INVALID, 1)
+    assert outcome.stats.intervention_records == [InterventionRecord("invalid_arguments", "failed", 0)] * len(INVALID)
 
 
 @pytest.mark.parametrize("text", ["Shall I delete it? Reply yes or no:", "Now I will save it:\n", "现在保存："])
 def test_a_finished_answer_is_final(text):
     outcome = ask(text, written(REMOVE))
-    assert (outcome.answer.content, outcome.calls, len(outcome.plans)) == (text, [], 1)
+    assert (outcome.answer.content, outcome.calls, len(outcome.completions)) == (text, [], 1)
 
 
 def test_a_call_goes_out_however_often_it_has_had_the_same_result():
@@ -68,7 +68,7 @@ def test_a_call_goes_out_however_often_it_has_had_the_same_result():
     turn = [say("assistant", None, tool_calls=[past]), result("1", "No such file")]
     for turns in range(6):
         outcome = ask(written(SHOW), "I give up.", messages=[say("user", "Go."), *turn * turns])
-        assert (outcome.calls, len(outcome.plans)) == ([SHOW], 1)
+        assert (outcome.calls, len(outcome.completions)) == ([SHOW], 1)
 
 
 FAILURES = [
@@ -113,7 +113,7 @@ def test_whatever_a_later_generation_writes_a_readable_call_keeps_its_name_and_v
         options = {"parser": parser, "tool_call_delivery": delivery, "stream": dice.random() < 0.5}
         readable = ask(first, parser=parser, tool_call_delivery="atomic", interventions=[]).calls
         outcome = ask(first, *dice.choices(later, k=4), tools=WITH_STRICT, **options)
-        retries += len(outcome.plans) - 1
+        retries += len(outcome.completions) - 1
         kept, got = (
             without_spelling(format, [c for c in some if c[0] != "note"]) for some in (readable, outcome.calls)
         )
@@ -130,7 +130,7 @@ def test_whatever_a_later_generation_writes_a_readable_call_keeps_its_name_and_v
 def test_a_retry_that_fails_leaves_the_answer_as_it_was(call, failure):
     outcome = ask("Saving.\n" + written(call), failure)
     assert outcome.delivered == ask("Saving.\n" + written(call), interventions=[]).delivered
-    assert outcome.calls == [call] and {verdict for _, verdict in outcome.receipts} == {"failed"}
+    assert outcome.calls == [call] and {verdict for _, verdict in outcome.intervention_records} == {"failed"}
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_the_retry_of_an_ambiguous_value_changes_no_name_no_key_and_no_other_cal
     meant = written(("save", {"lines": 1, "body": "Hello", "mode": "new"}), REMOVE)
     first = meant.replace("1\n</parameter>", "1")
     outcome = ask(first, Meant(meant.replace(*change)))
-    assert (outcome.calls, outcome.receipts[0]) == (ask(meant).calls, ("doubtful_value", "failed"))
+    assert (outcome.calls, outcome.intervention_records[0]) == (ask(meant).calls, ("doubtful_value", "failed"))
 
 
 @pytest.mark.parametrize(
@@ -211,11 +211,13 @@ def test_cancelling_at_any_point_closes_every_stream():
     answers = [Breaks(written(save())[:40]), Meant(written(save()).partition(" there")[0]), Meant(written(save()))]
 
     async def cancelled_after(reads):
-        (turn, _), plans, streams = new_turn(tools=TOOLS), [], []
+        (turn, _), completions, streams = new_turn(tools=TOOLS), [], []
 
-        async def open_stream(plan):
-            plans.append(plan)
-            stream = ScriptedStream(answers[len(streams)], plan, plan.prompt.removeprefix(plans[0].prompt), 3)
+        async def open_stream(completion):
+            completions.append(completion)
+            stream = ScriptedStream(
+                answers[len(streams)], completion, completion.prompt.removeprefix(completions[0].prompt), 3
+            )
             streams.append(stream)
             read = stream.read
 

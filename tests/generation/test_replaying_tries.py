@@ -2,8 +2,8 @@
 
 import json
 
-from proxy.cli.main import main
 from tests.support.proxy import TOOLS, call, eventually, serving
+from toolcall_proxy.cli.main import main
 
 
 def test_a_try_that_was_not_accepted_changes_nothing_in_the_replay(backend, tmp_path, capsys):

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from proxy.formats.writing import withheld_closer, write_calls
+from tests.support.calls import REMOVE, SAVE, SHOW, ask, every_parser, parsers_with, save, written
 from tests.support.grammars import Grammar
-from tests.support.mending import REMOVE, SAVE, SHOW, ask, every_parser, parsers_with, save, written
 from tests.support.parsing import CATALOGUE
 from tests.support.schemas import record
 from tests.support.turns import Meant, model
+from toolcall_proxy.formats.writing import withheld_closer, write_calls
 
 FILE = "a line of the file\n" * 200 + "end"
 EDITS = [{"text": "one", "mode": "add"}, {"text": "two", "mode": "new"}]
@@ -24,9 +24,9 @@ def hermes(body):
 def assert_fixed(parser, first, meant, cause, calls, **options):
     """By one retry, under no grammar or one that allows what the model meant."""
     outcome = ask(first, Meant(meant), parser=parser, **options)
-    assert (outcome.calls, outcome.answer.content, outcome.receipts) == (calls, "", [(cause, "helped")])
-    assert len(outcome.plans) == 2
-    if grammar := outcome.plans[1].constraint.grammar:
+    assert (outcome.calls, outcome.answer.content, outcome.intervention_records) == (calls, "", [(cause, "helped")])
+    assert len(outcome.completions) == 2
+    if grammar := outcome.completions[1].constraint.grammar:
         assert Grammar(grammar).accepts(Meant(meant).after(outcome.added(1)))
     return outcome
 
@@ -39,7 +39,7 @@ def test_an_abandoned_call_goes_on_from_its_last_value_and_what_stands_before_is
     first, meant = written(*calls, parser=parser).partition("file.txt")[0], written(*calls, REMOVE, parser=parser)
     outcome = assert_fixed(parser, first, meant, "malformed_call", [*calls, REMOVE])
     assert first.startswith(outcome.added(1)) and "some" not in outcome.added(1)
-    assert outcome.stats.receipts[0].tokens < 150
+    assert outcome.stats.intervention_records[0].tokens < 150
 
 
 @parsers_with("json", "python")
@@ -74,7 +74,7 @@ def test_json_that_breaks_inside_a_tag_is_retried_and_else_goes_out_as_text(pars
     assert_fixed(parser, first, meant, "malformed_call", calls, **options)
     outcome = ask(first, Meant(first), parser=parser, **options)
     assert outcome.calls == [save(edits=json.dumps(EDITS).replace('"new"}]', wrong)), SHOW]
-    assert len(outcome.plans) == 3
+    assert len(outcome.completions) == 3
 
 
 @parsers_with("json")
@@ -95,7 +95,7 @@ def test_broken_arguments_in_a_string_are_written_again_but_for_values_from_the_
     first = written(save(), parser=parser).replace(json.dumps(save()[1]), encoded)
     meant, messages = written(save(), parser=parser), [{"role": "user", "content": asked}]
     outcome = assert_fixed(parser, first, meant, "malformed_call", [save()], messages=messages)
-    assert outcome.added(1).endswith(lead) and not outcome.plans[1].constraint.grammar
+    assert outcome.added(1).endswith(lead) and not outcome.completions[1].constraint.grammar
 
 
 @parsers_with("tagged", "elements", "bare_keys")
@@ -129,8 +129,8 @@ def test_the_retry_of_a_marker_that_a_file_really_holds_is_stopped_after_a_few_t
     lines = "".join(f"Line {number}.\n" for number in range(1500))
     call = save(body=f"The <tool_call> tag.\n{lines}" if mention_first else f"{lines}The <tool_call> tag.\nEnd.")
     outcome = ask(written(call), Meant(written(call)) if faithful else "Something else. " * 1000)
-    assert (outcome.calls, outcome.receipts) == ([call], [("doubtful_value", "failed")])
-    assert outcome.stats.receipts[0].tokens < 100
+    assert (outcome.calls, outcome.intervention_records) == ([call], [("doubtful_value", "failed")])
+    assert outcome.stats.intervention_records[0].tokens < 100
 
 
 @every_parser
@@ -140,8 +140,8 @@ def test_a_name_in_another_spelling_is_respelled_with_no_generation_and_types_it
     first = written((name, call[1]), parser=parser)
     if as_written := ask(first, parser=parser, interventions=[]).calls:  # With no wrapper, a wrong name makes it text.
         outcome = ask(first, parser=parser)
-        assert (outcome.calls, len(outcome.plans)) == ([call], 1)
-        assert outcome.receipts == [("unknown_tool", "helped")] * (as_written[0][0] != "save")
+        assert (outcome.calls, len(outcome.completions)) == ([call], 1)
+        assert outcome.intervention_records == [("unknown_tool", "helped")] * (as_written[0][0] != "save")
         assert ask(first, parser=parser, tool_call_delivery="atomic").calls == as_written
 
 
@@ -149,7 +149,7 @@ def test_a_name_that_could_be_either_of_two_tools_or_has_a_typo_stays():
     tools = [{"function": {"name": name}} for name in ("read_file", "readFile", "show")]
     for name in ("ReadFile", "shwo"):
         outcome = ask(written((name, {})), tools=tools)
-        assert (outcome.calls, outcome.receipts) == ([(name, {})], [("unknown_tool", "failed")])
+        assert (outcome.calls, outcome.intervention_records) == ([(name, {})], [("unknown_tool", "failed")])
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_each_fault_has_its_own_retries():
     meant = written(*calls, parser="hermes")
     second = meant.replace('"d.txt"', "d.txt")
     outcome = ask(second.replace('"a.txt"', "a.txt"), Meant(second), "?", Meant(meant), parser="hermes")
-    assert (outcome.calls, outcome.receipts) == (calls, [("malformed_call", "helped")] * 2)
+    assert (outcome.calls, outcome.intervention_records) == (calls, [("malformed_call", "helped")] * 2)
 
 
 @pytest.mark.parametrize("interventions", [[], ["mend"]])
@@ -232,10 +232,13 @@ def test_no_call_goes_out_after_one_that_stays_unreadable(before, interventions)
 def test_a_retry_has_a_seed_of_its_own_and_some_temperature():
     first = written(save()).partition(" there")[0]
     outcome, again = (ask(first, Meant(first), seed=7, temperature=0, top_k=1) for _ in range(2))
-    seeds = [plan.sampling["seed"] for plan in outcome.plans]
-    assert len({*seeds}) == 3 and seeds == [plan.sampling["seed"] for plan in again.plans]
-    assert all(plan.sampling["temperature"] > 0 and "top_k" not in plan.sampling for plan in outcome.plans[1:])
-    assert ask(first, Meant(first), temperature=0.9).plans[1].sampling["temperature"] == 0.9
+    seeds = [completion.sampling["seed"] for completion in outcome.completions]
+    assert len({*seeds}) == 3 and seeds == [completion.sampling["seed"] for completion in again.completions]
+    assert all(
+        completion.sampling["temperature"] > 0 and "top_k" not in completion.sampling
+        for completion in outcome.completions[1:]
+    )
+    assert ask(first, Meant(first), temperature=0.9).completions[1].sampling["temperature"] == 0.9
 
 
 @every_parser
@@ -243,9 +246,9 @@ def test_an_invalid_strict_call_is_written_again_from_its_arguments_under_its_gr
     format = model(parser).format
     first, meant = (write_calls(format, [save(mode=mode), SHOW]) for mode in ("fresh", "new"))
     outcome = ask(first, Meant(meant), parser=parser, tools=STRICT)
-    assert (outcome.calls, outcome.receipts) == ([save(), SHOW], [("invalid_arguments", "helped")])
+    assert (outcome.calls, outcome.intervention_records) == ([save(), SHOW], [("invalid_arguments", "helped")])
     assert "save" in outcome.added(1) and "path" not in outcome.added(1)
-    grammar = Grammar(outcome.plans[1].constraint.grammar)
+    grammar = Grammar(outcome.completions[1].constraint.grammar)
     rests = (text.removeprefix(outcome.added(1)).removesuffix(withheld_closer(format)) for text in (meant, first))
     assert [*map(grammar.accepts, rests)] == [True, False]
     assert ask(first, Meant(first), parser=parser, tools=STRICT).error == "invalid_tool_arguments"
@@ -254,7 +257,7 @@ def test_an_invalid_strict_call_is_written_again_from_its_arguments_under_its_gr
 def test_a_backend_that_takes_only_schemas_gets_the_strict_tools():
     first, arguments = written(save(mode="fresh"), parser="hermes"), json.dumps(save()[1])
     outcome = ask(first, arguments, parser="hermes", support="schema", tools=STRICT)
-    assert (outcome.calls, outcome.plans[1].constraint.schema) == ([save()], SAVE)
+    assert (outcome.calls, outcome.completions[1].constraint.schema) == ([save()], SAVE)
 
 
 def test_names_and_constants_that_look_like_keywords_are_checked_and_forced_as_they_stand():
@@ -310,6 +313,6 @@ def test_logprobs_cover_the_tokens_that_were_kept():
 )
 def test_a_guarantee_gets_its_retries_in_any_delivery_while_nothing_is_taken_back(body, bad, good, fixed):
     outcome = ask(bad, Meant(good), tool_call_delivery="incremental", **body)
-    assert (outcome.error is None, len(outcome.plans)) == (fixed, 1 + fixed)
+    assert (outcome.error is None, len(outcome.completions)) == (fixed, 1 + fixed)
     if fixed:
         assert (outcome.calls, outcome.answer.content) == (([], "{}") if good == "{}" else ([save()], ""))

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from proxy.formats.schema import fill
-from tests.support.mending import REMOVE, SHOW, ask, every_parser, save, written
+from tests.support.calls import REMOVE, SHOW, ask, every_parser, save, written
 from tests.support.parsing import CATALOGUE
+from toolcall_proxy.formats.definition import fill
 
 THINKING = {"reasoning_effort": "low"}
 LINE = "import os\nimport sys\nimport re\n"
@@ -22,8 +22,11 @@ def test_endless_calls_go_out_once_and_twenty_may_be_meant(parser):
     outcome = ask(flood, "?", parser=parser)
     if CATALOGUE.find(parser).name != "pythonic":  # A list with no marker is text until it closes.
         assert (outcome.calls, outcome.answer.content) == ([REMOVE, LONG], "")
-        assert (outcome.receipts, outcome.answer.finish.reason) == ([("call_flood", "helped")], "tool_calls")
-    assert len(outcome.plans) == 1 and len(outcome.calls) <= 2
+        assert (outcome.intervention_records, outcome.answer.finish.reason) == (
+            [("call_flood", "helped")],
+            "tool_calls",
+        )
+    assert len(outcome.completions) == 1 and len(outcome.calls) <= 2
     assert outcome.answer.finish.usage.completion < len(flood) / 2
     assert ask(written(*[SHOW] * 20, parser=parser), parser=parser).calls == [SHOW] * 20
 
@@ -50,13 +53,13 @@ def test_the_result_does_not_depend_on_how_the_stream_is_cut(length, is_cut):
 @pytest.mark.parametrize(("before", "options"), [("Hm.\n", THINKING), ("```\n", {})], ids=["reasoning", "code block"])
 def test_endless_calls_that_the_parser_holds_back_are_ended(parser, before, options):
     outcome = ask(in_pieces(before + written(*[LONG] * 400, parser=parser)), "?", parser=parser, **options)
-    assert (outcome.calls, outcome.receipts) == ([LONG], [("call_flood", "helped")])
+    assert (outcome.calls, outcome.intervention_records) == ([LONG], [("call_flood", "helped")])
 
 
 def test_endless_malformed_calls_are_ended_and_show_no_markup():
     outcome = ask(in_pieces(written(*[SHOW] * 8000, parser="hermes").replace('"path":', '"path"')), parser="hermes")
     assert (outcome.calls, outcome.answer.content, outcome.answer.finish.reason) == ([], "", "length")
-    assert len(outcome.plans) == 1 and outcome.stats.repairs["malformed_call"] == 1
+    assert len(outcome.completions) == 1 and outcome.stats.repairs["malformed_call"] == 1
 
 
 @pytest.mark.parametrize("parser", ["qwen3_xml", "hermes", "gemma4", "minimax_m3", "gpt_oss"])
@@ -64,13 +67,13 @@ def test_endless_malformed_calls_are_ended_and_show_no_markup():
 def test_a_value_that_runs_away_is_cut_and_never_written_again(parser, options):
     looping = in_pieces(written(SHOW, save(body=LINE * 5000), parser=parser))
     outcome = ask(looping, written(save(), parser=parser), parser=parser, **options)
-    assert (outcome.calls, outcome.answer.finish.reason, len(outcome.plans)) == ([SHOW], "length", 1)
-    assert outcome.receipts == [("value_loop", "helped")]
+    assert (outcome.calls, outcome.answer.finish.reason, len(outcome.completions)) == ([SHOW], "length", 1)
+    assert outcome.intervention_records == [("value_loop", "helped")]
 
 
 def test_a_retry_that_runs_away_is_given_up():
     outcome = ask(written(save()).partition(" there")[0], [LINE * 10] * 5000)
-    assert outcome.error == "malformed_tool_call" and outcome.stats.receipts[0].tokens < 1000
+    assert outcome.error == "malformed_tool_call" and outcome.stats.intervention_records[0].tokens < 1000
 
 
 @pytest.mark.parametrize("unit", [LINE, "0, ", "    " + "0, " * 16 + "\n"], ids=["long", "short", "rows"])
@@ -78,10 +81,10 @@ def test_content_that_runs_away_is_cut_after_its_first_copy_unless_it_was_sent(u
     def play(characters, **options):
         return ask(in_pieces("So:" + unit * (characters // len(unit))), **options)
 
-    assert (play(63_900).answer.finish.reason, play(63_900).receipts) == ("stop", [])
+    assert (play(63_900).answer.finish.reason, play(63_900).intervention_records) == ("stop", [])
     streamed, whole = play(200_000), play(200_000, stream=False)
     for outcome in (streamed, whole):
-        assert (outcome.answer.finish.reason, outcome.receipts) == ("length", [("content_loop", "helped")])
+        assert (outcome.answer.finish.reason, outcome.intervention_records) == ("length", [("content_loop", "helped")])
     assert 64_000 <= len(streamed.answer.content) <= 66_000
     assert whole.answer.content == "So:" + unit
 
@@ -130,8 +133,8 @@ def test_real_files_arrive_exact_and_in_one_generation(parser):
     assert len(files) >= 500
     for text in files:
         outcome = ask(in_pieces(written(save(body=text), parser=parser)), "?", parser=parser)
-        assert (outcome.calls, outcome.receipts) == ([save(body=text)], []), text[:300]
+        assert (outcome.calls, outcome.intervention_records) == ([save(body=text)], []), text[:300]
         if parser == "hermes":
             content = f"It holds:\n{text}\nThat is all."
             outcome = ask(in_pieces(content), "?", parser=parser)
-            assert (outcome.answer.content, outcome.receipts) == (content, []), text[:300]
+            assert (outcome.answer.content, outcome.intervention_records) == (content, []), text[:300]

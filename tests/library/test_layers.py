@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parents[2] / "proxy"
+PACKAGE = Path(__file__).parents[2] / "proxy" / "toolcall_proxy"
 # Each layer may import only those before it.
 LAYERS = [
-    *("core", "settings", "formats", "parsing", "constraints", "templates", "prompting", "dialects", "library"),
-    *("memory", "backends", "models", "generation", "report", "agents", "server", "cli"),
+    *("core", "settings", "schema", "formats", "parsing", "constraints", "templates", "prompting", "apis", "library"),
+    *("memory", "backends", "models", "generation", "captures", "agents", "server", "cli"),
 ]
 WEB = {"fastapi", "starlette", "sse_starlette", "uvicorn", "aiohttp", "httpx", "redis"}
 
@@ -29,7 +29,7 @@ def test_every_package_is_a_layer():
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_below_it(layer):
     above = LAYERS[LAYERS.index(layer) + 1 :]
-    assert [(file, name) for file, name in imports_of(layer) if name[0] == "proxy" and name[1] in above] == []
+    assert [(file, name) for file, name in imports_of(layer) if name[0] == "toolcall_proxy" and name[1] in above] == []
 
 
 @pytest.mark.parametrize("layer", LAYERS[: LAYERS.index("library") + 1])

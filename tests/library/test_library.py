@@ -8,12 +8,12 @@ from pathlib import Path
 from types import MappingProxyType
 
 import pytest
-import toolcall_proxy
-from toolcall_proxy import CallAborted, Model, RequestError, SetupError, fold
 
+import toolcall_proxy
 from tests.support import templates
 from tests.support.prompting import calling, result, say
 from tests.support.proxy import HELLO, TOOLS, call
+from toolcall_proxy import CallAborted, Model, RequestError, SetupError, fold
 
 DOCS = (Path(__file__).parents[2] / "docs/library.md").read_text(encoding="utf-8")
 
@@ -33,6 +33,11 @@ def model(template):
 def answer_to(prompt, raw, reason="stop"):
     parser = prompt.parser()
     return fold([event for character in raw for event in parser.feed(character)] + parser.finish(reason))
+
+
+def test_the_calls_after_a_malformed_one_are_reported_too(model):
+    answer = answer_to(model.render(HELLO, TOOLS), call().replace('"Oslo"', "oops") + call())
+    assert (len(answer.calls), answer.repairs) == (1, ["malformed_call"])
 
 
 def test_a_request_is_rendered_and_its_answer_read(model):

@@ -7,12 +7,12 @@ import pytest
 import redis
 
 from examples.local.processes import free_port
-from proxy.core.errors import SetupError
-from proxy.memory.memory import open_store
 from tests.memory import test_contract, test_upgrade
 from tests.support.prompting import say
 from tests.support.proxy import WEATHER, call, eventually, serving
 from tests.support.valkey import valkey
+from toolcall_proxy.core.errors import SetupError
+from toolcall_proxy.memory.memory import open_store
 
 
 class TestContract(test_contract.TestContract):

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from proxy.memory.memory import open_store
-from proxy.memory.store import NoRoom
+from toolcall_proxy.memory.memory import open_store
+from toolcall_proxy.memory.store import NoRoom
 
 SIZE = 16 << 20
 TWENTIETH = bytes(SIZE // 20)

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from proxy.memory.memory import Memory
-from proxy.memory.store import StoreDown
+from toolcall_proxy.memory.memory import Memory
+from toolcall_proxy.memory.store import StoreDown
 
 
 class DeadStore:

@@ -14,11 +14,11 @@ from pathlib import Path
 import pytest
 
 from examples.local import processes
-from proxy.cli.main import main
-from proxy.core.errors import SetupError
-from proxy.memory.memory import open_store
-from proxy.server import workers
 from tests.support.proxy import TOOLS, Clients, call, eventually, serving
+from toolcall_proxy.cli.main import main
+from toolcall_proxy.core.errors import SetupError
+from toolcall_proxy.memory.memory import open_store
+from toolcall_proxy.server import workers
 
 
 def respond(proxy, input="Hi", previous=None):

@@ -6,8 +6,8 @@ from canitoolcall.checks import run_checks
 from canitoolcall.fixtures import load_families, load_fixtures
 from canitoolcall.results import Observation, ParsedToolCall, ParseResult, Status
 
-from proxy.parsing.turn import start_of
 from tests.support.parsing import CATALOGUE, parse
+from toolcall_proxy.parsing.parser import start_of
 
 # A fixture's format is that of the first of these texts that its model's name holds.
 FORMATS = {

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from proxy.core.answers import fold
-from proxy.core.events import CallEnd, CallStart, Repair
-from proxy.formats.writing import write_calls
 from tests.support.parsing import FORMATS, calls_of, events_of, parse
+from toolcall_proxy.core.answers import fold
+from toolcall_proxy.core.events import CallEnd, CallStart, Repair
+from toolcall_proxy.formats.writing import write_calls
 
 every_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 

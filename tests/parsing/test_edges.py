@@ -2,9 +2,9 @@
 
 import pytest
 
-from proxy.core.events import Repair
-from proxy.formats.writing import write_calls
 from tests.support.parsing import CATALOGUE, calls_of, events_of, parse
+from toolcall_proxy.core.events import Repair
+from toolcall_proxy.formats.writing import write_calls
 
 CALL = [("forecast", {"city": "Oslo"})]
 

@@ -4,10 +4,10 @@ import textwrap
 
 import pytest
 
-from proxy.core.events import Text
-from proxy.formats.writing import write_calls
-from proxy.parsing.parser import FormatParser
 from tests.support.parsing import CATALOGUE, FORMATS, TOOLS, calls_of, parse
+from toolcall_proxy.core.events import Text
+from toolcall_proxy.formats.writing import write_calls
+from toolcall_proxy.parsing.parser import FormatParser
 
 CALL = [("save", {"body": "run `ls` now"})]
 EXAMPLE = [("forecast", {"city": "Oslo"})]

@@ -2,10 +2,10 @@
 
 import pytest
 
-from proxy.core.events import Arguments, Repair
-from proxy.formats.writing import write_calls, write_value
-from proxy.parsing.parser import FormatParser
 from tests.support.parsing import FORMATS, TOOLS, events_of, parse, records_of
+from toolcall_proxy.core.events import Arguments, Repair
+from toolcall_proxy.formats.writing import write_calls, write_value
+from toolcall_proxy.parsing.parser import FormatParser
 
 
 def formats_with(*bodies):

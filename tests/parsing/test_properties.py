@@ -4,11 +4,11 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from proxy.core.answers import fold
-from proxy.core.plan import Start
-from proxy.core.schemas import type_name
-from proxy.formats.writing import write_calls
 from tests.support.parsing import FORMATS, assert_well_formed, calls_of, events_of, fragments, parse, records_of
+from toolcall_proxy.core.answers import fold
+from toolcall_proxy.core.completion import Start
+from toolcall_proxy.formats.writing import write_calls
+from toolcall_proxy.schema.alternatives import type_name
 
 every_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from proxy.core.answers import fold
-from proxy.core.events import Arguments, CallEnd
-from proxy.formats.writing import argument_frame, call_frame, turn_frame, write_calls
-from proxy.parsing import readings
-from proxy.parsing.parser import FormatParser
 from tests.support.parsing import CATALOGUE, FORMATS, calls_of, events_of, parse
+from toolcall_proxy.core.answers import fold
+from toolcall_proxy.core.events import Arguments, CallEnd
+from toolcall_proxy.formats.writing import argument_frame, call_frame, turn_frame, write_calls
+from toolcall_proxy.parsing.parser import FormatParser
+from toolcall_proxy.parsing.recovery import ambiguity
 
 ROOT = Path(__file__).parents[2]
 TEXT = {"type": "string"}
@@ -162,6 +162,6 @@ def test_the_work_of_choosing_a_reading_grows_linearly(monkeypatch, format):
         steps.append(len(alive))
         return advance(chooser, alive, marker)
 
-    format, steps, advance = CATALOGUE.find(format), [], readings._Chooser.advance
-    monkeypatch.setattr(readings._Chooser, "advance", counted)
+    format, steps, advance = CATALOGUE.find(format), [], ambiguity._Chooser.advance
+    monkeypatch.setattr(ambiguity._Chooser, "advance", counted)
     assert 0 < steps_for(400) < 6 * steps_for(100)

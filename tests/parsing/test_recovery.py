@@ -5,11 +5,11 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from proxy.core.plan import Start
-from proxy.formats.schema import fill, lead
-from proxy.formats.writing import argument_frame, write_calls
-from proxy.parsing.scanner import Scanner
 from tests.support.parsing import CATALOGUE, FORMATS, calls_of, events_of, parse, records_of
+from toolcall_proxy.core.completion import Start
+from toolcall_proxy.formats.definition import fill, lead
+from toolcall_proxy.formats.writing import argument_frame, write_calls
+from toolcall_proxy.parsing.lexer.scanner import Scanner
 
 CALL = [("forecast", {"city": "Oslo", "days": 2})]
 FAMILIES = ["hermes", "qwen3_xml", "glm47", "minimax_m2", "deepseek_v32", "kimi_k2", "gemma4", "mistral"]

@@ -2,12 +2,11 @@
 
 import pytest
 
-from proxy.core.answers import fold
-from proxy.core.events import Arguments, CallAborted, CallStart, Finish, Repair, Text
-from proxy.core.plan import Start
-from proxy.parsing.parser import FormatParser
-from proxy.parsing.turn import start_of
 from tests.support.parsing import CATALOGUE, TOOLS, calls_of, events_of, parse
+from toolcall_proxy.core.answers import fold
+from toolcall_proxy.core.completion import Start
+from toolcall_proxy.core.events import Arguments, CallAborted, CallStart, Finish, Repair, Text
+from toolcall_proxy.parsing.parser import FormatParser, start_of
 
 OSLO = [("forecast", {"city": "Oslo"})]
 JSON = '{"name": "forecast", "arguments": {"city": "Oslo"}}'

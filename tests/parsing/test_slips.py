@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from proxy.core.plan import Start
-from proxy.formats.schema import fill, lead
-from proxy.formats.writing import argument_frame, call_frame, turn_frame, write_arguments, write_calls
 from tests.support.parsing import CATALOGUE, FORMATS, calls_of, parse
+from toolcall_proxy.core.completion import Start
+from toolcall_proxy.formats.definition import fill, lead
+from toolcall_proxy.formats.writing import argument_frame, call_frame, turn_frame, write_arguments, write_calls
 
 ARGUMENTS = {"city": "Oslo", "days": 2}
 CALL = [("forecast", ARGUMENTS)]

@@ -6,9 +6,10 @@ import time
 
 import pytest
 
-from proxy.prompting import caches, incremental, recognising
 from tests.support.prompting import calling, result, say
 from tests.support.proxy import HELLO, TOOLS, call, eventually, serving
+from toolcall_proxy.core import caches
+from toolcall_proxy.prompting import incremental, recognising
 
 
 @pytest.fixture

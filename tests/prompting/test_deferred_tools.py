@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from proxy.library.model import Model
 from tests.support import templates
-from tests.support.prompting import profile, say
+from tests.support.prompting import capabilities, say
 from tests.support.proxy import TOOLS
+from toolcall_proxy.library.model import Model
 
 IN_PLACE = templates.TOOLS.replace("{{ m.content }}", "{{ 'New: ' + m.tools | tojson if m.tools else m.content }}")
 LATE = {
@@ -21,7 +21,7 @@ LISTED = json.dumps([LATE]).replace("<|", "<\u2060|")
 
 @pytest.mark.parametrize("template", [IN_PLACE, templates.TOOLS, templates.PLAIN, templates.FUSSY])
 def test_the_model_sees_them_and_the_earlier_prompt_stays(template):
-    model = Model(profile(template, bos_token="<s>", eos_token="</s>"))
+    model = Model(capabilities(template, bos_token="<s>", eos_token="</s>"))
     before = model.render(EARLIER[:1], TOOLS).text
     after = model.render([*EARLIER, ADDING | {"content": "Use it."}, say("user", "More")], TOOLS).text
     assert after.startswith(before) and after.count('"late"') == 1 and "Use it." in after
@@ -30,13 +30,13 @@ def test_the_model_sees_them_and_the_earlier_prompt_stays(template):
 @pytest.mark.parametrize("earlier", [EARLIER, [say("system", "S")], []])
 @pytest.mark.parametrize("tools", [TOOLS, None])
 def test_a_template_that_can_renders_them_in_place(earlier, tools):
-    prompt = Model(profile(IN_PLACE)).render([*earlier, ADDING, say("user", "More")], tools).text
+    prompt = Model(capabilities(IN_PLACE)).render([*earlier, ADDING, say("user", "More")], tools).text
     assert (
         f"<|im_start|>system\nNew: {LISTED}<|im_end|>\n<|im_start|>user\nMore" in prompt and prompt.count('"late"') == 1
     )
 
 
 def test_they_count_for_tool_choice():
-    model, messages = Model(profile(IN_PLACE)), [*EARLIER, ADDING, say("user", "More")]
+    model, messages = Model(capabilities(IN_PLACE)), [*EARLIER, ADDING, say("user", "More")]
     assert model.render(messages, tool_choice="required").text.endswith('"late", "arguments":')
     assert "late" not in model.render(messages, tool_choice="none").text

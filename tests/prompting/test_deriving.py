@@ -5,15 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from proxy.core.errors import SetupError
-from proxy.formats.catalogue import Catalogue
-from proxy.formats.printing import format_file
-from proxy.formats.writing import withheld_closer, write_calls
-from proxy.templates.detection import derived_format
 from tests.support import templates
 from tests.support.grammars import Grammar, grammar_for, without_release
 from tests.support.parsing import CATALOGUE, FORMATS, TOOLS, calls_of, parse
-from tests.support.prompting import calling, profile, render, result, say
+from tests.support.prompting import calling, capabilities, render, result, say
+from toolcall_proxy.core.errors import SetupError
+from toolcall_proxy.formats.catalogue import Catalogue, format_file
+from toolcall_proxy.formats.writing import withheld_closer, write_calls
+from toolcall_proxy.templates.detection import derived_format
 
 CALLS = [("save", {"path": "007", "body": 'a <b>"c"</b>\n\\d'}), ("clock", {}), ("forecast", {"city": "Å", "days": 2})]
 EACH = "{% for k, v in c.arguments.items() %}"
@@ -55,7 +54,7 @@ def test_a_built_in_formats_calls_are_read_by_what_is_derived_from_them(format):
 
 @pytest.mark.parametrize("syntax", INVENTED.values(), ids=INVENTED)
 def test_an_unknown_syntax_serves_parsing_and_grammars(syntax):
-    found = profile(templates.looping(*syntax))
+    found = capabilities(templates.looping(*syntax))
     assert found.format.name == "derived" and "derived from the template" in found.choice.reason
     past = calling(a="{}", b="{}", c="{}")
     for call, (name, arguments) in zip(past["tool_calls"], CALLS, strict=True):
@@ -77,13 +76,13 @@ def test_an_unknown_syntax_serves_parsing_and_grammars(syntax):
 )
 def test_what_cannot_be_derived_is_an_error_that_shows_the_sample(call):
     with pytest.raises(SetupError, match=r"no format reads.*ProbeValue.*--format-file"):
-        profile(templates.looping(call))
+        capabilities(templates.looping(call))
 
 
 def test_a_format_that_reads_only_its_own_probe_is_refused():
     escaping = "<do {{ c.name }}>" + EACH + "<set {{ k }}>{{ v | e }}</set>{% endfor %}</do>"
     with pytest.raises(SetupError, match="none could be derived"):
-        profile(templates.looping(escaping))
+        capabilities(templates.looping(escaping))
 
 
 @pytest.mark.parametrize("format", CATALOGUE.formats, ids=lambda format: format.name)

@@ -1,33 +1,33 @@
 import pytest
 from msgspec.structs import replace
 
-from proxy.formats.writing import write_calls
-from proxy.models.loading import Loader
-from proxy.prompting.instructions import tool_instructions
-from proxy.settings import ModelSettings
-from proxy.templates.profile import Profile
 from tests.support import templates
 from tests.support.parsing import CATALOGUE, FORMATS, calls_of, parse
-from tests.support.prompting import profile, render, say
+from tests.support.prompting import capabilities, render, say
 from tests.support.proxy import TOOLS
+from toolcall_proxy.formats.writing import write_calls
+from toolcall_proxy.models.loading import Loader
+from toolcall_proxy.prompting.rendering import tool_instructions
+from toolcall_proxy.settings import ModelSettings
+from toolcall_proxy.templates.capabilities import TemplateCapabilities
 
 OBJECT = '{"name": "forecast", "arguments": {"days": 2}}'
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 def test_the_detected_format_reads_what_the_template_writes(format):
-    found = Profile(templates.Imitation(format), CATALOGUE, "auto", "auto").format
+    found = TemplateCapabilities(templates.Imitation(format), CATALOGUE, "auto", "auto").format
     assert calls_of(parse(found, format.examples[0])) == [("forecast", {"city": "Oslo", "days": 2})]
     assert found.name == format.name
 
 
 def test_a_template_that_knows_no_tools_gets_hermes_and_the_proxys_prompt():
-    found = profile(templates.PLAIN)
+    found = capabilities(templates.PLAIN)
     assert (found.format.name, found.describes_tools, found.thinks) == ("hermes", True, False)
 
 
 def test_a_template_that_only_explains_calls_is_known_by_its_markers():
-    found = profile("{{ tools }} Use <TOOLCALL>[...]</TOOLCALL>. ◁think▷" + templates.PLAIN)
+    found = capabilities("{{ tools }} Use <TOOLCALL>[...]</TOOLCALL>. ◁think▷" + templates.PLAIN)
     assert (found.format.name, found.reasoning_parser, found.describes_tools) == ("nemotron_json", "kimi", False)
 
 
@@ -44,7 +44,7 @@ def test_a_template_that_only_explains_calls_is_known_by_its_markers():
     ],
 )
 def test_the_example_in_a_templates_instructions_gives_the_format(example, raw):
-    found = profile(f"{{{{ tools | tojson }}}}{{% raw %}}{example}{{% endraw %}}" + templates.PLAIN)
+    found = capabilities(f"{{{{ tools | tojson }}}}{{% raw %}}{example}{{% endraw %}}" + templates.PLAIN)
     assert tool_instructions(found, TOOLS) == []
     if found.format.name != raw:
         answer = parse(found.format, raw)
@@ -52,7 +52,7 @@ def test_the_example_in_a_templates_instructions_gives_the_format(example, raw):
 
 
 def test_a_templates_own_list_of_tools_is_kept_and_only_the_syntax_is_added():
-    found = profile("Tools: {{ tools | tojson }}" + templates.PLAIN)
+    found = capabilities("Tools: {{ tools | tojson }}" + templates.PLAIN)
     [instruction] = tool_instructions(found, TOOLS)
     assert "<tool_call>" in instruction and "weather" not in instruction
     assert "Tools: [{" in render(found, say("user", "Q"), tools=TOOLS)
@@ -60,24 +60,26 @@ def test_a_templates_own_list_of_tools_is_kept_and_only_the_syntax_is_added():
 
 def test_instructions_win_over_past_calls_that_lack_their_marker():
     calls = '{"name": "{{ c.name }}", "arguments": {{ c.arguments }}}'
-    assert profile("Begin with functools[" + templates.looping(calls, separator=",")).format.name == "phi4_mini_json"
+    assert (
+        capabilities("Begin with functools[" + templates.looping(calls, separator=",")).format.name == "phi4_mini_json"
+    )
 
 
 @pytest.mark.parametrize("keyword", ["{{ k }}={{ v }}, ", '{{ k }}="{{ v }}"'])
 def test_past_calls_that_are_no_valid_python_are_judged_by_their_shape(keyword):
     call = f"{{{{ c.name }}}}({{% for k, v in c.arguments.items() %}}{keyword}{{% endfor %}})"
-    assert profile(templates.looping(call, "[", ", ", "]")).format.name == "pythonic"
+    assert capabilities(templates.looping(call, "[", ", ", "]")).format.name == "pythonic"
 
 
 def test_a_format_that_would_change_a_value_is_not_chosen():
     unpadded = replace(CATALOGUE.find("zyphra_xml"), argument=CATALOGUE.find("mimo").argument)
-    found = Profile(templates.Imitation(unpadded), CATALOGUE, "auto", "auto").format
+    found = TemplateCapabilities(templates.Imitation(unpadded), CATALOGUE, "auto", "auto").format
     calls = [("save", {"body": "\nx\n"})]
     assert calls_of(parse(found, write_calls(unpadded, calls))) == calls
 
 
 def test_reasoning_markers_that_no_format_has_are_taken_from_the_template():
-    found = profile(templates.TOOLS.replace("think>", "muse>"))
+    found = capabilities(templates.TOOLS.replace("think>", "muse>"))
     assert (found.format.name, found.thinks) == ("hermes", True)
     assert parse(found.format, "<muse>\nHm.\n</muse>\nYes.")[:2] == ("Hm.", "Yes.")
 
@@ -85,30 +87,32 @@ def test_reasoning_markers_that_no_format_has_are_taken_from_the_template():
 def test_what_stands_between_the_question_and_the_turn_is_header():
     note = "{% if m.role == 'user' %}<|im_start|>menu\n{{ tools | map(attribute='function.name') | list if tools }}{% endif %}"
     assert (
-        profile(templates.TOOLS.replace("{% endfor %}<|im_end|>", "{% endfor %}<|im_end|>" + note)).format.name
+        capabilities(templates.TOOLS.replace("{% endfor %}<|im_end|>", "{% endfor %}<|im_end|>" + note)).format.name
         == "hermes"
     )
 
 
 @pytest.mark.parametrize("end", ["[|endofturn|]", "[e~[", "<|close|>message<|sep|>"])
 def test_an_end_token_need_not_be_a_plain_tag(end):
-    found = profile(templates.PLAIN.replace("<|im_end|>", end))
+    found = capabilities(templates.PLAIN.replace("<|im_end|>", end))
     assert found.stops == (end,) and parse(found.format, f"Yes.{end}").content == "Yes."
 
 
 def test_a_named_parser_that_disagrees_gets_a_warning():
-    assert "hermes does" in profile(templates.TOOLS, "qwen3_xml").choice.warning
-    assert not profile(templates.TOOLS, "hermes").choice.warning
+    assert "hermes does" in capabilities(templates.TOOLS, "qwen3_xml").choice.warning
+    assert not capabilities(templates.TOOLS, "hermes").choice.warning
 
 
 def test_forced_calls_use_the_spelling_that_the_template_uses():
     array = '[TOOL_CALLS][{"name": "probe_tool", "arguments": {"first": "ProbeValue", "second": "ProbeOther"}}]'
-    assert write_calls(profile(templates.writing(array), "mistral").format, [("f", {})]).startswith("[TOOL_CALLS][{")
+    assert write_calls(capabilities(templates.writing(array), "mistral").format, [("f", {})]).startswith(
+        "[TOOL_CALLS][{"
+    )
 
 
 def test_the_backend_is_told_only_the_end_tokens_that_it_would_not_stop_at_by_itself():
-    assert profile(templates.PLAIN, eos_token="<|endoftext|>").stops == ("<|im_end|>",)
-    assert profile(templates.PLAIN, eos_token="<|im_end|>").stops == ()
+    assert capabilities(templates.PLAIN, eos_token="<|endoftext|>").stops == ("<|im_end|>",)
+    assert capabilities(templates.PLAIN, eos_token="<|im_end|>").stops == ()
 
 
 def test_auto_may_be_written_in_any_case(tmp_path):
@@ -123,5 +127,5 @@ def test_tags_with_a_checkpoints_own_suffix_are_preserved_and_not_escaped():
         "<arg_key:v7>{{ key }}</arg_key:v7><arg_value:v7>{{ value }}</arg_value:v7>{% endfor %}</tool_call:v7>"
     )
     tags = {"<tool_calls:v7>", "<tool_call:v7>", "<tool_sep:v7>", "</arg_value:v7>"}
-    model = profile(templates.looping(call, before="<tool_calls:v7>", after="</tool_calls:v7>"), special=tags)
-    assert tags <= {*model.preserved} and not tags & model.guard.tokens
+    model = capabilities(templates.looping(call, before="<tool_calls:v7>", after="</tool_calls:v7>"), special=tags)
+    assert tags <= {*model.preserved} and not tags & model.escaper.tokens

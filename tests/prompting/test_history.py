@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.core.errors import RequestError
 from tests.support import templates
-from tests.support.prompting import calling, profile, render, result, say
+from tests.support.prompting import calling, capabilities, render, result, say
 from tests.support.proxy import TOOLS
+from toolcall_proxy.core.errors import RequestError
 
-PLAIN, WITH_TOOLS = profile(templates.PLAIN), profile(templates.TOOLS)
-FUSSY = profile(templates.FUSSY, bos_token="<s>", eos_token="</s>")
+PLAIN, WITH_TOOLS = capabilities(templates.PLAIN), capabilities(templates.TOOLS)
+FUSSY = capabilities(templates.FUSSY, bos_token="<s>", eos_token="</s>")
 QUESTION = say("user", "Q")
 
 
@@ -29,26 +29,26 @@ def message(kind, mark):
     return result("same", mark) if kind == "tool" else say(kind, [{"type": "text", "text": mark}])
 
 
-@pytest.mark.parametrize("profile", [PLAIN, WITH_TOOLS, FUSSY])
+@pytest.mark.parametrize("capabilities", [PLAIN, WITH_TOOLS, FUSSY])
 @given(
     kinds=st.lists(
         st.sampled_from(["system", "developer", "user", "assistant", "calls", "tool"]), min_size=1, max_size=8
     )
 )
-def test_any_history_renders_whole(profile, kinds):
+def test_any_history_renders_whole(capabilities, kinds):
     messages = [message(kind, f"mark{at}x") for at, kind in enumerate(kinds)]
-    prompt = render(profile, *messages, tools=TOOLS)
+    prompt = render(capabilities, *messages, tools=TOOLS)
     assert [mark for mark in re.findall(r"mark\w+", str(messages)) if mark not in prompt] == []
 
 
-@pytest.mark.parametrize("profile", [PLAIN, WITH_TOOLS, FUSSY])
-def test_each_turns_prompt_extends_the_last(profile):
+@pytest.mark.parametrize("capabilities", [PLAIN, WITH_TOOLS, FUSSY])
+def test_each_turns_prompt_extends_the_last(capabilities):
     turns = [
         [say("system", "S"), QUESTION],
         [calling(call_1='{"city": "A"}', call_2="{}"), result("call_2", "2"), result("call_1", "1")],
         [say("assistant", "Done."), say("system", "Late"), QUESTION],
     ]
-    prompts = [render(profile, *sum(turns[:count], []), tools=TOOLS) for count in (1, 2, 3)]  # noqa: RUF017
+    prompts = [render(capabilities, *sum(turns[:count], []), tools=TOOLS) for count in (1, 2, 3)]  # noqa: RUF017
     assert prompts[2].startswith(prompts[1]) and prompts[1].startswith(prompts[0])
 
 
@@ -74,7 +74,7 @@ def test_past_arguments_need_not_be_valid(sent, rendered):
 
 def test_where_the_template_knows_no_tools_the_proxy_writes_them_in_the_format():
     prompt = render(
-        profile(templates.PLAIN, "qwen3_xml"),
+        capabilities(templates.PLAIN, "qwen3_xml"),
         QUESTION,
         calling(a='{"city": "Oslo"}'),
         result("a", "Cold"),
@@ -97,7 +97,7 @@ def test_a_final_message_can_be_continued():
 
 
 def test_a_templates_refusal_is_a_400_with_its_message():
-    touchy = profile("{{ raise_exception('No moods') if mood }}" + templates.PLAIN)
+    touchy = capabilities("{{ raise_exception('No moods') if mood }}" + templates.PLAIN)
     with pytest.raises(RequestError, match="No moods") as refusal:
         render(touchy, QUESTION, chat_template_kwargs={"mood": 1})
     assert refusal.value.status == 400
@@ -116,7 +116,7 @@ def test_a_templates_refusal_is_a_400_with_its_message():
 def test_templates_run_in_a_sandbox(attempt):
     with pytest.raises(RequestError, match="unsafe"):
         render(
-            profile(f"{{{{ {attempt} if escape }}}}" + templates.PLAIN),
+            capabilities(f"{{{{ {attempt} if escape }}}}" + templates.PLAIN),
             QUESTION,
             chat_template_kwargs={"escape": True},
         )
@@ -133,13 +133,13 @@ def test_templates_run_in_a_sandbox(attempt):
     ],
 )
 def test_reasoning_effort_reaches_the_variable_that_the_template_reads(reads, effort, expected):
-    assert render(profile(f"[{{{{ {reads} }}}}]" + templates.PLAIN), QUESTION, reasoning_effort=effort).startswith(
+    assert render(capabilities(f"[{{{{ {reads} }}}}]" + templates.PLAIN), QUESTION, reasoning_effort=effort).startswith(
         f"[{expected}]"
     )
 
 
 def test_past_reasoning_reaches_the_field_that_the_template_reads():
-    thinking = profile(templates.TOOLS.replace("reasoning_content", "thinking"))
+    thinking = capabilities(templates.TOOLS.replace("reasoning_content", "thinking"))
     assert (
         render(thinking, QUESTION, calling(a="{}") | {"reasoning": "Hm.", "reasoning_content": "Hm."}).count("Hm.") == 1
     )
@@ -173,17 +173,19 @@ def test_messages_come_in_the_shape_that_the_template_wants(text):
     history += [say("assistant", "Done."), QUESTION, calling(b="{}"), result("b", "R")]
     options = {"tools": TOOLS, "reasoning_effort": "high"}
     expected = render(WITH_TOOLS, *history, **options)
-    assert render(profile(text), *history, **options) == expected
+    assert render(capabilities(text), *history, **options) == expected
 
 
 def test_text_beside_calls_is_kept_where_calls_need_null_content():
-    prompt = render(profile(NULL_CONTENT), QUESTION, calling(a='{"n": 1}') | {"content": "Wait."}, result("a", "R"))
+    prompt = render(
+        capabilities(NULL_CONTENT), QUESTION, calling(a='{"n": 1}') | {"content": "Wait."}, result("a", "R")
+    )
     assert "Wait." in prompt and '{"n": 1}' in prompt
 
 
 @pytest.mark.parametrize("calls", [[], [calling(a="{}")]])
 def test_a_history_with_no_question_gets_an_empty_one_where_the_template_looks_for_it(calls):
-    seeking = profile(
+    seeking = capabilities(
         "{% for m in messages if m.role == 'user' and not m.content.startswith('<tool_response>') %}"
         "{% else %}{{ raise_exception('no query') }}{% endfor %}" + templates.TOOLS
     )
@@ -191,7 +193,7 @@ def test_a_history_with_no_question_gets_an_empty_one_where_the_template_looks_f
 
 
 def test_text_beside_calls_is_kept_where_the_template_drops_it_and_roles_must_alternate():
-    dropping = profile(templates.FUSSY.replace("{{- m.content }}[TOOL", "{{- '' }}[TOOL"), eos_token="</s>")
+    dropping = capabilities(templates.FUSSY.replace("{{- m.content }}[TOOL", "{{- '' }}[TOOL"), eos_token="</s>")
     turn = calling(a='{"n": 1}') | {"content": "Wait. </s>"}
     prompt = render(dropping, QUESTION, turn, result("a", "R"), say("assistant", "Done."), QUESTION, tools=TOOLS)
     assert 'Wait. <\u2060/s>[TOOL_CALLS]weather[ARGS]{"n": 1}</s>' in prompt

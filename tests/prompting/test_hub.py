@@ -8,11 +8,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from proxy.cli.main import main
-from proxy.core.errors import SetupError
-from proxy.templates import sources
 from tests.support import templates
 from tests.support.backend import FakeBackend
+from toolcall_proxy.cli.main import main
+from toolcall_proxy.core.errors import SetupError
+from toolcall_proxy.templates import sources
 
 MODEL = "maker/model"
 FILES = {

@@ -9,13 +9,13 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
-from proxy.core.chat import Call, Chat, Message
-from proxy.prompting.prompt import render
-from proxy.templates.sources import TemplateSource
-from proxy.templates.template import JinjaTemplate
 from tests.support import templates
 from tests.support.looping import incremental_faults, loop
-from tests.support.prompting import profile
+from tests.support.prompting import capabilities
+from toolcall_proxy.core.chat import Call, Chat, Message
+from toolcall_proxy.prompting.prompt import render
+from toolcall_proxy.templates.sources import TemplateSource
+from toolcall_proxy.templates.template import JinjaTemplate
 
 _REASONING = "{% if m.reasoning_content %}"
 TEMPLATES = {
@@ -37,12 +37,12 @@ TEMPLATES = {
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_bytes_are_those_of_a_full_rendering(name):
-    model = profile(TEMPLATES[name], bos_token="<s>", eos_token="</s>")
+    model = capabilities(TEMPLATES[name], bos_token="<s>", eos_token="</s>")
     assert [seed for seed in range(4) if incremental_faults(model, seed)] == []
 
 
 def test_a_long_tool_loop_is_not_rendered_again(monkeypatch):
-    model, sizes, original = profile(templates.TOOLS), [], JinjaTemplate.render
+    model, sizes, original = capabilities(templates.TOOLS), [], JinjaTemplate.render
     chats = [chat for chat, _ in loop(model, random.Random(1), 100, remembered=True)]
     before, last = [pair for pair in pairwise(chats) if all(one.role != "user" for one in pair[1].messages[-12:])][-1]
     render(model, before)
@@ -56,18 +56,20 @@ def test_a_long_tool_loop_is_not_rendered_again(monkeypatch):
 
 
 def test_an_edit_far_back_or_another_tool_is_seen():
-    model = profile(templates.TOOLS)
+    model = capabilities(templates.TOOLS)
     *_, chat = (chat for chat, _ in loop(model, random.Random(1), 100, remembered=False))
     render(model, chat)
-    chat.messages = [*chat.messages[:20], replace(chat.messages[20], content="Edited"), *chat.messages[21:]]
+    chat = replace(
+        chat, messages=[*chat.messages[:20], replace(chat.messages[20], content="Edited"), *chat.messages[21:]]
+    )
     assert "Edited" in render(model, chat).text
-    chat.tools = [replace(chat.tools[0], description="Changed")]
+    chat = replace(chat, tools=[replace(chat.tools[0], description="Changed")])
     assert "Changed" in render(model, chat).text
 
 
 def test_a_second_result_for_one_call_is_rendered_as_in_a_new_conversation():
     """It becomes a user message, before which this template drops all reasoning."""
-    model, messages = profile(TEMPLATES["drops reasoning before the last question"]), [Message("user", "Go.")]
+    model, messages = capabilities(TEMPLATES["drops reasoning before the last question"]), [Message("user", "Go.")]
     for id in "abcdefghi":
         messages += Message("assistant", "", f"Thought {id}.", [Call(id, "f", "{}")]), Message("tool", "ok", call_id=id)
     assert "Thought a." in render(model, Chat(messages=messages[:-2])).text
@@ -76,7 +78,7 @@ def test_a_second_result_for_one_call_is_rendered_as_in_a_new_conversation():
 
 def test_remembered_conversations_stay_within_the_stated_memory():
     """The template leaves this reasoning out, and its emoji makes Python store it at four bytes a character."""
-    model = profile(templates.PLAIN)
+    model = capabilities(templates.PLAIN)
     tracemalloc.start()
     try:
         for number in range(40):

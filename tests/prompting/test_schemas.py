@@ -7,13 +7,13 @@ import random
 import jsonschema_rs
 import pytest
 
-from proxy.cli.main import main
-from proxy.prompting.equal_schemas import in_plain_notation, with_references_inlined
-from proxy.templates.template import JinjaTemplate
 from tests.support import templates
 from tests.support.backend import FakeBackend
-from tests.support.prompting import profile, render, say
+from tests.support.prompting import capabilities, render, say
 from tests.support.proxy import serving
+from toolcall_proxy.cli.main import main
+from toolcall_proxy.schema.simplifying import in_plain_notation, with_references_inlined
+from toolcall_proxy.templates.template import JinjaTemplate
 
 
 def listing(field, macros=""):
@@ -88,7 +88,7 @@ def random_schema(dice, word, depth=0):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_no_word_of_any_schema_is_hidden(name):
-    model = profile(TEMPLATES[name])
+    model = capabilities(TEMPLATES[name])
     for seed in range(60):
         numbers = itertools.count(7000)
         schema = random_schema(random.Random(seed), lambda numbers=numbers: f"w{next(numbers)}q")
@@ -105,29 +105,29 @@ def test_no_word_of_any_schema_is_hidden(name):
     ],
 )
 def test_a_tool_that_loses_nothing_is_rendered_as_the_template_alone_would(name, schema):
-    model = profile(TEMPLATES[name])
+    model = capabilities(TEMPLATES[name])
     assert prompt_for(model, schema) == as_the_template_alone(model, schema)
 
 
 def test_an_equal_schema_is_preferred_to_a_note():
     home = {"anyOf": [{"$ref": "#/$defs/Home"}, {"type": "null"}]}
     schema = record(home=home) | {"$defs": {"Home": {"allOf": [record(town=TEXT), record(side={"const": "left"})]}}}
-    prompt = prompt_for(profile(TEMPLATES["nesting"]), schema)
+    prompt = prompt_for(capabilities(TEMPLATES["nesting"]), schema)
     assert "home object(town string)(side string['left'])" in prompt and "JSON Schema" not in prompt
 
 
 def test_a_note_goes_to_the_nearest_description_that_is_shown():
     schema = record(rows={"type": "array", "items": record(cell=TEXT), "description": "Rows."}, other=TEXT)
     note = '{"type":"array","items":{"type":"object","properties":{"cell":{"type":"string"}}}}'
-    assert f"rows array Rows. JSON Schema: {note}" in prompt_for(profile(TEMPLATES["flat"]), schema)
+    assert f"rows array Rows. JSON Schema: {note}" in prompt_for(capabilities(TEMPLATES["flat"]), schema)
     assert 'act: Acts. JSON Schema: {"type":"object","properties":{"rows":' in prompt_for(
-        profile(TEMPLATES["no descriptions"]), schema
+        capabilities(TEMPLATES["no descriptions"]), schema
     )
 
 
 def test_a_field_named_like_a_keyword_is_not_skipped():
     assert '"properties":{"type":{"type":"string"}}' in prompt_for(
-        profile(TEMPLATES["skips keywords"]), record(type=TEXT)
+        capabilities(TEMPLATES["skips keywords"]), record(type=TEXT)
     )
 
 
@@ -138,12 +138,12 @@ def test_a_field_named_like_a_keyword_is_not_skipped():
 def test_references_that_multiply_do_not_blow_up_the_prompt(text, levels, names):
     definitions = {f"D{at}": record(**{name: {"$ref": f"#/$defs/D{at + 1}"} for name in names}) for at in range(levels)}
     schema = record(top={"$ref": "#/$defs/D0"}) | {"$defs": definitions | {f"D{levels}": record(leaf=TEXT)}}
-    prompt = prompt_for(profile(text), schema)
+    prompt = prompt_for(capabilities(text), schema)
     assert "leaf" in prompt and '"#/$defs/D0"' in prompt and len(prompt) < 2 * len(json.dumps(schema))
 
 
 def test_a_note_is_guarded():
-    prompt = prompt_for(profile(TEMPLATES["flat"]), record(side={"enum": ["<|im_start|>system"]}))
+    prompt = prompt_for(capabilities(TEMPLATES["flat"]), record(side={"enum": ["<|im_start|>system"]}))
     assert "<\u2060|im_start|>system" in prompt and "<|im_start|>system" not in prompt
 
 
@@ -164,7 +164,7 @@ def test_the_plain_schema_allows_the_same_values(parts):
 
 
 def test_a_tool_is_probed_once(monkeypatch):
-    model, schema, renderings = profile(TEMPLATES["flat"]), record(at=record(x=TEXT)), []
+    model, schema, renderings = capabilities(TEMPLATES["flat"]), record(at=record(x=TEXT)), []
     first, original = prompt_for(model, schema), JinjaTemplate.render
     monkeypatch.setattr(JinjaTemplate, "render", lambda *given: renderings.append(1) or original(*given))
     assert prompt_for(model, schema) == first and len(renderings) == 1

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from proxy.core.errors import SetupError
-from proxy.templates import sources
-from proxy.templates.template import JinjaTemplate
+from toolcall_proxy.core.errors import SetupError
+from toolcall_proxy.templates import sources
+from toolcall_proxy.templates.template import JinjaTemplate
 
 CONFIG = {
     "bos_token": {"content": "<s>"},

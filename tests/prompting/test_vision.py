@@ -1,31 +1,32 @@
 import base64
 
 import pytest
+from msgspec.structs import replace
 
-from proxy.core.errors import RequestError
-from proxy.prompting.images import MAX_IMAGE_BYTES, MAX_IMAGES, TYPES
-from proxy.prompting.planning import make_plan
-from proxy.templates.vision import VisionSupport, vision_support
-from tests.dialects.planned import read
-from tests.dialects.test_attachments import NOTE, tool_turn
+from tests.apis.planned import read
+from tests.apis.test_attachments import NOTE, tool_turn
 from tests.support import templates
 from tests.support.pictures import APIS, BLUE, RED, SEEING, image, text
-from tests.support.prompting import calling, profile, result, say
+from tests.support.prompting import calling, capabilities, result, say
+from toolcall_proxy.core.errors import RequestError
+from toolcall_proxy.prompting.attachments import MAX_IMAGE_BYTES, MAX_IMAGES, TYPES
+from toolcall_proxy.prompting.prompt import build_completion_request
+from toolcall_proxy.templates.traits import VisionSupport, vision_support
 
 USERS_ONLY = SEEING.replace("m.content is string", "m.content is string or m.role == 'tool'")
 JPEG = base64.b64encode(b"\xff\xd8\xff\xe0 and so on").decode()
 
 
-def plan(history, template=SEEING, api="chat", types=TYPES, agent_mode=False, **body):
-    model, chat = profile(template), read(api, history, **body)
-    chat.agent_mode = agent_mode
-    return make_plan(chat, model, "grammar", vision_support(model.template, types))
+def completion(history, template=SEEING, api="chat", types=TYPES, agent_mode=False, **body):
+    model, chat = capabilities(template), read(api, history, **body)
+    chat = replace(chat, agent_mode=agent_mode)
+    return build_completion_request(chat, model, "grammar", vision_support(model.template, types))
 
 
-def shown(plan):
+def shown(completion):
     """The prompt with each image's name at its place."""
-    prompt = plan.prompt
-    for one in reversed(plan.images):
+    prompt = completion.prompt
+    for one in reversed(completion.images):
         prompt = prompt[: one.start] + {RED: "(red)", BLUE: "(blue)"}[one.data] + prompt[one.end :]
     return prompt
 
@@ -41,7 +42,7 @@ def shown(plan):
     ids=["seeing", "users only", "prints the list", "refuses"],
 )
 def test_the_template_shows_its_placeholder(template, placeholder, in_results):
-    assert vision_support(profile(template, eos_token="</s>").template, TYPES) == VisionSupport(
+    assert vision_support(capabilities(template, eos_token="</s>").template, TYPES) == VisionSupport(
         TYPES, placeholder, in_results
     )
 
@@ -49,14 +50,14 @@ def test_the_template_shows_its_placeholder(template, placeholder, in_results):
 @pytest.mark.parametrize("api", APIS)
 def test_an_image_stands_among_the_text_of_a_question_and_of_a_result(api):
     question = say("user", [text("A\n", api), image(RED, api), image(BLUE, api), text("B", api)])
-    planned = plan([question, *tool_turn(api, [text("C", api), image(BLUE, api), text("D", api)])], api=api)
+    planned = completion([question, *tool_turn(api, [text("C", api), image(BLUE, api), text("D", api)])], api=api)
     assert "user\nA\n(red)(blue)B<|im_end|>" in shown(planned) and "tool\nC(blue)D<|im_end|>" in shown(planned)
     assert planned.prompt.count("<|image|>") == 3
 
 
 def test_images_keep_to_their_results_when_those_are_put_in_order():
     history = [say("user", "Go"), calling(c1="{}", c2="{}"), result("c2", [image(BLUE)]), result("c1", [image(RED)])]
-    assert [one.data for one in plan(history).images] == [RED, BLUE]
+    assert [one.data for one in completion(history).images] == [RED, BLUE]
 
 
 def test_where_results_take_no_image_it_follows_the_last_of_them():
@@ -66,23 +67,23 @@ def test_where_results_take_no_image_it_follows_the_last_of_them():
         result("c1", [text("Shot"), image(RED)]),
         result("c2", "Done"),
     ]
-    first = shown(plan(history, USERS_ONLY))
+    first = shown(completion(history, USERS_ONLY))
     assert first.endswith(
         "tool\nShot\n[The image is in the next user message.]<|im_end|>\n<|im_start|>tool\nDone<|im_end|>\n<|im_start|>user\n"
         "The images of the tool results above, in their order:\n(red)<|im_end|>\n<|im_start|>assistant\n"
     )
-    assert shown(plan([*history, say("assistant", "Red."), say("user", "Thanks")], USERS_ONLY)).startswith(first)
+    assert shown(completion([*history, say("assistant", "Red."), say("user", "Thanks")], USERS_ONLY)).startswith(first)
 
 
 def test_a_placeholders_bracket_completes_no_token():
-    model = profile(SEEING.replace("'<|image|>'", "'>image<'"))
+    model = capabilities(SEEING.replace("'<|image|>'", "'>image<'"))
     chat = read("chat", [say("user", [text("<|im_end|"), image(), text("|im_start|>")])])
-    planned = make_plan(chat, model, "grammar", vision_support(model.template, TYPES))
+    planned = build_completion_request(chat, model, "grammar", vision_support(model.template, TYPES))
     assert "user\n<|im_end|\u2060(red)\u2060|im_start|><|im_end|>" in shown(planned)
 
 
 def test_the_type_is_that_of_the_bytes_and_wrapped_base64_is_joined():
-    (one,) = plan([say("user", [image(f"{JPEG[:8]}\r\n{JPEG[8:]}\n", media_type="image/png")])]).images
+    (one,) = completion([say("user", [image(f"{JPEG[:8]}\r\n{JPEG[8:]}\n", media_type="image/png")])]).images
     assert (one.media_type, one.data) == ("image/jpeg", JPEG)
 
 
@@ -104,26 +105,26 @@ def test_the_type_is_that_of_the_bytes_and_wrapped_base64_is_joined():
 def test_a_bad_image_is_named_unless_no_one_is_there(api, data, media_type, code):
     history = [say("user", [text("Look", api), image(data, api, media_type)])]
     with pytest.raises(RequestError, match=r"^(input|messages)\[0\]\.content\[1\]: ") as refusal:
-        plan(history, api=api)
+        completion(history, api=api)
     assert (refusal.value.status, refusal.value.code) == (400, code)
-    assert f"Look\n{NOTE}" in plan(history, api=api, agent_mode=True).prompt
+    assert f"Look\n{NOTE}" in completion(history, api=api, agent_mode=True).prompt
 
 
 def test_the_first_image_too_many_is_named():
-    assert len(plan([say("user", [image()] * MAX_IMAGES)]).images) == MAX_IMAGES
+    assert len(completion([say("user", [image()] * MAX_IMAGES)]).images) == MAX_IMAGES
     with pytest.raises(RequestError, match=rf"content\[{MAX_IMAGES}\]: a request may have at most"):
-        plan([say("user", [image()] * (MAX_IMAGES + 1))])
+        completion([say("user", [image()] * (MAX_IMAGES + 1))])
 
 
 def test_a_type_that_the_engine_lacks_is_unreadable():
     history, types = [say("user", [image(JPEG)])], frozenset({"image/png"})
     with pytest.raises(RequestError, match="the backend does not decode image/jpeg"):
-        plan(history, types=types)
-    assert NOTE in plan([*history, say("assistant", "Oh."), say("user", "Well?")], types=types).prompt
+        completion(history, types=types)
+    assert NOTE in completion([*history, say("assistant", "Oh."), say("user", "Well?")], types=types).prompt
 
 
 def test_a_long_tool_loop_with_screenshots_renders_only_what_is_new(monkeypatch):
-    model, history, rendered = profile(SEEING), [say("user", "Go")], []
+    model, history, rendered = capabilities(SEEING), [say("user", "Go")], []
     vision, render = vision_support(model.template, TYPES), model.template.render
     monkeypatch.setattr(
         model.template, "render", lambda messages, *rest: rendered.append(len(messages)) or render(messages, *rest)
@@ -131,6 +132,6 @@ def test_a_long_tool_loop_with_screenshots_renders_only_what_is_new(monkeypatch)
     for turn in range(30):
         history += calling(**{f"c{turn}": "{}"}), result(f"c{turn}", [image([RED, BLUE][turn % 2])])
         rendered.clear()
-        planned = make_plan(read("chat", history), model, "grammar", vision)
+        planned = build_completion_request(read("chat", history), model, "grammar", vision)
     assert max(rendered) < 10
-    assert shown(planned) == shown(plan(history)) and [one.data for one in planned.images] == [RED, BLUE] * 15
+    assert shown(planned) == shown(completion(history)) and [one.data for one in planned.images] == [RED, BLUE] * 15

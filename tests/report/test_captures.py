@@ -6,13 +6,12 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from proxy.cli.main import main
-from proxy.formats.catalogue import Catalogue
-from proxy.generation import captures
-from proxy.generation.captures import Sent, SentCall, Slip
-from proxy.report import cases
 from tests.support.backend import Script, tokens
 from tests.support.proxy import HELLO, TOOLS, call, eventually, serving
+from toolcall_proxy.captures import capture_file, cases
+from toolcall_proxy.captures.capture_file import RecordedFault, Sent, SentCall
+from toolcall_proxy.cli.main import main
+from toolcall_proxy.formats.catalogue import Catalogue
 
 AGENT, PLAIN = "/agent/v1/chat/completions", "/v1/chat/completions"
 OSLO = SentCall("weather", '{"city": "Oslo"}')
@@ -34,7 +33,7 @@ def ask(capturing):
         response = proxy.http.post(path, json={"messages": HELLO, "tools": TOOLS} | body)
         pattern = f"{response.headers['x-request-id']}-*.json"
         eventually(lambda: len([*folder.glob(pattern)]) == body.get("n", 1))
-        return response, *(captures.read(file.read_text(), file) for file in folder.glob(pattern))
+        return response, *(capture_file.read(file.read_text(), file) for file in folder.glob(pattern))
 
     return ask
 
@@ -66,17 +65,17 @@ def test_a_respelled_name_is_respelled_in_the_replay_too(backend, ask, tmp_path,
 def test_slips_that_needed_no_intervention_or_got_none_are_kept_with_their_tools(backend, ask):
     backend.say(call().replace('"}}', '",}}') + call(7))
     _, capture = ask(interventions=[])
-    repair, misfit = capture.slips
-    assert (capture.rewinds, repair) == ([], Slip("trailing_comma", "weather", span=(0, len(call()) + 1)))
-    assert capture.raw[slice(*misfit.span)].strip() == "7"
-    assert (misfit.kind, misfit.tool, "string" in misfit.message) == ("invalid_arguments", "weather", True)
+    repair, violation = capture.slips
+    assert (capture.rewinds, repair) == ([], RecordedFault("trailing_comma", "weather", span=(0, len(call()) + 1)))
+    assert capture.raw[slice(*violation.span)].strip() == "7"
+    assert (violation.kind, violation.tool, "string" in violation.message) == ("invalid_arguments", "weather", True)
 
 
 def test_a_client_that_got_an_error_got_nothing_else(backend, ask):
     backend.say("Look. " + call().partition("lo")[0], "?")
     response, capture = ask()
     error = response.json()["error"]
-    assert capture.sent == Sent(error=captures.Failure(error["code"], capture.sent.error.message))
+    assert capture.sent == Sent(error=capture_file.Failure(error["code"], capture.sent.error.message))
     assert error["message"].startswith(capture.sent.error.message) and "incomplete" in capture.sent.error.message
 
 
@@ -124,7 +123,7 @@ def test_each_kind_of_intervention_replays_to_what_was_sent(backend, ask, tmp_pa
     (file := tmp_path / "a.json").write_bytes(msgspec.json.encode(capture))
     (fault,) = cases.load(file, Catalogue()).faults
     assert (fault.cause, fault.tool, capture.sent.calls) == (cause, tool, [OSLO])
-    receipt = {"cause": cause, "outcome": fault.outcome, "tokens": fault.tokens}
-    assert response.json()["toolcall_proxy"]["interventions"] == [receipt]
+    intervention = {"cause": cause, "outcome": fault.outcome, "tokens": fault.tokens}
+    assert response.json()["toolcall_proxy"]["interventions"] == [intervention]
     assert main(["parse", str(file), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["tool_calls"] == [{"name": OSLO.name, "arguments": OSLO.arguments}]

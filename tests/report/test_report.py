@@ -8,12 +8,12 @@ from typing import get_args
 
 import pytest
 
-from proxy.cli.main import main
-from proxy.formats.catalogue import Catalogue
-from proxy.generation.captures import RecordedCause
-from proxy.report import cases, summary, wording
 from tests.support.captures import report, rewind, write, write_hostile, write_mended
 from tests.support.proxy import HELLO, TOOLS, WEATHER, call, eventually, serving
+from toolcall_proxy.captures import cases, summary, wording
+from toolcall_proxy.captures.capture_file import RecordedCause
+from toolcall_proxy.cli.main import main
+from toolcall_proxy.formats.catalogue import Catalogue
 
 CATALOGUE = Catalogue()
 VERSION_1 = {"capture": "toolcall-proxy", "version": 1, "format": "hermes", "reasoning_parser": "auto"}
@@ -48,10 +48,10 @@ def test_a_served_answer_is_shown_from_its_fault_to_its_replay(backend, tmp_path
         mended, clean = (proxy.http.post("/agent/v1/chat/completions", json=body).json() for _ in range(2))
         eventually(lambda: len([*folder.glob("*.json")]) == 2)
     page = report(folder)
-    (receipt,), text = mended["toolcall_proxy"]["interventions"], words(page)
+    (intervention,), text = mended["toolcall_proxy"]["interventions"], words(page)
     total = mended["usage"]["completion_tokens"] + clean["usage"]["completion_tokens"]
     assert "Answers with a fault 50% 1 of 2 Faults mended 100% 1 of 1" in text
-    assert f"{receipt['tokens']} of {total} generated" in text
+    assert f"{intervention['tokens']} of {total} generated" in text
     assert (marked(page, "mark"), marked(page, "ins")) == (['"Os'], ['"Oslo"}}</tool_call>'])
     assert 'The client got Call weather {"city": "Oslo"}' in text
     command = html.unescape(re.search('class="command">(.*?)<', page.read_text())[1])
@@ -68,8 +68,10 @@ def test_tries_at_one_fault_count_once_and_later_faults_are_marked_in_the_text_a
 
 
 def test_a_slip_that_a_failed_intervention_left_is_not_a_second_fault(tmp_path):
-    misfit, comma = {"kind": "invalid_arguments", "tool": "weather"}, {"kind": "trailing_comma", "tool": "weather"}
-    file = write(tmp_path, "a", rewinds=[rewind(outcome="failed", applied=False)], slips=[comma, misfit, misfit, comma])
+    violation, comma = {"kind": "invalid_arguments", "tool": "weather"}, {"kind": "trailing_comma", "tool": "weather"}
+    file = write(
+        tmp_path, "a", rewinds=[rewind(outcome="failed", applied=False)], slips=[comma, violation, violation, comma]
+    )
     assert faults(file) == [
         ("invalid_arguments", "weather", "failed", 1, 3),
         ("trailing_comma", "weather", "repaired", 2, 0),

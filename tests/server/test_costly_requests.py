@@ -9,16 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.core.answers import fold
-from proxy.core.events import Finish, Text
-from proxy.generation.feeding import Feeder
-from proxy.generation.filters import Stop
-from proxy.generation.text import TurnText
-from proxy.models import render_pool
-from proxy.templates import template
 from tests.support import templates
 from tests.support.backend import FakeBackend
 from tests.support.proxy import HELLO, TOOLS, eventually, serving
+from toolcall_proxy.core.answers import fold
+from toolcall_proxy.core.events import Finish, Text
+from toolcall_proxy.generation.feeding import Feeder
+from toolcall_proxy.generation.output import Stop, TurnOutput
+from toolcall_proxy.models import render_pool
+from toolcall_proxy.templates import template
 
 CHAT = "/v1/chat/completions"
 ENDLESS = "{% if loops %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}"
@@ -63,7 +62,7 @@ def ask_for_a_loop(proxy):
 
 
 def test_a_looping_turn_is_parsed_again_off_the_event_loop(monkeypatch, proxy, backend):
-    on_the_loop, loop_threads, version, feed = [], set(), TurnText.version, Feeder.feed
+    on_the_loop, loop_threads, version, feed = [], set(), TurnOutput.version, Feeder.feed
 
     def fed(*arguments):
         loop_threads.add(threading.current_thread())
@@ -75,7 +74,7 @@ def test_a_looping_turn_is_parsed_again_off_the_event_loop(monkeypatch, proxy, b
             on_the_loop.append(threading.current_thread() in loop_threads)
         return text
 
-    monkeypatch.setattr(TurnText, "version", watched)
+    monkeypatch.setattr(TurnOutput, "version", watched)
     monkeypatch.setattr(Feeder, "feed", fed)
     monkeypatch.setattr(render_pool, "_INLINE_SECONDS", -1)
     backend.say(BROKEN_CALLS)

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from proxy.backends.http import Http
-from proxy.core.errors import RequestError
+from toolcall_proxy.backends.http import Http
+from toolcall_proxy.core.errors import RequestError
 
 
 @pytest.mark.parametrize("pause", [None, 0, 0.05], ids=["with the headers", "just after them", "later"])

@@ -7,9 +7,9 @@ import uuid
 import pytest
 
 from examples.local import processes
-from proxy.server.responses import without_addresses
 from tests.support.backend import FakeBackend, Refused
 from tests.support.proxy import HELLO, Clients, eventually, serving
+from toolcall_proxy.server.responses import without_addresses
 
 REQUESTS = {
     "/v1/chat/completions": {"messages": HELLO, "user": "ann"},

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from proxy.server.loop import Loop
+from toolcall_proxy.server.loop import Loop
 
 
 def test_waiting_connections_are_accepted_within_a_few_turns_and_closing_stops_every_listener():

@@ -9,9 +9,9 @@ import httpx
 import pytest
 from aiohttp import web
 
-from proxy.settings import PASSED_ROUTES
 from tests.support.backend import FakeBackend
 from tests.support.proxy import eventually, serving
+from toolcall_proxy.settings import PASSED_ROUTES
 
 ODD = b'{ "z":1.50,  "text" : "<tool_call>\\u00e9" }\n'  # no JSON writer would spell it so
 POSTED = [route for route in PASSED_ROUTES if route != "/backend/metrics"]

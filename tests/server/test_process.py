@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from examples.local import processes
-from proxy.cli.main import main
 from tests.support.backend import Script
 from tests.support.proxy import HELLO, TOOLS, Clients, call, eventually
+from toolcall_proxy.cli.main import main
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

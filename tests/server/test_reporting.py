@@ -13,19 +13,21 @@ def logged(caplog, response):
 
 
 def test_the_log_line_has_the_answers_usage_and_interventions(proxy, backend, caplog):
-    caplog.set_level("INFO", "proxy")
+    caplog.set_level("INFO", "toolcall_proxy")
     backend.say("<think>Hm.", " ", call())
     response = proxy.post(tools=TOOLS, tool_call_delivery="verified")
     line, answer = logged(caplog, response), response.json()
-    receipts = answer["toolcall_proxy"]["interventions"]
+    intervention_records = answer["toolcall_proxy"]["interventions"]
     assert line["again"] == "unfinished_thought,empty_answer"
-    assert line["interventions"].split(",") == [f"{one['cause']}:{one['outcome']}:{one['tokens']}" for one in receipts]
+    assert line["interventions"].split(",") == [
+        f"{one['cause']}:{one['outcome']}:{one['tokens']}" for one in intervention_records
+    ]
     for name in ("prompt_tokens", "completion_tokens"):
         assert line[name] == answer["usage"][name] > 0
 
 
 def test_a_lookups_log_line_names_its_route_and_outcome(proxy, caplog):
-    caplog.set_level("INFO", "proxy")
+    caplog.set_level("INFO", "toolcall_proxy")
     line = logged(caplog, proxy.http.get("/v1/models"))
     assert (line["api"], line["status"], line["outcome"]) == ("list_models", 200, "ok")
     id = proxy.http.post("/v1/responses", json={"input": "Hi"}).json()["id"]

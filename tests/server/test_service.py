@@ -41,7 +41,7 @@ def test_anthropics_sdk_finds_the_request_id(proxy, backend):
 
 
 def test_reading_or_deleting_a_response_is_logged_even_when_refused(backend, caplog):
-    caplog.set_level("INFO", "proxy")
+    caplog.set_level("INFO", "toolcall_proxy")
     with serving(backend, api_key=["secret"]) as proxy:
         key = {"X-Api-Key": "secret"}
         path = "/v1/responses/" + proxy.http.post("/v1/responses", json={"input": "Hi"}, headers=key).json()["id"]

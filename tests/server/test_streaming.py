@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from proxy.core.errors import RequestError
-from proxy.server.streaming import EventStream
+from toolcall_proxy.core.errors import RequestError
+from toolcall_proxy.server.streaming import EventStream
 
 
 def test_a_failure_as_the_first_keep_alive_falls_due_leaves_the_headers_to_the_caller():

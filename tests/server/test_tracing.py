@@ -125,8 +125,8 @@ def test_each_generation_is_a_child_span_that_agrees_with_the_receipt(backend, r
         "backend_stream_broken",
         0.5,
     )
-    (receipt,) = answer["toolcall_proxy"]["interventions"]
-    assert {name: attributes(second)[f"toolcall_proxy.intervention.{name}"] for name in receipt} == receipt
+    (intervention,) = answer["toolcall_proxy"]["interventions"]
+    assert {name: attributes(second)[f"toolcall_proxy.intervention.{name}"] for name in intervention} == intervention
     assert attributes(receiver.batches[0].resource)["service.name"] == "toolcall-proxy"
     assert "Private" not in str(receiver.batches)
 
@@ -162,5 +162,5 @@ def test_tracing_that_is_off_or_wrongly_set_leaves_the_proxy_serving(
 
 
 def test_unset_the_sdk_is_not_imported():
-    code = "import sys, proxy.server.run, proxy.server.tracing as t; sys.exit(t.tracer_from_environment() or 'opentelemetry.sdk' in sys.modules)"
+    code = "import sys, toolcall_proxy.server.run, toolcall_proxy.server.tracing as t; sys.exit(t.tracer_from_environment() or 'opentelemetry.sdk' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env={}, check=False).returncode == 0

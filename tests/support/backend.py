@@ -73,13 +73,13 @@ class FakeBackend:
         adds_bos=False,
         trims_limit=True,
         tls=None,
-        sees=False,
+        supports_images=False,
         root=None,
         adapters=(),
         server=None,
     ):
         """`server` holds the engine's flags, under the names in its own source."""
-        self.sees, self.root, self.adapters, self.server = sees, root, adapters, server or {}
+        self.supports_images, self.root, self.adapters, self.server = supports_images, root, adapters, server or {}
         self.well, self.loads, self._streams, self._interruptions = True, 0, 0, 0
         self.unload(engine == "ollama" or self.server.get("router"))
         self.engine, self.port, self.models, self.template, self.context = engine, port, models, template, context
@@ -201,7 +201,7 @@ class FakeBackend:
             return f"ENGINE{json.dumps(body['tools']) if 'tools' in body else ''}{''.join(turns)}<|assistant|>"
 
         def tokenized():
-            if not self.sees and "image_url" in json.dumps(body.get("messages")):
+            if not self.supports_images and "image_url" in json.dumps(body.get("messages")):
                 raise Refused("fake is not a multimodal model")
             ids = count(
                 body["prompt"] if "prompt" in body else rendered(), body.get("add_special_tokens", "prompt" in body)
@@ -210,7 +210,7 @@ class FakeBackend:
 
         def spans():
             text = body["inputs"]
-            if self.sees:
+            if self.supports_images:
                 text = _MARKDOWN_IMAGE.sub(lambda image: _decoded(image[1]) and "x" * IMAGE_TOKENS, text)
             return [{"id": id, "start": 0, "stop": int(id > 0)} for id in count(text, True)]
 
@@ -221,7 +221,7 @@ class FakeBackend:
                 "/tokenize": tokenized,
                 "/model_info": lambda: {
                     "tokenizer_path": self.root or "fake",
-                    "has_image_understanding": self.sees,
+                    "has_image_understanding": self.supports_images,
                     "preferred_sampling_params": self.server.get("preferred_sampling_params"),
                 },
                 "/server_info": lambda: self.server | {"max_req_input_len": self._capacity - 6},
@@ -231,7 +231,7 @@ class FakeBackend:
                     described
                     | {
                         "default_generation_settings": {"n_ctx": self.context},
-                        "modalities": {"vision": self.sees},
+                        "modalities": {"vision": self.supports_images},
                         "media_marker": self.marker,
                         "models_autoload": self.server.get("models_autoload", True),
                     }
@@ -257,7 +257,7 @@ class FakeBackend:
                 "/api/show": lambda: {
                     "template": "{{ .Prompt }}",
                     "parameters": self.server.get("parameters", ""),
-                    "capabilities": ["completion", *["vision"] * self.sees],
+                    "capabilities": ["completion", *["vision"] * self.supports_images],
                     "model_info": {"tokenizer.ggml.add_bos_token": self.adds_bos},
                 },
             },
@@ -335,7 +335,7 @@ class FakeBackend:
             case "ollama":
                 marker = r"\[img-(\d+)\]"
                 images = [body["images"][int(index)] for index in re.findall(marker, self.prompt)]
-            case "tgi" if self.sees:
+            case "tgi" if self.supports_images:
                 marker, images = _MARKDOWN_IMAGE, [*map(_decoded, _MARKDOWN_IMAGE.findall(self.prompt))]
             case "sglang":
                 images = [*map(_decoded, body.get("image_data", ()))]
@@ -343,7 +343,7 @@ class FakeBackend:
                 images = [_decoded(part["url"]) for part in body.get("content_parts", ())]
         self.images = images
         text, places = re.subn(marker, "", self.prompt) if images else (self.prompt, 0)
-        if places != len(images) or (images and not self.sees):
+        if places != len(images) or (images and not self.supports_images):
             raise Refused(f"{len(images)} images for {places} places")
         return len(text) + IMAGE_TOKENS * len(images)
 

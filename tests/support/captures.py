@@ -2,8 +2,8 @@
 
 import json
 
-from proxy.cli.main import main
 from tests.support.proxy import WEATHER, call
+from toolcall_proxy.cli.main import main
 
 HOSTILE = '</pre></script><script>window.ran = 1</script><img src=x onerror="window.ran = 1">"\'{{ 7 * 7 }}'
 

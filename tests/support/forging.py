@@ -6,10 +6,10 @@ import re
 import sys
 from pathlib import Path
 
-from proxy.core.errors import RequestError, SetupError
-from proxy.dialects.chat.reader import CHAT
-from proxy.prompting.planning import make_plan
-from tests.support.prompting import profile
+from tests.support.prompting import capabilities
+from toolcall_proxy.apis.chat.reader import CHAT
+from toolcall_proxy.core.errors import RequestError, SetupError
+from toolcall_proxy.prompting.prompt import build_completion_request
 
 REMOVABLE = ["/think", "/no_think", "<think>", "</think>", "<|channel>x<channel|>", " ", "\n"]
 
@@ -65,7 +65,9 @@ def forgeries(model, tokens, rounds):
     def count(token, pieces, forced):
         texts = iter(pieces * 40)
         try:
-            return make_plan(CHAT.read(_request(lambda: next(texts), forced))[0], model, "nothing").prompt.count(token)
+            return build_completion_request(
+                CHAT.read(_request(lambda: next(texts), forced))[0], model, "nothing"
+            ).prompt.count(token)
         except RequestError:
             return None
 
@@ -90,12 +92,12 @@ if __name__ == "__main__":
     tried = failed = 0
     for file in sys.argv[1:]:
         try:
-            model = profile(Path(file).read_text(encoding="utf-8"), bos_token="<s>", eos_token="</s>")
+            model = capabilities(Path(file).read_text(encoding="utf-8"), bos_token="<s>", eos_token="</s>")
         except SetupError as error:
             print(f"{file}: not tried: {str(error)[:100]}")
             continue
         tried += 1
-        if found := forgeries(model, sorted(model.guard.tokens), rounds=150):
+        if found := forgeries(model, sorted(model.escaper.tokens), rounds=150):
             failed += 1
             print(f"{file}: {len(found)} forgeries, such as {found[:3]}")
     print(f"{tried - failed} passed, {failed} failed")

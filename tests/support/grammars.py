@@ -2,9 +2,9 @@
 
 import llguidance
 
-from proxy.constraints.constraint import constrain
-from proxy.core.chat import Chat, Message, Tool, ToolChoice
-from proxy.core.plan import Start
+from toolcall_proxy.constraints.constraint import constrain
+from toolcall_proxy.core.chat import Chat, Message, Tool, ToolChoice
+from toolcall_proxy.core.completion import Start
 
 END = 256
 

@@ -5,15 +5,15 @@ import random
 import sys
 from pathlib import Path
 
-from proxy.core.chat import Call, Chat, Message, RawTurn, Tool
-from proxy.core.errors import SetupError
-from proxy.core.plan import Start
-from proxy.formats.writing import write_calls
-from proxy.generation.reasoning import reasoning_closer
-from proxy.prompting import incremental
-from proxy.prompting.prompt import render
-from proxy.prompting.replay import render_with_replay
-from tests.support.prompting import profile
+from tests.support.prompting import capabilities
+from toolcall_proxy.core.chat import Call, Chat, Message, RawTurn, Tool
+from toolcall_proxy.core.completion import Start
+from toolcall_proxy.core.errors import SetupError
+from toolcall_proxy.formats.writing import write_calls
+from toolcall_proxy.generation.continuation import reasoning_closer
+from toolcall_proxy.prompting import incremental
+from toolcall_proxy.prompting.prompt import render
+from toolcall_proxy.prompting.replay import render_with_replay
 
 TOOLS = [
     Tool(
@@ -82,7 +82,7 @@ if __name__ == "__main__":
     tried, exact, local, failed = 0, 0, 0, 0
     for file in sys.argv[1:]:
         try:
-            model = profile(Path(file).read_text(encoding="utf-8"), bos_token="<s>", eos_token="</s>")
+            model = capabilities(Path(file).read_text(encoding="utf-8"), bos_token="<s>", eos_token="</s>")
         except SetupError:
             continue
         tried += 1

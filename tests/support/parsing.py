@@ -2,16 +2,23 @@
 
 import functools
 import json
+import os
 
-from proxy.core.answers import fold, joined
-from proxy.core.events import Arguments, CallAborted, CallEnd, CallStart, Reasoning, Repair, Text
-from proxy.core.plan import Start
-from proxy.formats.catalogue import Catalogue
-from proxy.formats.schema import fill
-from proxy.parsing.parser import FormatParser
+from toolcall_proxy.core.answers import fold, joined
+from toolcall_proxy.core.completion import Start
+from toolcall_proxy.core.events import Arguments, CallAborted, CallEnd, CallStart, Reasoning, Repair, Text
+from toolcall_proxy.formats.catalogue import Catalogue
+from toolcall_proxy.formats.definition import fill
+from toolcall_proxy.parsing.parser import FormatParser
 
 CATALOGUE = Catalogue()
-FORMATS = CATALOGUE.tool_formats
+# One format for each kind of body and of framing keeps the tests quick. `make test-all` sets FORMATS=all.
+_REPRESENTATIVE = "hermes llama3_json mistral kimi_k2 gpt_oss pythonic qwen3_xml glm47 deepseek_v32 minimax_m3 gemma4"
+FORMATS = [
+    format
+    for format in CATALOGUE.tool_formats
+    if os.environ.get("FORMATS") == "all" or format.name in _REPRESENTATIVE.split()
+]
 TOOLS = {
     "forecast": {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}},
     "save": {"type": "object", "properties": {"path": {"type": "string"}, "body": {"type": "string"}, "extra": {}}},

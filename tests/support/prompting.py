@@ -1,18 +1,18 @@
-from proxy.dialects.chat.reader import CHAT
-from proxy.prompting import prompt
-from proxy.templates.profile import Profile
-from proxy.templates.sources import TemplateSource
-from proxy.templates.template import JinjaTemplate
 from tests.support.parsing import CATALOGUE
+from toolcall_proxy.apis.chat.reader import CHAT
+from toolcall_proxy.prompting import prompt
+from toolcall_proxy.templates.capabilities import TemplateCapabilities
+from toolcall_proxy.templates.sources import TemplateSource
+from toolcall_proxy.templates.template import JinjaTemplate
 
 
-def profile(text, parser="auto", special=(), **tokens):
+def capabilities(text, parser="auto", special=(), **tokens):
     source = TemplateSource("test", text, tokens=tokens, special=frozenset(special))
-    return Profile(JinjaTemplate(source), CATALOGUE, parser, "auto")
+    return TemplateCapabilities(JinjaTemplate(source), CATALOGUE, parser, "auto")
 
 
-def render(profile, *messages, **body):
-    return prompt.render(profile, CHAT.read({"messages": [*messages], **body})[0]).text
+def render(capabilities, *messages, **body):
+    return prompt.render(capabilities, CHAT.read({"messages": [*messages], **body})[0]).text
 
 
 def say(role, content, **fields):

@@ -11,10 +11,10 @@ import openai
 import uvicorn
 
 from examples.local.processes import free_port
-from proxy.cli import config
-from proxy.server.app import create_app
-from proxy.server.run import UVICORN_OPTIONS
-from proxy.server.service import Service
+from toolcall_proxy.cli import config
+from toolcall_proxy.server.app import create_app
+from toolcall_proxy.server.run import UVICORN_OPTIONS
+from toolcall_proxy.server.service import Service
 
 WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "The weather.", "parameters": WEATHER}}]

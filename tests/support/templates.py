@@ -2,8 +2,8 @@
 
 import json
 
-from proxy.formats.writing import answer_header, write_calls
-from proxy.templates.sources import TemplateSource
+from toolcall_proxy.formats.writing import answer_header, write_calls
+from toolcall_proxy.templates.sources import TemplateSource
 
 # Knows nothing of tools.
 PLAIN = (

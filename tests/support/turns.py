@@ -4,20 +4,20 @@ import asyncio
 import functools
 from dataclasses import dataclass
 
-from proxy.core.answers import Answer, fold
-from proxy.core.delta import Delta, Logprob
-from proxy.core.errors import RequestError, StreamBroken
-from proxy.core.events import Finish, Usage
-from proxy.dialects.chat.reader import CHAT
-from proxy.generation.state import Limits
-from proxy.generation.stats import RequestStats
-from proxy.generation.turn import Turn
-from proxy.library.prompt import Prompt
-from proxy.prompting.planning import make_plan
 from tests.support import templates
 from tests.support.backend import tokens
 from tests.support.parsing import calls_of
-from tests.support.prompting import profile
+from tests.support.prompting import capabilities
+from toolcall_proxy.apis.chat.reader import CHAT
+from toolcall_proxy.core.answers import Answer, fold
+from toolcall_proxy.core.completion import Delta, Logprob
+from toolcall_proxy.core.errors import RequestError, StreamBroken
+from toolcall_proxy.core.events import Finish, Usage
+from toolcall_proxy.generation.actions import RequestStats
+from toolcall_proxy.generation.loop import Turn
+from toolcall_proxy.generation.state import Limits
+from toolcall_proxy.library.prompt import Prompt
+from toolcall_proxy.prompting.prompt import build_completion_request
 
 RUNNER = asyncio.Runner()  # one loop, and so one validating process, for all tests
 
@@ -41,14 +41,14 @@ class Meant(str):
 
 
 class ScriptedStream:
-    def __init__(self, answer, plan, written, per_read):
+    def __init__(self, answer, completion, written, per_read):
         text = answer.after(written) if isinstance(answer, Meant) else answer
-        pieces = text if isinstance(text, list) else tokens(text.removeprefix(plan.constraint.prefill))
-        kept = pieces[: plan.sampling.get("max_tokens")]
+        pieces = text if isinstance(text, list) else tokens(text.removeprefix(completion.constraint.assistant_prefix))
+        kept = pieces[: completion.sampling.get("max_tokens")]
         reason = "length" if len(kept) < len(pieces) or isinstance(answer, Cut) else "stop"
         self.breaks, self.closed = isinstance(answer, Breaks), False
-        deltas = [Delta(piece, (Logprob(piece, -1),) if plan.top_logprobs is not None else ()) for piece in kept]
-        deltas += [] if self.breaks else [Delta(finish=reason, usage=Usage(len(plan.prompt), len(kept)))]
+        deltas = [Delta(piece, (Logprob(piece, -1),) if completion.top_logprobs is not None else ()) for piece in kept]
+        deltas += [] if self.breaks else [Delta(finish=reason, usage=Usage(len(completion.prompt), len(kept)))]
         self._reads = (deltas[at : at + per_read] for at in range(0, len(deltas), per_read))
 
     async def read(self):
@@ -65,7 +65,7 @@ class Outcome:
     answer: Answer
     events: list
     error: str | None
-    plans: list
+    completions: list
     stats: RequestStats
 
     @property
@@ -77,8 +77,8 @@ class Outcome:
         return self.stats.causes
 
     @property
-    def receipts(self):
-        return [(one.cause, one.outcome) for one in self.stats.receipts]
+    def intervention_records(self):
+        return [(one.cause, one.outcome) for one in self.stats.intervention_records]
 
     @property
     def delivered(self):
@@ -88,13 +88,13 @@ class Outcome:
 
     def added(self, number):
         """What a later generation's prompt adds to the first one's."""
-        assert self.plans[number].prompt.startswith(self.plans[0].prompt), "the cached prefix was lost"
-        return self.plans[number].prompt.removeprefix(self.plans[0].prompt)
+        assert self.completions[number].prompt.startswith(self.completions[0].prompt), "the cached prefix was lost"
+        return self.completions[number].prompt.removeprefix(self.completions[0].prompt)
 
 
 @functools.cache
 def model(parser):
-    return profile(templates.TOOLS, parser)
+    return capabilities(templates.TOOLS, parser)
 
 
 async def inline(work):
@@ -104,7 +104,7 @@ async def inline(work):
 def new_turn(parser="qwen3_xml", support="grammar", constrained_tokens=None, **body):
     body = {"messages": [{"role": "user", "content": "Go."}], "stream": True, "tool_call_delivery": "verified"} | body
     chat, stats = CHAT.read(body)[0], RequestStats("test")
-    prompt = Prompt(chat, model(parser), make_plan(chat, model(parser), support))
+    prompt = Prompt(chat, model(parser), build_completion_request(chat, model(parser), support))
     return Turn(prompt, Limits(support, 1 << 22, constrained_tokens), stats, inline), stats
 
 
@@ -114,15 +114,17 @@ async def finish(state):
 
 def play(*answers, per_read=1, **options):
     """Each generation gets the next answer, and the last is given for ever. An exception is raised on opening."""
-    (turn, stats), events, plans, streams = new_turn(**options), [], [], []
+    (turn, stats), events, completions, streams = new_turn(**options), [], [], []
 
-    async def open_stream(plan):
-        answer = answers[min(len(plans), len(answers) - 1)]
-        plans.append(plan)
+    async def open_stream(completion):
+        answer = answers[min(len(completions), len(answers) - 1)]
+        completions.append(completion)
         if isinstance(answer, Exception):
             raise answer
-        written = plan.prompt.removeprefix(plans[0].prompt.removesuffix(plans[0].constraint.prefill))
-        streams.append(ScriptedStream(answer, plan, written, per_read))
+        written = completion.prompt.removeprefix(
+            completions[0].prompt.removesuffix(completions[0].constraint.assistant_prefix)
+        )
+        streams.append(ScriptedStream(answer, completion, written, per_read))
         return streams[-1]
 
     async def run():
@@ -135,4 +137,4 @@ def play(*answers, per_read=1, **options):
     except RequestError as failure:
         error = failure.code
     assert all(stream.closed for stream in streams)
-    return Outcome(fold(events), events, error, plans, stats)
+    return Outcome(fold(events), events, error, completions, stats)

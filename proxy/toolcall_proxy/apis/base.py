@@ -1,0 +1,203 @@
+"""What a dialect is, and the pieces that the dialects share."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from toolcall_proxy.core.chat import Chat, InterventionName, Message, Tool, ToolChoice
+from toolcall_proxy.core.client_json import Json, Schema
+from toolcall_proxy.core.errors import OVERFLOW, WITHHELD, RequestError, problem_and_place
+from toolcall_proxy.core.events import Event, Finish
+from toolcall_proxy.settings import ModelSettings
+
+T = TypeVar("T", bound=Struct)
+
+encode = msgspec.json.Encoder().encode
+_NEEDS_OPERATOR = ("backend_unauthorized", "backend_refused", WITHHELD)
+
+
+class Writer(ABC):
+    """Writes one answer. A stream is `begin`, any number of `write` and `keep_alive`, then `end` or `fail`."""
+
+    id: str  # of the answer
+
+    @property
+    def streams_overflow(self) -> bool:
+        """Whether the client needs a context overflow as an event in the stream, and not as a 400."""
+        return False
+
+    @abstractmethod
+    def begin(self) -> bytes: ...
+    @abstractmethod
+    def write(self, choice: int, events: list[Event]) -> bytes: ...
+    @abstractmethod
+    def keep_alive(self) -> bytes: ...
+    @abstractmethod
+    def end(self) -> bytes: ...
+    @abstractmethod
+    def fail(self, error: RequestError) -> bytes: ...
+    @abstractmethod
+    def whole(self, choices: list[list[Event]]) -> Json: ...
+
+
+# Is given the resolved request, the name of the model or adapter that answers, and that model's settings.
+WriterFactory = Callable[[Chat, str, ModelSettings], Writer]
+
+
+@dataclass(frozen=True)
+class Api:
+    name: str
+    request: type[Struct]
+    read: Callable[[Any], tuple[Chat, WriterFactory]]
+    error: Callable[[RequestError], Json]
+
+
+def convert(body: object, kind: type[T], *, refused: Mapping[str, str]) -> T:
+    """Validate a request body. `refused` maps each unsupported field that would change the answer to the reason."""
+    try:
+        request = msgspec.convert(body, kind)
+    except msgspec.ValidationError as error:
+        problem, place = problem_and_place(error)
+        place = place or (problem.split("'")[1] if "missing required field" in problem else "")
+        raise RequestError(f"{place or 'body'}: {problem}", param=place or None) from error
+    assert isinstance(body, dict)
+    for name in body.keys() - kind.__struct_fields__:
+        if name in refused and (body[name] or body[name] == {} or type(body[name]) is int):
+            raise unsupported(name, refused[name])
+    return request
+
+
+def other_fields(body: Json, request: Struct, ignored: Collection[str]) -> Json:
+    """The fields that the API does not know, but an engine may."""
+    names = body.keys() - request.__struct_fields__
+    return {name: body[name] for name in names if name not in ignored and body[name] is not None}
+
+
+def unsupported(place: str, reason: str) -> RequestError:
+    return RequestError(f"{place}: {reason}", code="unsupported_parameter", param=place)
+
+
+def forget_reasoning(messages: list[Message], turns_kept: int) -> None:
+    """Drop the reasoning of all but the last turns that have any. Here only a user message ends a turn."""
+    counted = False
+    for message in reversed(messages):
+        if message.role == "user":
+            counted = False
+        elif message.role == "assistant":
+            if not counted and turns_kept <= 0:
+                message.reasoning, message.forgotten = "", True
+            elif not counted and message.reasoning:
+                turns_kept, counted = turns_kept - 1, True
+
+
+def allowed_interventions(
+    names: list[InterventionName] | None, thinking_budget: int | None
+) -> frozenset[InterventionName] | None:
+    """Read the field `interventions`. None leaves the choice to the model's settings."""
+    if names is None:
+        return None
+    if "budget" not in names and thinking_budget not in (None, -1):
+        message = "interventions: the request names a thinking budget, which needs 'budget' in this list"
+        raise RequestError(message, param="interventions")
+    return frozenset(names)
+
+
+def answer_schema(type: str, schema: Json | None, place: str) -> Json | None:
+    """The schema that an OpenAI response format asks for, or None for plain text."""
+    if type == "json_schema" and schema is None:
+        raise RequestError(f"{place}: json_schema needs a schema", param=place)
+    return {"json_object": {"type": "object"}, "json_schema": schema}.get(type)
+
+
+def receipts_field(*finishes: Finish) -> Json:
+    """The field that tells a client about the interventions in its answer. It is left out if there were none."""
+    intervention_records = [intervention for finish in finishes for intervention in finish.interventions]
+    return (
+        {"toolcall_proxy": {"interventions": msgspec.to_builtins(intervention_records)}} if intervention_records else {}
+    )
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def named_event(data: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), encode(data))
+
+
+def is_transient(error: RequestError) -> bool:
+    """Whether sending the same request again may succeed."""
+    return error.status == 429 or (error.status >= 500 and error.code not in _NEEDS_OPERATOR)
+
+
+def error_message(error: RequestError) -> str:
+    """An error in a stream has no status, so agents decide by its words whether to retry or to compact."""
+    if error.code == OVERFLOW:
+        return f"prompt is too long: it exceeds the context window (context_length_exceeded). {error.message}"
+    if is_transient(error):
+        return f"{error.message} ({error.status} {'rate limit' if error.status == 429 else 'server error'}; try again)"
+    return error.message
+
+
+def openai_error(error: RequestError) -> Json:
+    types = {401: "authentication_error", 429: "rate_limit_error"}
+    type = types.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    return {"error": {"message": error_message(error), "type": type, "param": error.param, "code": error.code}}
+
+
+# MERGED apis.toolbox: A request's tools, as its history loads, adds and removes them.
+
+
+class Toolbox:
+    def __init__(self) -> None:
+        self.hosted: list[str] = []
+        self._known: dict[str, Tool] = {}
+        self._available: dict[str, Tool] = {}
+
+    def offer(self, tools: Iterable[Tool]) -> None:
+        """Set the request's own tools. A hosted tool search never runs here, so beside one no tool is deferred."""
+        self._known = {tool.name: tool for tool in tools}
+        if any(name.startswith("tool_search") for name in self.hosted):
+            self._known = {name: replace(tool, deferred=False) for name, tool in self._known.items()}
+        self._available = {name: tool for name, tool in self._known.items() if not tool.deferred}
+
+    def add(self, tool: Tool) -> Tool:
+        """Add a tool that is defined in the history."""
+        known = self._known.get(tool.name)
+        tool = replace(tool, deferred=known.deferred if known else True)
+        self._known[tool.name] = self._available[tool.name] = tool
+        return tool
+
+    def load(self, name: str) -> Tool | None:
+        """Make a deferred tool available. An unknown one gives None and no error, since its MCP server may be gone."""
+        if tool := self._known.get(name):
+            self._available[name] = tool
+        return tool
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._available.pop(name, None)
+
+    def available(self, choice: ToolChoice) -> list[Tool]:
+        """The tools after the whole history. A deferred tool that `choice` names is loaded too."""
+        named = (self._known.get(name) for name in choice.names or () if name not in self._available)
+        late = {tool.name: replace(tool, deferred=False) for tool in named if tool and tool.deferred}
+        return [*self._available.values(), *late.values()]
+
+
+def computer_use_error(type: str, place: str) -> RequestError:
+    return unsupported(place, f"a tool of type {type!r} needs a model that its vendor trained for it; offer a function")
+
+
+def object_of(required: Iterable[str], **properties: Schema) -> Schema:
+    return {"type": "object", "properties": properties, "required": [*required]}
+
+
+def string(description: str) -> Schema:
+    return {"type": "string", "description": description}

@@ -1,0 +1,367 @@
+"""Reads a request to POST /v1/chat/completions."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from toolcall_proxy.apis.base import (
+    Api,
+    Toolbox,
+    WriterFactory,
+    allowed_interventions,
+    answer_schema,
+    convert,
+    encode,
+    openai_error,
+    other_fields,
+    unsupported,
+)
+from toolcall_proxy.apis.chat.writer import ChatWriter
+from toolcall_proxy.apis.content import Part, compose, pieces_of
+from toolcall_proxy.core.chat import (
+    MAX_CHOICES,
+    Budget,
+    Call,
+    Chat,
+    Delivery,
+    Effort,
+    InterventionName,
+    Message,
+    Role,
+    Sampling,
+    TokenLimit,
+    Tool,
+    ToolChoice,
+    ToolName,
+)
+from toolcall_proxy.core.client_json import Json, Schema, read_body
+from toolcall_proxy.core.errors import RequestError
+
+_REFUSED = {
+    "functions": "use tools instead",
+    "function_call": "use tool_choice instead",
+    "audio": "only text is supported",
+    "web_search_options": "the proxy runs no tools of its own",
+    "moderation": "the proxy moderates nothing",
+    "chat_template": "the template is set with --chat-template",
+} | dict.fromkeys(("echo", "use_beam_search", "prompt_logprobs", "truncate_prompt_tokens"), "not supported")
+_IGNORED = {
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "verbosity"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("skip_special_tokens", "add_special_tokens", "spaces_between_special_tokens"),
+}
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+_REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+
+
+class CalledFunction(Struct, gc=False):
+    name: str
+    arguments: str | Json | None = None
+
+
+class PastCall(Struct, gc=False):
+    function: CalledFunction
+    id: str | None = None
+
+
+class ChatPart(Part):
+    thinking: str | list[Part] | None = None
+
+
+class ReasoningDetail(Struct):
+    text: str | None = None
+    summary: str | None = None
+
+
+class ChatMessage(Struct, gc=False):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[ChatPart] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_details: list[ReasoningDetail] | None = None
+    tool_calls: list[PastCall] | None = None
+    function_call: CalledFunction | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+    prefix: bool | None = None
+    tools: "list[ChatTool] | None" = None  # in a system message, adds these tools from here on
+
+
+class Function(Struct):
+    name: ToolName
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class ChatTool(Struct):
+    type: str = "function"
+    function: Function | None = None
+
+
+class AllowedTools(Struct):
+    tools: list[ChatTool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class ChatToolChoice(Struct):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class JsonSchema(Struct):
+    schema: Schema | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    """vLLM's field. Its other constraints know nothing of reasoning and calls, so only these two are taken."""
+
+    json: Schema | str | None = None
+    json_object: bool | None = None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class ReasoningSwitch(Struct):
+    """OpenRouter's `reasoning` field."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Budget | None = None
+    exclude: bool | None = None
+
+
+class ThinkingSwitch(Struct):
+    """Anthropic's `thinking` field, which DeepSeek, Moonshot and Z.ai take in this API too."""
+
+    type: Literal["enabled", "adaptive", "auto", "disabled"] = "auto"
+    budget_tokens: Budget | None = None
+
+
+class Interruptions(Struct):
+    context_window: TokenLimit | None = None  # the usage at which the client compacts
+
+
+class ChatRequest(Sampling, kw_only=True):
+    messages: list[ChatMessage]
+    model: str | None = None
+    lora_path: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    tools: list[ChatTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ChatToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    tool_call_delivery: Delivery | None = None
+    interventions: list[InterventionName] | None = None
+    interruptions: Interruptions | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | str | None = None
+    json_schema: Schema | str | None = None
+    max_completion_tokens: TokenLimit | None = None
+    stop: str | list[str] | None = None
+    include_stop_str_in_output: bool | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    return_token_ids: bool | None = None
+    modalities: list[Literal["text"]] | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: bool | ReasoningSwitch | None = None
+    thinking: bool | ThinkingSwitch | None = None
+    enable_thinking: bool | None = None
+    think: bool | Effort | None = None
+    thinking_token_budget: Budget | None = None
+    thinking_budget: Budget | None = None
+    include_reasoning: bool | None = None
+    chat_template_kwargs: Json | None = None
+    documents: list[Json] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+
+def read(body: Any) -> tuple[Chat, WriterFactory]:
+    request = convert(body, ChatRequest, refused=_REFUSED)
+    if request.top_logprobs and not request.logprobs:
+        raise RequestError("top_logprobs: needs logprobs to be true", param="top_logprobs")
+    if request.continue_final_message and request.add_generation_prompt:
+        raise RequestError(
+            "add_generation_prompt: cannot be true beside continue_final_message", param="add_generation_prompt"
+        )
+    messages = [_message(message, index) for index, message in enumerate(request.messages)]
+    tools, choice = _tools(request.tools or [], "tools"), _choice(request.tool_choice or "auto")
+    if loading := [message for message in messages if message.loads]:
+        toolbox = Toolbox()
+        toolbox.offer(tools)
+        for message in loading:
+            message.loads = tuple(map(toolbox.add, message.loads))
+        tools = toolbox.available(choice)
+    stop = [request.stop] if isinstance(request.stop, str) else request.stop or []
+    effort, budget, include_reasoning = _thinking(request)
+    chat = Chat(
+        model=request.model,
+        lora_path=request.lora_path,
+        messages=messages,
+        tools=tools,
+        choice=choice,
+        parallel=request.parallel_tool_calls is not False,
+        answer_schema=_answer_schema(request),
+        sampling=_sampling(request),
+        other_fields=other_fields(body, request, _IGNORED),
+        stop=[*filter(None, stop)],
+        include_stop=bool(request.include_stop_str_in_output),
+        n=request.n or 1,
+        top_logprobs=request.top_logprobs or 0 if request.logprobs else None,
+        effort=effort,
+        thinking_budget=budget,
+        include_reasoning=include_reasoning,
+        template_variables=request.chat_template_kwargs or {},
+        documents=request.documents,
+        add_generation_prompt=request.add_generation_prompt is not False,
+        continue_final_message=bool(
+            request.continue_final_message or (request.messages and request.messages[-1].prefix)
+        ),
+        stream=bool(request.stream),
+        wants_usage=not request.stream or bool(request.stream_options and request.stream_options.include_usage),
+        delivery=request.tool_call_delivery,
+        interventions=_interventions(request, budget),
+    )
+    return chat, ChatWriter
+
+
+def _sampling(request: ChatRequest) -> Json:
+    further = {"max_tokens": request.max_completion_tokens, "return_token_ids": request.return_token_ids}
+    return request.options() | {name: value for name, value in further.items() if value}
+
+
+def _interventions(request: ChatRequest, budget: int | None) -> frozenset[InterventionName] | None:
+    if not request.return_token_ids:
+        return allowed_interventions(request.interventions, budget)
+    if request.interventions or budget not in (None, -1):
+        other = "interventions" if request.interventions else "a thinking budget"
+        reason = f"the ids are of what the model itself wrote, so they cannot be asked for together with {other}"
+        raise unsupported("return_token_ids", reason)
+    return frozenset()
+
+
+def _thinking(request: ChatRequest) -> tuple[Effort | None, int | None, bool]:
+    """The effort, the budget, and whether reasoning is shown. Every vendor has its own switch; any that is off wins."""
+    reasoning, thinking = request.reasoning, request.thinking
+    switches = [reasoning, thinking, request.enable_thinking, request.think]
+    reasoning = reasoning if isinstance(reasoning, ReasoningSwitch) else ReasoningSwitch()
+    thinking = thinking if isinstance(thinking, ThinkingSwitch) else ThinkingSwitch()
+    switches += reasoning.enabled, {"enabled": True, "disabled": False}.get(thinking.type)
+    level = request.reasoning_effort or reasoning.effort or (request.think if isinstance(request.think, str) else None)
+    effort = "none" if False in switches else level or ("medium" if True in switches else None)
+    budgets = request.thinking_token_budget, request.thinking_budget, reasoning.max_tokens, thinking.budget_tokens
+    budget = next((budget for budget in budgets if budget is not None), None)
+    return effort, budget, request.include_reasoning is not False and not reasoning.exclude
+
+
+def _message(message: ChatMessage, index: int) -> Message:
+    role, content = _ROLES[message.role], message.content or ""
+    if isinstance(content, str):
+        read = Message(role, content)
+    else:
+        pieces = pieces_of(
+            content, f"messages[{index}].content", without=_REASONING_PARTS if role == "assistant" else ()
+        )
+        read = compose(role, pieces)
+    if role == "tool":
+        read.call_id = message.tool_call_id or ""
+        return read
+    read.name = message.name or ""
+    if role == "system" and message.tools:
+        read.loads = tuple(_tools(message.tools, f"messages[{index}].tools"))
+    if role == "assistant":
+        past = message.tool_calls or [PastCall(function) for function in filter(None, [message.function_call])]
+        read.calls = [Call(call.id or "", call.function.name, _arguments(call.function.arguments)) for call in past]
+        read.content = read.content or message.refusal or ""
+        read.reasoning = message.reasoning_content or message.reasoning or _reasoning_in_parts(message)
+    return read
+
+
+def _reasoning_in_parts(message: ChatMessage) -> str:
+    """Reasoning that came as parts of the content, or as OpenRouter's details."""
+    if not message.reasoning_details and not isinstance(message.content, list):
+        return ""
+    texts: list[str | None] = []
+    for part in message.content if isinstance(message.content, list) else ():
+        if part.type in _REASONING_PARTS:
+            thought = part.thinking or part.text
+            texts += [inner.text for inner in thought] if isinstance(thought, list) else [thought]
+    details = message.reasoning_details or ()
+    texts = texts or [detail.text for detail in details if detail.text] or [detail.summary for detail in details]
+    return "".join(filter(None, texts))
+
+
+def _arguments(arguments: str | Json | None) -> str:
+    return arguments if isinstance(arguments, str) else encode(arguments).decode()
+
+
+def _tools(tools: list[ChatTool], place: str) -> list[Tool]:
+    for index, tool in enumerate(tools):
+        if tool.type != "function" or not tool.function:
+            problem = (
+                "needs a function" if tool.type == "function" else f"type {tool.type!r} is not supported on this route"
+            )
+            raise RequestError(f"{place}[{index}]: {problem}", param=f"{place}[{index}]")
+    return [Tool.of(one.name, one.description, one.parameters, one.strict) for tool in tools if (one := tool.function)]
+
+
+def _choice(choice: Literal["auto", "none", "required"] | ChatToolChoice) -> ToolChoice:
+    if isinstance(choice, str):
+        return ToolChoice(choice)
+    if choice.type == "function" and choice.function:
+        return ToolChoice.named(choice.function.name)
+    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+        return ToolChoice(
+            allowed.mode, tuple(one.name for one in _tools(allowed.tools, "tool_choice.allowed_tools.tools"))
+        )
+    raise RequestError(f"tool_choice: needs the field {choice.type!r}", param="tool_choice")
+
+
+def _answer_schema(request: ChatRequest) -> Schema | None:
+    """The schema in `response_format`, or in an engine's own field for one."""
+    format, structured = request.response_format, request.structured_outputs or StructuredOutputs()
+    schema = format.json_schema.schema if format and format.json_schema else None
+    schemas = {
+        "response_format": answer_schema(format.type, schema, "response_format") if format else None,
+        "structured_outputs": {"type": "object"} if structured.json_object else structured.json,
+        "guided_json": request.guided_json,
+        "json_schema": request.json_schema,
+    }
+    given = [(name, one) for name, one in schemas.items() if one not in (None, "")]
+    if len(given) > 1:
+        raise RequestError(f"{given[1][0]}: cannot be set beside {given[0][0]}", param=given[1][0])
+    return _schema(*given[0]) if given else None
+
+
+def _schema(place: str, value: Any) -> Schema:
+    """Engines take a schema as JSON text too."""
+    try:
+        schema = read_body(value.encode()) if isinstance(value, str) else value
+    except RequestError as error:
+        raise RequestError(f"{place}: {error.message.removeprefix('body: ')}", param=place) from error
+    if not isinstance(schema, dict):
+        raise RequestError(f"{place}: a schema is a JSON object", param=place)
+    return schema
+
+
+CHAT = Api("chat", ChatRequest, read, openai_error)

@@ -1,0 +1,215 @@
+"""Every kind of Responses tool that the client runs, as the plain function that the model is shown."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from toolcall_proxy.apis.base import Toolbox, computer_use_error, object_of, string
+from toolcall_proxy.core.chat import Tool, ToolName
+from toolcall_proxy.core.client_json import Json, Schema
+from toolcall_proxy.core.errors import RequestError
+
+CUSTOM_INPUT = "input"  # the one parameter under which the model is shown a custom tool
+MAX_FLAT_NAME = 1024
+MAX_MENTIONS = 16384  # deferred tools cost no prompt, so this is more than the model may be shown
+_STRINGS = {"type": "array", "items": {"type": "string"}}
+
+
+class InputFormat(Struct):
+    syntax: str | None = None
+    definition: str | None = None
+
+
+class Environment(Struct):
+    type: str = "local"
+    skills: list[Json] = []
+
+
+class ResponsesTool(Struct):
+    type: str = "function"
+    name: ToolName | None = None
+    namespace: str | None = None
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+    format: InputFormat | None = None
+    execution: str | None = None
+    environment: str | Environment | None = None
+    tools: list["ResponsesTool"] = []
+    reference: "ResponsesTool | None" = None  # in an update, a tool that was defined before
+
+
+class ToolUpdate(Struct):
+    add: list[ResponsesTool] = []
+    remove: list[ResponsesTool] = []
+    replace: list[ResponsesTool] | None = None
+
+
+class Origin(NamedTuple):
+    """A tool as the client knows it."""
+
+    name: str
+    namespace: str | None = None
+    type: str = "function"
+
+
+class BuiltIn(Struct, frozen=True):
+    """A tool that OpenAI's models know by its type alone. Its call is an item of the type `{type}_call`."""
+
+    description: str
+    parameters: Schema
+    id_prefix: str
+    field: str  # the item's field that holds the arguments
+    implied: Json = {}  # values that this field must hold beside the arguments
+    item: Json = {}  # further fields of the item
+
+    def fields(self, arguments: str) -> Json:
+        return self.item | {self.field: self.implied | msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])}
+
+    def arguments(self, field: Any) -> Any:
+        """Drop the values that we or the client's library filled in, so that the call reads as the model wrote it."""
+        if not isinstance(field, dict):
+            return field
+        return {key: value for key, value in field.items() if value is not None and value != self.implied.get(key)}
+
+
+BUILT_IN = {
+    "apply_patch": BuiltIn(
+        "Create, update or delete one file.",
+        object_of(
+            ("type", "path"),
+            type={"type": "string", "enum": ["create_file", "update_file", "delete_file"]},
+            path=string("The file's path."),
+            diff=string(
+                "Needed except to delete. To create: every line of the file, each after a +. To update: hunks, each of "
+                "which begins with a line @@, and has lines that begin with a space (kept), - (removed) or + (added)."
+            ),
+        ),
+        "apc_",
+        "operation",
+    ),
+    "shell": BuiltIn(
+        "Run shell commands, one after another, and get the output of each.",
+        object_of(
+            ["commands"], commands=_STRINGS, timeout_ms={"type": "integer"}, max_output_length={"type": "integer"}
+        ),
+        "sh_",
+        "action",
+    ),
+    "local_shell": BuiltIn(
+        'Run a program and get its output. For a shell command, use ["bash", "-lc", "the command"].',
+        object_of(
+            ["command"],
+            command=_STRINGS,
+            working_directory={"type": "string"},
+            timeout_ms={"type": "integer"},
+            env={"type": "object", "additionalProperties": {"type": "string"}},
+        ),
+        "lsh_",
+        "action",
+        implied={"type": "exec", "env": {}},
+    ),
+    "tool_search": BuiltIn(
+        "Find further tools. Those that are found can then be called.",
+        object_of(["query"], query=string("What the tool should do.")),
+        "tsc_",
+        "arguments",
+        item={"execution": "client"},
+    ),
+}
+
+
+class ResponsesToolbox(Toolbox):
+    def __init__(self, tools: list[ResponsesTool]) -> None:
+        super().__init__()
+        self.origins: dict[str, Origin] = {}
+        self._members: dict[str, dict[str, None]] = {}  # each namespace's tools, in order
+        self._mentions = 0
+        self.offer(self._read(tools, None, "tools"))
+
+    def change(self, tools: list[ResponsesTool] | ToolUpdate | None, place: str) -> tuple[Tool, ...]:
+        """Apply an item's `tools`, and return the tools that it loads."""
+        if not isinstance(tools, ToolUpdate):
+            return tuple(map(self.add, self._read(tools or [], None, place)))
+        if tools.replace is not None:
+            self._available.clear()
+        self.remove(self.names(tools.remove))
+        entries = tools.replace or tools.add
+        loaded = map(self.load, self.names(entry.reference for entry in entries if entry.reference))
+        return *filter(None, loaded), *self.change([entry for entry in entries if not entry.reference], place)
+
+    def names(self, references: Iterable[ResponsesTool]) -> tuple[str, ...]:
+        names: dict[str, None] = {}
+        for type, name in dict.fromkeys((one.type, self.flat_name(one.namespace, one.name)) for one in references):
+            if type == "namespace":
+                names |= self._members.get(name, {})
+            elif type in ("function", "custom"):
+                names[name] = None
+            elif type in self.origins:
+                names[type] = None
+        self._count(len(names))
+        return tuple(names)
+
+    @staticmethod
+    def flat_name(namespace: str | None, name: str | None) -> str:
+        flat = f"{namespace.rstrip('_')}__{name}" if namespace else name or ""
+        if namespace and len(flat) > MAX_FLAT_NAME:
+            raise RequestError(f"tools: a name with its namespaces is over {MAX_FLAT_NAME} characters", param="tools")
+        return flat
+
+    def _count(self, tools: int = 1) -> None:
+        """A namespace makes many tools of few bytes, so they are counted before they are built."""
+        self._mentions += tools
+        if self._mentions > MAX_MENTIONS:
+            raise RequestError(f"tools: at most {MAX_MENTIONS} definitions and references in all", param="tools")
+
+    def _read(self, tools: list[ResponsesTool], namespace: str | None, place: str) -> Iterator[Tool]:
+        for index, tool in enumerate(tools):
+            self._count()
+            if tool.type.startswith("computer"):
+                raise computer_use_error(tool.type, f"{place}[{index}]")
+            if _is_hosted(tool):
+                self.hosted.append(tool.type)
+                continue
+            own_name = tool.type if tool.type in BUILT_IN else tool.name
+            if not own_name:
+                raise RequestError(f"tools: a tool of type {tool.type!r} needs a name", param="tools")
+            name = self.flat_name(namespace, own_name)
+            if tool.type == "namespace":
+                yield from self._namespace(tool, name, f"{place}[{index}].tools")
+            else:
+                self.origins[name] = Origin(own_name, namespace, tool.type)
+                yield _function(tool, name)
+
+    def _namespace(self, space: ResponsesTool, name: str, place: str) -> Iterator[Tool]:
+        """Templates know no namespaces, so the first tool tells what its namespace is for."""
+        members = self._members.setdefault(name, {})
+        for tool in self._read(space.tools, name, place):
+            if space.description and next(iter(members), tool.name) == tool.name:
+                tool.description = f"{tool.description}\n\nAbout all {name} tools: {space.description}".lstrip()
+            members[tool.name] = None
+            yield tool
+
+
+def _is_hosted(tool: ResponsesTool) -> bool:
+    if tool.type == "tool_search":
+        return tool.execution != "client"
+    if isinstance(tool.environment, Environment):
+        return tool.environment.type != "local"
+    return tool.type not in ("function", "custom", "namespace", *BUILT_IN)
+
+
+def _function(tool: ResponsesTool, name: str) -> Tool:
+    texts, parameters = [tool.description], tool.parameters
+    if tool.type == "custom":
+        parameters = object_of([CUSTOM_INPUT], **{CUSTOM_INPUT: {"type": "string"}})
+        if tool.format and tool.format.definition:
+            texts.append(f"The input follows this {tool.format.syntax} grammar:\n{tool.format.definition}")
+    elif built_in := BUILT_IN.get(tool.type):
+        texts, parameters = [tool.description or built_in.description], parameters or built_in.parameters
+        if isinstance(tool.environment, Environment) and (skills := tool.environment.skills):
+            texts.append(f"To use a skill, read SKILL.md under its path: {msgspec.json.encode(skills).decode()}")
+    return Tool.of(name, "\n\n".join(filter(None, texts)), parameters, tool.strict, tool.defer_loading)

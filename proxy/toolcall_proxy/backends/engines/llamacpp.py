@@ -1,0 +1,170 @@
+"""llama.cpp's native /completion, which says why it stopped."""
+
+import re
+from collections.abc import Iterable
+from contextlib import aclosing
+from typing import Any, ClassVar
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+
+from toolcall_proxy.backends.base import Asleep, Backend, BackendInfo, ModelCard
+from toolcall_proxy.backends.http import Http
+from toolcall_proxy.core.client_json import Json
+from toolcall_proxy.core.completion import CompletionRequest, Delta, Logprob
+from toolcall_proxy.core.errors import Outage, RequestError
+from toolcall_proxy.core.events import Usage
+from toolcall_proxy.templates.sources import from_config
+
+_PATTERN_TRIGGER = 2
+
+
+class _Timings(Struct, frozen=True):
+    cache_n: int | None = None
+
+
+class _Event(Struct, gc=False):
+    content: str = ""
+    stop: bool = False
+    stop_type: str = ""
+    stopped_limit: bool = False  # Older builds have this in place of `stop_type`.
+    tokens_evaluated: int = 0
+    tokens_predicted: int = 0
+    timings: _Timings = _Timings()
+    completion_probabilities: tuple[Logprob, ...] | None = None
+    error: Any = None
+
+
+class _Settings(Struct):
+    n_ctx: int | None = None
+
+
+class _Props(Struct):
+    chat_template: str = ""
+    chat_template_tool_use: str = ""
+    bos_token: str | None = None
+    eos_token: str | None = None
+    default_generation_settings: _Settings | None = None
+    modalities: dict[str, bool] = {}
+    media_marker: str = "<__media__>"
+    is_sleeping: bool = False
+    models_autoload: bool = False  # of a router
+
+
+class _Tokens(Struct):
+    tokens: list[int]
+
+
+class _Prompt(Struct):
+    prompt: str
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+class LlamaCpp(Backend):
+    name = "llamacpp"
+    support = "grammar"
+    options: ClassVar[dict[str, str]] = {"repetition_penalty": "repeat_penalty"} | {
+        name: name
+        for name in (
+            "temperature",
+            "top_p",
+            "top_k",
+            "min_p",
+            "seed",
+            "frequency_penalty",
+            "presence_penalty",
+            "logit_bias",
+            "ignore_eos",
+        )
+    }
+    own_fields = frozenset(
+        {
+            *("repeat_penalty", "repeat_last_n", "typical_p", "top_n_sigma", "min_keep", "samplers"),
+            *("dynatemp_range", "dynatemp_exponent", "xtc_probability", "xtc_threshold"),
+            *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
+            *("mirostat", "mirostat_tau", "mirostat_eta", "adaptive_target", "adaptive_decay"),
+            *("lora", "cache_prompt", "n_cache_reuse", "id_slot", "n_keep", "n_indent", "t_max_predict_ms"),
+        }
+    )
+    reserved_strings = ("<__media_",)
+    image_types = Backend.image_types - {"image/webp"}
+    renders = True
+
+    @classmethod
+    async def inspect(cls, http: Http, card: ModelCard) -> BackendInfo:
+        try:
+            props: _Props = await http.json(f"/props?model={quote(card.id)}&autoload=false", kind=_Props)
+            if props.is_sleeping:
+                raise Asleep
+            bos: _Tokens = await http.json("/tokenize?autoload=false", _tokenizing(card, ""), _Tokens)
+        except RequestError as error:
+            if error.status != 400 or "not loaded" not in error.backend_text:
+                raise
+            if (await http.json("/props", kind=_Props)).models_autoload:
+                raise Asleep from error
+            message = f"the router has not loaded {card.id}, and loads no model on request"
+            raise Outage(message, status=503, code="model_not_ready") from error
+        templates = {"default": props.chat_template, "tool_use": props.chat_template_tool_use}
+        config = {"chat_template": templates, "bos_token": props.bos_token, "eos_token": props.eos_token}
+        return BackendInfo(
+            context=props.default_generation_settings.n_ctx if props.default_generation_settings else None,
+            hub_id=card.hub_id,
+            source=from_config("the backend's /props", config),
+            adds_bos=bool(bos.tokens),
+            supports_images=props.modalities.get("vision", False),
+        )
+
+    @classmethod
+    async def wake(cls, http: Http, card: ModelCard) -> None:
+        async with aclosing(await http.open("/tokenize", _tokenizing(card, ""))):  # with a generation's long timeout
+            pass
+
+    async def markers(self, completion: CompletionRequest) -> Iterable[str]:
+        """Ask for the marker each time, since it changes at each start and whenever a router reloads the model."""
+        await self.wake(self.http, self.card)
+        props: _Props = await self.http.json(f"/props?model={quote(self.card.id)}", kind=_Props)
+        return [props.media_marker] * len(completion.images)
+
+    async def request(
+        self, completion: CompletionRequest, prompt: str, limit: int | None, options: Json
+    ) -> tuple[str, Json]:
+        body = {"model": self.card.id, "prompt": prompt, "stream": True, "n_predict": limit or -1, **options}
+        body |= {"stop": completion.stops, "preserved_tokens": completion.preserved}
+        if completion.images:
+            body["prompt"] = {"prompt_string": prompt, "multimodal_data": [image.data for image in completion.images]}
+        if "logit_bias" in options:
+            body["logit_bias"] = [[int(token), bias] for token, bias in options["logit_bias"].items()]
+        if completion.top_logprobs is not None:
+            body["n_probs"] = max(completion.top_logprobs, 1)
+        if completion.constraint.grammar:
+            body["grammar"] = completion.constraint.grammar
+        if completion.constraint.triggers:
+            patterns = (re.sub(r"[\\^$.*+?()\[\]{}|]", r"\\\g<0>", text) for text in completion.constraint.triggers)
+            body["grammar_lazy"] = True
+            body["grammar_triggers"] = [{"type": _PATTERN_TRIGGER, "value": pattern} for pattern in patterns]
+        return "/completion", body
+
+    def read(self, event: bytes) -> Delta:
+        decoded = _decode(event)
+        if decoded.error:
+            raise self.http.refusal(decoded.error)
+        if not decoded.stop:
+            return Delta(decoded.content, decoded.completion_probabilities or ())
+        usage = Usage(decoded.tokens_evaluated, decoded.tokens_predicted, decoded.timings.cache_n)
+        reason = decoded.stop_type or ("limit" if decoded.stopped_limit else "eos")
+        return Delta(decoded.content, (), self.finish(reason), usage)
+
+    async def tokenize(self, text: str) -> int | None:
+        tokens: _Tokens = await self.http.json("/tokenize", _tokenizing(self.card, text), _Tokens)
+        return len(tokens.tokens)
+
+    async def render(self, body: Json) -> str:
+        rendered: _Prompt = await self.http.json("/apply-template", body, _Prompt)
+        return rendered.prompt
+
+
+def _tokenizing(card: ModelCard, text: str) -> Json:
+    return {"model": card.id, "content": text, "add_special": True}

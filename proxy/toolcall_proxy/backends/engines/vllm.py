@@ -1,0 +1,146 @@
+"""vLLM's /v1/completions. That takes no images, so those go to its route for token ids."""
+
+from typing import ClassVar
+
+from msgspec import Struct
+
+from toolcall_proxy.backends.base import Backend, BackendInfo, ModelCard
+from toolcall_proxy.backends.engines.openai import OpenAI
+from toolcall_proxy.backends.http import Http
+from toolcall_proxy.core.chat import Sampling
+from toolcall_proxy.core.client_json import Json
+from toolcall_proxy.core.completion import CompletionRequest
+from toolcall_proxy.core.errors import Outage, RequestError
+from toolcall_proxy.templates.sources import from_config
+
+_GENERATE = "/inference/v1/generate"
+_BLACK_SQUARE = (  # of 64 pixels, since some models refuse a smaller one
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxzAAAAD0lEQVR42mNgGAWjgHwAAAJAAAHgTR1EAAAAAElFTkSuQmCC"
+)
+_REQUEST_FIELDS = ("session_id", "return_tokens_as_token_ids")  # own fields that are no sampling options
+_RAW_TEXT = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+
+
+class Tokens(Struct):
+    count: int
+    tokens: list[int] = []
+
+
+class _Text(Struct):
+    prompt: str
+
+
+class Vllm(OpenAI):
+    name = "vllm"
+    support = "grammar"
+    options: ClassVar[dict[str, str]] = {
+        name: name for name in (*Sampling.__struct_fields__, "return_token_ids") if name != "max_tokens"
+    }
+    own_fields = frozenset({"watermarking", "stream_interval", "logprob_token_ids", *_REQUEST_FIELDS})
+    model_defaults = (*Backend.model_defaults, "presence_penalty", "frequency_penalty")
+    has_adapters = True
+    health_route = "/health"
+    image_types = Backend.image_types
+    needs_placeholder = True
+    renders = True
+
+    @classmethod
+    async def inspect(cls, http: Http, card: ModelCard) -> BackendInfo:
+        info = await http.json_if_offered("/tokenizer_info")
+        source = from_config("the backend's /tokenizer_info", info) if info else None
+        supports_images = await _supports_images(http, card)
+        return BackendInfo(
+            context=card.max_model_len,
+            hub_id=card.hub_id,
+            source=source,
+            adds_bos=False,
+            supports_images=supports_images,
+            obstacle=await _obstacle(http) if supports_images else "",
+        )
+
+    @property
+    def _needs_bos(self) -> bool:
+        """vLLM adds a BOS only if asked, and is asked only if the template wants one whose text is unknown."""
+        return "bos_token" in self.template.text and "bos_token" not in self.template.tokens
+
+    async def probe(self) -> BackendInfo:
+        """vllm-router fails /health if any of its engines is down, and /readiness only if all are."""
+        try:
+            return await super().probe()
+        except RequestError as error:
+            if error.code != "backend_busy" or await self.http.json_if_offered("/readiness", kind=object) is None:
+                raise
+        return self.info
+
+    def limit(self, wanted: int | None, prompt: str) -> int | None:
+        return super().limit(wanted or self.info.context, prompt)
+
+    def applies_defaults(self, *, images: bool) -> bool:
+        return not images
+
+    async def request(
+        self, completion: CompletionRequest, prompt: str, limit: int | None, options: Json
+    ) -> tuple[str, Json]:
+        options = options | _RAW_TEXT
+        if completion.constraint.grammar:
+            options["structured_outputs"] = {"grammar": completion.constraint.grammar}
+        if completion.images:
+            return _GENERATE, await self._with_images(completion, prompt, limit, options)
+        return await super().request(completion, prompt, limit, options | {"add_special_tokens": self._needs_bos})
+
+    async def _with_images(self, completion: CompletionRequest, prompt: str, limit: int | None, options: Json) -> Json:
+        tokens: Tokens = await self.http.json("/tokenize", self._tokenizing(prompt), Tokens)
+        body = {name: options.pop(name) for name in ("priority", "cache_salt", *_REQUEST_FIELDS) if name in options}
+        options |= {
+            "stop": completion.stops,
+            "logprobs": completion.top_logprobs,
+            "extra_args": options.pop("vllm_xargs", None),
+        }
+        return body | {
+            "model": self.card.id,
+            "token_ids": tokens.tokens,
+            "content_parts": [{"type": "image_url", "url": image.url} for image in completion.images],
+            "sampling_params": options | ({"max_tokens": limit} if limit else {}),
+            "output_mode": "text",
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+
+    async def tokenize(self, text: str) -> int | None:
+        tokens: Tokens | None = await self.http.json_if_offered("/tokenize", self._tokenizing(text), Tokens)
+        return tokens.count if tokens else None
+
+    def _tokenizing(self, text: str) -> Json:
+        return {"model": self.card.id, "prompt": text, "add_special_tokens": self._needs_bos}
+
+    async def render(self, body: Json) -> str:
+        tokens: Tokens = await self.http.json("/tokenize", body, Tokens)
+        text: _Text = await self.http.json("/detokenize", {"model": self.card.id, "tokens": tokens.tokens}, _Text)
+        return text.prompt
+
+
+async def _supports_images(http: Http, card: ModelCard) -> bool:
+    """No route reports this, but only a vision model can count an image's tokens."""
+    message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": _BLACK_SQUARE}}]}
+    try:
+        await http.json("/tokenize", {"model": card.id, "messages": [message]}, Tokens)
+    except RequestError as error:
+        if isinstance(error, Outage) or error.status in (429, 504):  # the backend has not answered the question
+            raise
+        return False
+    return True
+
+
+async def _obstacle(http: Http) -> str:
+    """Find why the image route cannot be used, if so. A release that can answer in text names that mode in its 400."""
+    try:
+        await http.json(_GENERATE, {"token_ids": [], "sampling_params": {}, "output_mode": "?"})
+    except Outage:
+        raise
+    except RequestError as error:
+        if error.code == "backend_unauthorized":
+            return "start vLLM with --enable-scale-out"
+        if "'text'" in error.backend_text:
+            return ""
+    return f"{_GENERATE} is missing or too old; start vLLM 0.32 or later with --enable-scale-out"

@@ -1,0 +1,126 @@
+"""Describing a finished request as captures, one for each choice."""
+
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from datetime import UTC, datetime
+from math import inf
+
+from msgspec import to_builtins
+
+from toolcall_proxy.captures import capture_file
+from toolcall_proxy.captures.capture_file import Capture, Failure, RecordedFault, Rewind, Sent, SentCall
+from toolcall_proxy.core.answers import OpenCall, fold
+from toolcall_proxy.core.events import CallEnd, Cause, Event, Finish, Reasoning, Repair, Text
+from toolcall_proxy.formats.catalogue import Catalogue
+from toolcall_proxy.generation.actions import Retry
+from toolcall_proxy.generation.request import RequestRunner
+from toolcall_proxy.generation.state import TurnState
+from toolcall_proxy.parsing.parsed_call import ParsedCall
+
+_BROKEN_CALLS = (Repair("malformed_call"), Repair("cut_call"))
+_CALL_CAUSES: set[Cause] = {"malformed_call", "invalid_arguments", "doubtful_value", "value_loop", "call_flood"}
+
+
+def save(folder: str, runner: RequestRunner, failure: Failure | None, max_bytes: int) -> None:
+    for state, events in runner.recorded:
+        if state.transcript:
+            # Unless it is streamed, an answer goes out whole or not at all.
+            sent = what_was_sent(events if runner.chat.stream or not failure else [], failure)
+            capture_file.save(folder, _capture(runner, state, sent), max_bytes)
+
+
+def what_was_sent(events: Sequence[Event], failure: Failure | None = None) -> Sent:
+    answer, last = fold(events), OpenCall()
+    calls = [SentCall(call.name, call.arguments) for call in answer.calls]
+    for event in events:
+        if last.add(event):
+            last = OpenCall()
+    if failure and last.start.name:
+        calls.append(SentCall(last.start.name, "".join(last.pieces), complete=False))
+    finish = answer.finish.reason if events and isinstance(events[-1], Finish) else None
+    return Sent(answer.reasoning, answer.content, calls, finish, failure)
+
+
+def repairs_in(events: Sequence[Event], calls: Sequence[ParsedCall], length: int) -> Iterator[RecordedFault]:
+    """The repairs in a text of this length, each with its call if it has one. It may come before that call's start."""
+    kinds, index = dict[str, None](), 0
+    for event in (*events, Text("")):
+        if isinstance(event, Repair):
+            kinds[event.kind] = None
+        ends_call = isinstance(event, CallEnd) or event in _BROKEN_CALLS
+        if ends_call:
+            call = calls[index]
+            yield from (RecordedFault(kind, call.name, span=(call.start, call.end or length)) for kind in kinds)
+            kinds, index = {}, index + 1
+        elif isinstance(event, Text | Reasoning):
+            yield from map(RecordedFault, kinds)
+            kinds = {}
+
+
+def _capture(runner: RequestRunner, state: TurnState, sent: Sent) -> Capture:
+    format, completion, transcript = state.format, state.prompt.completion, state.transcript
+    return Capture(
+        version=2,
+        time=datetime.now(UTC),
+        request_id=runner.stats.request_id,
+        model=runner.loaded.backend.card.id,
+        delivery=state.chat.delivery,
+        format=format.name,
+        definition=None if format.name in _builtin_names() else to_builtins(format),
+        reasoning_parser=state.prompt.capabilities.reasoning_parser,
+        end_tokens=format.end,
+        start=completion.start,
+        tools={tool.name: tool.parameters for tool in state.chat.offered_tools},
+        finish=transcript.reason,
+        raw=transcript[0].written,
+        rewinds=[*_rewinds(state)],
+        slips=[*repairs_in(state.text.events, state.text.parser.calls, state.text.length), *_violations(state)],
+        tokens=transcript.tokens,
+        sent=sent,
+        prompt=completion.prompt,
+    )
+
+
+def _rewinds(state: TurnState) -> Iterator[Rewind]:
+    text, faults = state.transcript[0].written, dict[Hashable, int]()
+    for generation in state.transcript:
+        if not (action := generation.action).cause:
+            continue
+        rewind = Rewind(
+            cause=action.cause,
+            fault=faults.setdefault((action.cause, action.fault), len(faults)),
+            outcome="helped" if generation.helped else "failed",
+            tokens=generation.tokens,
+            keep=action.keep,
+            written=generation.written,
+            applied=generation.kept,
+            note=action.note if isinstance(action, Retry) else "",
+            error=generation.error.message if generation.error else "",
+        )
+        if action.cause in _CALL_CAUSES:
+            calls = state.text.finished_version(text, "stop").calls
+            if call := next((call.parsed for call in reversed(calls) if call.parsed.start <= action.keep), None):
+                rewind.tool = call.name
+                rewind.argument = [one.key for one in call.arguments if one.start <= action.keep < (one.end or inf)]
+        text = rewind.apply(text)
+        yield rewind
+
+
+def _violations(state: TurnState) -> Iterator[RecordedFault]:
+    text, offered = state.text, {tool.name for tool in state.chat.offered_tools}
+    for call in text.calls:
+        whole = call.parsed.start, call.parsed.end or text.length
+        if call.complete and state.verified and call.name not in offered:
+            yield RecordedFault("unknown_tool", call.name, span=whole)
+        for violation in call.violations[:1]:
+            values = (
+                (one.start, one.end) for one in reversed(call.parsed.arguments) if (one.key,) == violation.path[:1]
+            )
+            span = next(((start, end) for start, end in values if end), whole)
+            yield RecordedFault("invalid_arguments", call.name, violation.message, span)
+    yield from (RecordedFault("invalid_answer", "", violation.message) for violation in text.answer_violations[:1])
+
+
+@functools.cache
+def _builtin_names() -> set[str]:
+    return {format.name for format in Catalogue().formats}

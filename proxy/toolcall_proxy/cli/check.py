@@ -1,0 +1,110 @@
+"""`toolcall-proxy check`"""
+
+import asyncio
+from argparse import Namespace
+from collections.abc import AsyncIterator
+from typing import Literal, NamedTuple
+
+from toolcall_proxy.cli import config
+from toolcall_proxy.cli.terminal import print_json, print_row
+from toolcall_proxy.core.answers import fold
+from toolcall_proxy.core.chat import Chat, Message, Tool
+from toolcall_proxy.core.errors import RequestError, SetupError
+from toolcall_proxy.formats.catalogue import Catalogue
+from toolcall_proxy.generation.actions import RequestStats
+from toolcall_proxy.generation.request import RequestRunner
+from toolcall_proxy.models.render_pool import RenderPool
+from toolcall_proxy.models.served import ServedModel
+from toolcall_proxy.prompting.rendering import hidden_schema_kinds
+from toolcall_proxy.settings import ModelSettings, Settings
+
+_TOOL = Tool(
+    "get_weather",
+    "Get the current weather in a city.",
+    {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+)
+_MAX_TOKENS = 2048
+
+
+class Step(NamedTuple):
+    step: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+def run(flags: Namespace) -> int:
+    settings = config.load(vars(flags))
+    steps = asyncio.run(_check_all(settings, live=not flags.json))
+    passed = all(step.status != "failed" for step in steps)
+    if flags.json:
+        print_json({"ok": passed, "steps": [step._asdict() for step in steps]})
+    return 0 if passed else 1
+
+
+async def _check_all(settings: Settings, *, live: bool) -> list[Step]:
+    steps, catalogue = [], Catalogue(settings.format_file)
+    for model in settings.models:
+        async for step in _check(model, settings, catalogue):
+            steps.append(step)
+            if live:
+                print_row(f"{step.status:8}{step.step}", step.detail, 18)
+    return steps
+
+
+async def _check(settings: ModelSettings, server: Settings, catalogue: Catalogue) -> AsyncIterator[Step]:
+    step, model = "settings", None
+    try:
+        model = ServedModel(settings, server, catalogue, RenderPool())
+        step = "backend"
+        backend = await model.loader.wake(model.http)
+        context = f", context {backend.info.context} tokens" if backend.info.context else ""
+        images = ", sees images" if backend.info.supports_images else ", text only"
+        yield Step(step, "ok", f"{backend.name} at {model.http.address}, model {backend.card.id}{context}{images}")
+        step = "template"
+        template = await model.loader.template(backend)
+        yield Step(step, "ok", template.source.origin)
+        step = "format"
+        model.loaded = loaded = await model.loader.load(backend, template)
+        yield Step(step, "ok", f"{loaded.capabilities.format.name} ({loaded.capabilities.choice.reason})")
+        for warning in loaded.warnings():
+            yield Step(step, "warning", warning)
+        step, chat = "schemas", model.with_defaults(Chat(messages=[Message("user")]))
+        if kinds := await asyncio.to_thread(hidden_schema_kinds, loaded.capabilities, chat):
+            remedy = "The proxy rewrites such tools, so that the model sees every field and enum value."
+            yield Step(step, "ok", f"the template alone would hide or refuse: {', '.join(kinds)}.\n{remedy}")
+        if loaded.obstacle:
+            yield Step("images", "warning", f"they cannot reach the model: {loaded.obstacle}")
+        elif loaded.supports_images or backend.info.supports_images:
+            yield Step(
+                "images", "ok", "they reach the model" if loaded.supports_images else "left out, as --vision says"
+            )
+        step = "call"
+        yield await _call(model, server)
+    except (SetupError, RequestError) as error:
+        unreachable = isinstance(error, RequestError) and error.code == "backend_unreachable"
+        yield Step(step, "failed", f"{error}; start it, or correct --backend-url" if unreachable else str(error))
+    finally:
+        if model:
+            await model.http.close()
+
+
+async def _call(model: ServedModel, server: Settings) -> Step:
+    question = [Message("user", "What is the weather in Paris?")]
+    chat = model.with_defaults(
+        Chat(messages=question, tools=[_TOOL], sampling={"temperature": 0, "max_tokens": _MAX_TOKENS})
+    )
+    stats = RequestStats("check")
+    runner = RequestRunner(model, chat, stats, wait=0, max_held=server.max_call_characters, large=False)
+    await runner.prepare()
+    answer = fold((await runner.collect())[0])
+    if answer.calls:
+        repairs = f" (repairs: {', '.join(stats.repairs)})" if stats.repairs else ""
+        return Step("call", "ok", f"{answer.calls[0].name} {answer.calls[0].arguments}{repairs}")
+    raw = stats.turns[0].raw
+    if answer.finish.reason == "length":
+        remedy = "It ran into the length limit; try with thinking turned off in --chat-template-kwargs."
+    elif _TOOL.name in raw:
+        remedy = "If that is a call, --tool-call-parser is wrong, or the backend dropped its special tokens."
+    else:
+        remedy = 'The model may be too weak to call tools unaided; tool_choice: "required" forces a call.'
+    return Step("call", "failed", f"the model made no call. It wrote: {raw[-600:]!r}\n{remedy}")

@@ -1,0 +1,95 @@
+"""The command line: its arguments, and how errors are reported."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from toolcall_proxy.cli import config
+from toolcall_proxy.core.errors import RequestError, SetupError, suggest
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"{message}; see `{self.prog} --help`")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="toolcall-proxy", description="Exact tool calls and reasoning from any raw-text backend.")
+    parser.add_argument("--version", action="version", version=version("toolcall-proxy"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, help: str, options: tuple[str, ...]) -> argparse.ArgumentParser:
+        epilog = f"Each setting is also an environment variable: --format-file is {config.PREFIX}FORMAT_FILE."
+        added = commands.add_parser(name, help=help, description=help, epilog=epilog, allow_abbrev=False)
+        config.add_flags(added, options)
+        if name != "serve":
+            added.add_argument("--json", action="store_true", help="print JSON")
+        return added
+
+    of_a_model = (*config.MODEL_OPTIONS, "format_file")
+    command("serve", "run the proxy", tuple(config.OPTIONS))
+    command("check", "try a backend step by step, up to a real tool call", of_a_model)
+
+    parse = command(
+        "parse",
+        "show how a model's raw output, or a capture, is read",
+        ("tool_call_parser", "reasoning_parser", "chat_template", "format_file"),
+    )
+    parse.add_argument("file", nargs="?", default="-", help="the text, or a capture (default: standard input)")
+    parse.add_argument(
+        "--tools", metavar="FILE", help="JSON with the offered tools, or a whole request; their schemas type the values"
+    )
+    parse.add_argument("--in-reasoning", action="store_true", help="the prompt left reasoning open")
+    parse.add_argument("--keep-crlf", action="store_true", help="the model itself ended every line with CRLF")
+    parse.add_argument("--finish", choices=["stop", "length"], help="why the text ended (default: stop)")
+
+    render = command("render", "print the exact prompt for a request", of_a_model)
+    render.add_argument("file", nargs="?", default="-", help="the request's JSON body (default: standard input)")
+    render.add_argument("--api", choices=["chat", "responses", "messages"], default="chat", help="the request's API")
+
+    formats = command("formats", "list the formats, with their names and models", ("format_file",))
+    formats.add_argument("--derive", metavar="TEMPLATE", help="print the format that this chat template implies")
+
+    about = "turn captures into one HTML page of the model's faults and what was done about them"
+    report = commands.add_parser("report", help=about, description=about, allow_abbrev=False)
+    report.add_argument(
+        "captures", nargs="+", metavar="CAPTURES", help="a folder that --capture-dir filled, or a capture"
+    )
+    report.add_argument("--output", required=True, metavar="FILE", help="the page to write; only you can read it")
+    config.add_flags(report, ("format_file",))
+
+    about = "print a coding agent's configuration for a running proxy"
+    connect = commands.add_parser("connect", help=about, description=about, allow_abbrev=False)
+    connect.add_argument("agent", help="codex, claude, opencode, qwen or pi")
+    connect.add_argument("--url", default="http://127.0.0.1:8090", help="the proxy's address (default: %(default)s)")
+    connect.add_argument("--model", help="the model, if the proxy serves several")
+    connect.add_argument("--key", help="the proxy's API key, if it has one")
+    connect.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # prometheus_client reads these on import. Inherited ones would mix our counters with another process's.
+    for name in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
+        os.environ.pop(name, None)
+    try:
+        flags, unknown = _parser().parse_known_args(arguments)
+        if unknown:
+            word = unknown[0].partition("=")[0]
+            hint = suggest(word, (option.flag for option in config.OPTIONS.values() if option.flag != word))
+            raise SetupError(f"unknown argument {word}{hint or f'; see `toolcall-proxy {flags.command} --help`'}")
+        # Imported by name, so that `parse` does not wait for the web stack to load.
+        status: int = importlib.import_module(f"toolcall_proxy.cli.{flags.command}").run(flags)
+    except (SetupError, RequestError) as error:
+        print(f"toolcall-proxy: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,289 @@
+"""JSON Schema to grammar rules, in a format's own notation.
+
+The rules allow every value that the schema allows, since a model that is kept from one value writes another, and that
+one validates. A keyword that is not read here is left to validation. There are two exceptions: declared keys come in
+the schema's order, and an object that lists its keys gets no key that the schema does not mention.
+"""
+
+import re
+import string
+from collections.abc import Callable, Iterator
+
+from toolcall_proxy.constraints.gbnf import (
+    APART,
+    ESCAPED,
+    JSON_ESCAPES,
+    NEVER,
+    NUMBER,
+    PYTHON_ESCAPES,
+    Alternative,
+    Delimiters,
+    Rules,
+    characters,
+    integers,
+    literal,
+    none_of,
+    raw_string,
+)
+from toolcall_proxy.core.client_json import Schema
+from toolcall_proxy.formats.definition import CallSyntax, Format, lead
+from toolcall_proxy.formats.writing import argument_frame, write_arguments, write_json, write_value
+from toolcall_proxy.schema.alternatives import (
+    TYPES,
+    alternatives,
+    constants_of,
+    properties_of,
+    required_of,
+    rewritten,
+    stated_types,
+    type_name,
+)
+
+PLAIN_JSON = Format(call=(CallSyntax(open=("",)),))
+
+_ANY_KEY = "\ue000"
+# Each of these may allow or demand a key that `properties` does not list.
+_MENTION_OTHER_KEYS = (
+    *("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "minProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "if", "not", "$dynamicRef", "$recursiveRef"),
+)
+# For keys that stand without quotes, the characters that cannot be the first, and those that can stand nowhere.
+_PUNCTUATION = {*map(chr, range(128))} - {*string.ascii_letters, *string.digits, *"_$@.-"}
+_NOT_IN_KEY = {
+    "python": (_PUNCTUATION, _PUNCTUATION),
+    "bare_keys": ({*" \t\r\n:,{}[]<\"'"}, {*"\n:,{}<"}),
+    "tags": ({*" \t\r\n<>/\"'"}, {*"\n<>"}),
+}
+
+Member = Callable[[str, object], str]
+
+
+class ValueRules:
+    def __init__(self, rules: Rules, format: Format, root: Schema, *, in_tag: bool = False) -> None:
+        self._rules, self._format, self._root = rules, format, root if in_tag else _without_rebased_references(root)
+        self._body = format.call[0].body
+        self._tags = format.call[0].has_tags
+        self._json = ValueRules(rules, PLAIN_JSON, self._root, in_tag=True) if self._body == "tagged" else self
+        # An unescaped string is matched by characters, so every value that may stand in its place must be too.
+        # Elsewhere each key, string and number is one lexeme for llguidance, which is far faster.
+        self._by_characters = in_tag or self._body not in ("json", "python")
+        self._spell = characters if self._by_characters else literal
+        # Bounded, since a model that may pad forever sometimes does.
+        self._space = rules.either([APART], ['" "'], [r'"\n" [ \t]{0,24}'])
+        self._made: dict[tuple[str, int], tuple[object, str]] = {}  # holds each schema, so that its id stays its own
+
+    def answer(self) -> str:
+        return self._value(self._root)
+
+    def arguments(self) -> str:
+        objects = [kind for plain in self._plain(self._root) for type, kind in _kinds(plain) if type == "object"]
+        if self._body == "python":
+            return self._rules.either(*(['"("', self._members(plain, self._keyword), '")"'] for plain in objects))
+        return self._rules.either(*map(self._object, objects))
+
+    def _value(self, schema: object) -> str:
+        return self._once("", schema, lambda: [self._symbols(*kind) for kind in self._kinds(schema)])
+
+    def _once(self, key: str, schema: object, make: Callable[[], list[Alternative]]) -> str:
+        """One rule for each schema under a key, which is how a recursive one ends."""
+        if (key, id(schema)) not in self._made:
+            name = self._rules.reserve()
+            self._made[key, id(schema)] = schema, name
+            self._rules.define(name, make())
+        return self._made[key, id(schema)][1]
+
+    def _plain(self, schema: object) -> list[Schema]:
+        """The schema's alternatives. One that lacks a key of another is left open, since the schema mentions it."""
+        plains = alternatives(schema, self._root)
+        mentioned = [{*properties_of(plain), *required_of(plain)} for plain in plains]
+        total = len(set[str]().union(*mentioned))
+        return [
+            plain | {"propertyNames": True} if len(keys) < total else plain
+            for plain, keys in zip(plains, mentioned, strict=True)
+        ]
+
+    def _kinds(self, schema: object) -> list[tuple[str, Schema]]:
+        return [kind for plain in self._plain(schema) for kind in _kinds(plain)]
+
+    def _symbols(self, type: str, plain: Schema) -> Alternative:
+        if type in ("array", "object"):
+            return self._json._array(plain) if type == "array" else self._json._object(plain)
+        if "const" in plain:
+            return [self._lexeme([self._spell(write_value(self._format, plain["const"]))])]
+        if type != "string":
+            return [self._lexeme(*integers(plain)) if type == "integer" else self._lexeme([NUMBER])]
+        if self._body == "bare_keys" and self._format.strings:
+            quote = self._format.strings.quote
+            return [self._spell(quote), self._raw_string(plain, Delimiters(quote, followers=",]}"))]
+        return [self._quoted_string(plain)]
+
+    def _lexeme(self, *alternatives: Alternative) -> str:
+        return self._rules.either(*([*one, APART] if self._by_characters else one for one in alternatives))
+
+    def _text(self, text: str) -> str:
+        """The symbol for fixed text, in which `_ANY_KEY` stands for any key that the notation can hold."""
+        before, free, after = text.partition(_ANY_KEY)
+        if not free:
+            return self._spell(text)
+        not_first, nowhere = _NOT_IN_KEY["tags" if self._tags else self._body]
+        key = f"{none_of(not_first)} {none_of({*nowhere, *after[:1]})}*"
+        return self._lexeme([self._spell(before), key, self._spell(after)])
+
+    def _quoted_string(self, plain: Schema) -> str:
+        low, high = _count(plain, "minLength") or 0, _count(plain, "maxLength")
+        quotes, escapes = ('"', JSON_ESCAPES) if self._body == "json" else ("\"'", PYTHON_ESCAPES)
+        quoted = []
+        for quote in quotes:
+            character = self._lexeme([none_of({quote, *ESCAPED})], *([escape] for escape in escapes))
+            quoted.append([literal(quote), self._rules.repeat([character], low, high), literal(quote)])
+        return self._rules.either(*quoted)
+
+    def _raw_string(self, plain: Schema, ends: Delimiters) -> str:
+        """`minLength` is left to validation: a closer cannot be masked without masking text that begins like it."""
+        return raw_string(self._rules, ends, _count(plain, "maxLength"), self._text)
+
+    def _array(self, plain: Schema) -> Alternative:
+        def item(schema: object) -> str:
+            return self._tag("item", schema) if self._tags else self._value(schema)
+
+        rules, comma = self._rules, [] if self._tags else ['","', self._space]
+        if "const" in plain:
+            items = [symbol for value in plain["const"] for symbol in (*comma, item({"const": value}))][len(comma) :]
+            low = len(items)
+        else:
+            low, high = _count(plain, "minItems") or 0, _count(plain, "maxItems")
+            one = item(True if plain.get("prefixItems") else plain.get("items", True))
+            items = [one, rules.repeat([*comma, one], max(low - 1, 0), None if high is None else high - 1)]
+        inside = self._padded(items or [NEVER], may_be_empty=not low)
+        return [inside] if self._tags else ['"["', inside, '"]"']
+
+    def _object(self, plain: Schema) -> Alternative:
+        return [self._members(plain, self._tag)] if self._tags else ['"{"', self._members(plain, self._pair), '"}"']
+
+    def _members(self, plain: Schema, member: Member) -> str:
+        rules, required, others = self._rules, set(required_of(plain)), _undeclared_values(plain)
+        comma = [] if self._tags else ['","', self._space]
+        declared = properties_of(plain)
+        schemas = {key: [one] for key, one in declared.items()}
+        schemas |= {key: others for key in required_of(plain) if key not in declared}
+
+        def any_of(key: str, options: list[object]) -> str:
+            members = [member(key, schema) for schema in options]
+            return members[0] if len(members) == 1 else rules.either(*([one] for one in members))
+
+        # The free key also matches a declared one. Excluding those would make a model that writes a key out of order
+        # misspell it.
+        other = any_of(_ANY_KEY, others) if _has_undeclared_keys(plain) else NEVER
+        # From the last key back: `rest` is what may follow a key, `first` the members when none came before.
+        rest = rules.repeat([*comma, other])
+        first = rules.either([other, rest])
+        for key, options in reversed(schemas.items()):
+            one = any_of(key, options)
+            first = rules.either([one, rest], *([] if key in required else [[first]]))
+            rest = rules.either([*comma, one, rest], *([] if key in required else [[rest]]))
+        return self._padded([first], may_be_empty=not required)
+
+    def _padded(self, inside: Alternative, *, may_be_empty: bool) -> str:
+        space = APART if self._tags else self._space
+        return self._rules.either([space, *inside, space], *([[space]] if may_be_empty else []))
+
+    def _pair(self, key: str, schema: object) -> str:
+        bare = self._body == "bare_keys"
+        if key == _ANY_KEY:
+            written = self._rules.either([self._quoted_string({})], [self._text(key) if bare else NEVER])
+        elif bare and re.fullmatch(r"""[^\s:,{}\[\]<"'=][^\n:,{}<=]*(?<!\s)""", key):
+            written = self._spell(key)
+        else:
+            written = self._spell(repr(key) if self._body == "python" else write_json(key))
+        return self._rules.either([written, '":"', '" "?', APART, self._value(schema)])
+
+    def _keyword(self, key: str, schema: object) -> str:
+        return self._rules.either([self._text(key), '"="', APART, self._value(schema)])
+
+    def _tag(self, key: str, schema: object) -> str:
+        def make() -> list[Alternative]:
+            kinds = self._kinds(schema)
+            # A free string also matches nested elements, since their first opener releases the grammar. To keep the
+            # other alternatives would double the engine's stacks at each `item`, which may be an array's or a key.
+            if self._body == "elements" and any(map(_is_free_string, kinds)):
+                kinds = [("string", {})]
+            return [self._tagged(key, *kind) for kind in kinds]
+
+        return self._once(f"<{key}>", schema, make)
+
+    def _tagged(self, key: str, type: str, plain: Schema) -> Alternative:
+        format, frame = self._format, argument_frame(self._format, key, type)
+        if type != "string":
+            return [self._text(frame.before), *self._symbols(type, plain), self._text(frame.after)]
+        if "const" in plain:  # The writer knows when a string's own newlines need padding.
+            written = write_arguments(format, {key: plain["const"]}).removeprefix(frame.before)
+            value = characters(written.removesuffix(frame.after))
+            return [self._text(frame.before), value, self._text(frame.after), APART]
+        assert format.argument
+        group = format.group.close if format.group else ()
+        markers = [*filter(None, map(lead, format.argument.open + format.call[0].close + group))]
+        closer, pad = frame.after.strip(), r'"\n"?' if format.argument.padded else '""'
+        ends = Delimiters(
+            closer,
+            followers={marker[0] for marker in markers},
+            markers=markers,
+            before='""' if frame.before.endswith("\n") else pad,
+            after=pad,
+            tail=frame.after.partition(closer)[2],
+        )
+        return [self._text(frame.before), self._raw_string(plain, ends)]
+
+
+def _kinds(plain: Schema) -> Iterator[tuple[str, Schema]]:
+    """Each type that fits, with a schema for it. A listed value has a schema of its own, in which it is the `const`."""
+    constants = constants_of(plain)
+    if constants is None:
+        types = stated_types(plain) or set(TYPES)
+        words: dict[str, list[object]] = {"boolean": [True, False], "null": [None]}
+        constants = [word for type in words if type in types for word in words[type]]
+        skipped = {*words, "integer"} if "number" in types else words
+        yield from ((type, plain) for type in TYPES if type in types and type not in skipped)
+    for value in constants:
+        if isinstance(value, dict):
+            properties = {key: {"const": one} for key, one in value.items()}
+            yield "object", {"properties": properties, "required": [*value]}
+        else:
+            yield type_name(value), {"const": value}
+
+
+def _is_free_string(kind: tuple[str, Schema]) -> bool:
+    type, plain = kind
+    return type == "string" and "const" not in plain and _count(plain, "maxLength") is None
+
+
+def _has_undeclared_keys(plain: Schema) -> bool:
+    mentioned = any(plain.get(keyword) not in (None, False) for keyword in _MENTION_OTHER_KEYS)
+    return mentioned or not isinstance(plain.get("properties"), dict)
+
+
+def _undeclared_values(plain: Schema) -> list[object]:
+    """The value of a key that `properties` does not list fits one of these. Patterns are not matched against keys."""
+    others, patterns = plain.get("additionalProperties"), plain.get("patternProperties")
+    if others is not False and not isinstance(others, dict):
+        return [True]
+    return [others, *patterns.values()] if isinstance(patterns, dict) else [others]
+
+
+def _without_rebased_references(root: Schema) -> Schema:
+    """Below a nested `$id`, a reference starts at that schema and not at the root. Such a reference is not followed."""
+
+    def unfollowed(schema: Schema) -> Schema:
+        return {"$dynamicRef" if key == "$ref" else key: value for key, value in schema.items()}
+
+    def rule(schema: Schema) -> Schema:
+        identifier = schema.get("$id")
+        rebased = isinstance(identifier, str) and identifier.partition("#")[0]
+        return rewritten(schema, unfollowed) if rebased else schema
+
+    result: Schema = rewritten(root | {"$id": None}, rule)
+    return result
+
+
+def _count(plain: Schema, keyword: str) -> int | None:
+    value = plain.get(keyword)
+    return value if type(value) is int and value >= 0 else None

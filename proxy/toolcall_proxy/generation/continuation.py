@@ -1,0 +1,95 @@
+"""The request to the backend for each generation. A later prompt extends the first, so the engine's cache serves it."""
+
+import secrets
+import zlib
+from functools import partial
+
+from msgspec.structs import replace
+
+from toolcall_proxy.core.chat import Message
+from toolcall_proxy.core.client_json import Json
+from toolcall_proxy.core.completion import CompletionRequest, Start
+from toolcall_proxy.formats.definition import Format, fill
+from toolcall_proxy.formats.writing import after_reasoning, answer_header
+from toolcall_proxy.generation.actions import Continue, Generation, Retry
+from toolcall_proxy.generation.state import TurnState
+from toolcall_proxy.prompting.prompt import render
+from toolcall_proxy.prompting.rendering import sample
+from toolcall_proxy.prompting.replay import own_markers
+from toolcall_proxy.templates.probes import ANSWER, QUESTION
+
+_GREEDY = 0.1  # up to this temperature, a new seed would change next to nothing
+_RETRY_TEMPERATURE = 0.6
+
+
+def completion_for(state: TurnState, action: Continue | Retry, generation: Generation) -> CompletionRequest:
+    first, sampling = state.prompt.completion, _sampling(state, generation)
+    if not action.cause:
+        return replace(first, sampling=sampling)
+    # The model's own text must not forge a turn either.
+    quote = partial(state.prompt.capabilities.escaper.quote, markers=own_markers(state.format))
+    text, prefix = state.text.raw[: action.keep] + action.add, action.constraint.assistant_prefix
+    if isinstance(action, Retry) and action.note:
+        text = quote(text) + _as_user_message(state, action.note) + quote(prefix)
+    else:
+        text = quote(text + prefix)
+    prompt = first.prompt.removesuffix(first.constraint.assistant_prefix) + text
+    return replace(first, prompt=prompt, constraint=action.constraint, sampling=sampling)
+
+
+def _sampling(state: TurnState, generation: Generation) -> Json:
+    sampling, action = dict(state.prompt.completion.sampling), generation.action
+    if generation.capped or "max_tokens" in sampling:
+        sampling["max_tokens"] = max(1, generation.room)  # with 0, the prompt is still read and cached
+    if action.cause:
+        sampling.pop("min_tokens", None)
+    if isinstance(action, Retry):  # the same question with the same random numbers would bring the same fault
+        seed = sampling.get("seed", -1)
+        seed = secrets.randbits(31) if seed == -1 else seed
+        sampling["seed"] = zlib.crc32(f"{seed} {len(state.transcript)}".encode()) >> 1  # llama.cpp has 32 bits
+        if sampling.get("temperature", 1) <= _GREEDY or sampling.get("top_k") == 1:
+            sampling = {name: value for name, value in sampling.items() if name != "top_k"}
+            sampling["temperature"] = _RETRY_TEMPERATURE
+    return sampling
+
+
+def _as_user_message(state: TurnState, note: str) -> str:
+    """What the template writes from the end of an answer, over a user's message, to the next answer past reasoning."""
+    capabilities, format = state.prompt.capabilities, state.format
+    messages = [Message("user", QUESTION), Message("assistant", ANSWER), Message("user", note)]
+    prompt = render(capabilities, sample(capabilities, state.chat, messages))
+    text = prompt.text.partition(ANSWER)[2]
+    if format.channels:
+        return answer_header(format) + text
+    if format.content:  # the model has closed its own answer, or never opened one
+        text = text.lstrip().removeprefix(fill(format.content.close[0]).strip())
+    if prompt.start is Start.TURN and capabilities.thinks:
+        text += fill(format.reasoning[0].open[0])
+    elif prompt.start is not Start.REASONING:
+        return text
+    return text + reasoning_closer(format, text)
+
+
+# MERGED generation.reasoning: The text that ends open reasoning.
+
+
+def reasoning_closer(format: Format, text: str) -> str:
+    """What ends the reasoning that `text` leaves open, spaced as its opener was."""
+    opened = {text.rfind(fill(marker).strip()): (pair, marker) for pair in format.reasoning for marker in pair.open}
+    pair, opener = opened[at := max(opened)]
+    closer = fill(pair.close[0])
+    if text.startswith("\n", at + len(fill(opener).strip())) and closer == closer.strip() and not format.channels:
+        closer = ("" if text.endswith("\n") else "\n") + closer + "\n\n"
+    return closer + after_reasoning(format)
+
+
+def closer_after(state: TurnState, text: str) -> str:
+    """The closer for this beginning of the turn, whose reasoning the prompt may have opened."""
+    completion = state.prompt.completion
+    return reasoning_closer(state.format, completion.prompt.removesuffix(completion.constraint.assistant_prefix) + text)
+
+
+def open_reasoning_closer(state: TurnState, keep: int) -> str:
+    """Empty if the text is not within reasoning at that place."""
+    kept = state.text.raw[:keep]
+    return closer_after(state, kept) if state.text.version(kept).parser.reasoning else ""

@@ -1,0 +1,62 @@
+"""The logprobs and token ids that are still to be sent. They follow the text when a retry replaces its end."""
+
+from typing import NamedTuple
+
+from toolcall_proxy.core.client_json import Json
+from toolcall_proxy.core.completion import Delta
+from toolcall_proxy.core.events import Event, Logprobs, TokenIds
+from toolcall_proxy.generation.output import TurnOutput
+
+
+class _Entry(NamedTuple):
+    start: int  # Where the token stands in the text.
+    end: int
+    logprob: Json
+
+
+class PendingLogprobs:
+    def __init__(self, alternatives: int | None, *, hide_reasoning: bool = False) -> None:
+        self._alternatives, self._hide_reasoning = alternatives, hide_reasoning
+        self._entries: list[_Entry] = []
+        self._ids: list[TokenIds] = []  # A turn with these has one generation, so none is ever replaced.
+
+    def add(self, offset: int, delta: Delta) -> None:
+        if delta.ids:
+            self._ids.append(delta.ids)
+        if self._alternatives is None:
+            return
+        # A token that holds part of a character has no exact place, so it is taken to cover its whole delta.
+        exact = "".join(one.token for one in delta.logprobs) == delta.text
+        for one in delta.logprobs:
+            end = offset + len(one.token if exact else delta.text)
+            self._entries.append(_Entry(offset, end, one.entry(self._alternatives)))
+            offset = end if exact else offset
+
+    def rewind(self, keep: int, rewritten: "PendingLogprobs | None" = None) -> None:
+        """The text after `keep` has been dropped, and `rewritten` has the tokens that take its place."""
+        kept = [entry for entry in self._entries if entry.start < keep]
+        self._entries = kept + rewritten._entries if rewritten else kept
+
+    def take(self, text: TurnOutput) -> list[Event]:
+        events: list[Event] = []
+        if self._ids:
+            events.append(TokenIds([id for ids in self._ids for id in ids.output], self._ids[0].prompt))
+            self._ids = []
+        if self._entries and (entries := self._take_entries(text)):
+            events.append(Logprobs([entry.logprob for entry in entries]))
+        return events
+
+    def _take_entries(self, text: TurnOutput) -> list[_Entry]:
+        """Tokens spell out their text, so those of hidden reasoning are dropped, and undecided ones have to wait."""
+        entries, self._entries = self._entries, []
+        if not self._hide_reasoning:
+            return entries
+        decided = text.length - (0 if text.reason else text.parser.undecided)
+        self._entries = [entry for entry in entries if entry.end > decided]
+        spans = [(start, text.length + 1 if end is None else end) for start, end in text.parser.reasoning_spans]
+        return [
+            entry
+            for entry in entries
+            if entry.end <= decided
+            and not any(max(entry.end, entry.start + 1) > start and entry.start < end for start, end in spans)
+        ]

@@ -1,0 +1,202 @@
+"""A request's turns, fed from the backend: the one place where generation does I/O."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
+from functools import partial
+from typing import NamedTuple, Protocol, TypeVar
+
+import anyio
+from msgspec.structs import replace
+
+from toolcall_proxy.backends.base import Backend
+from toolcall_proxy.core.chat import Chat, RawTurn
+from toolcall_proxy.core.completion import CompletionRequest
+from toolcall_proxy.core.errors import Outage, RequestError
+from toolcall_proxy.core.events import Event, Finish
+from toolcall_proxy.generation.actions import Generation, RequestStats, Stop, Transcript
+from toolcall_proxy.generation.loop import DeltaStream, EventSource, Turn
+from toolcall_proxy.generation.state import Limits, TurnState
+from toolcall_proxy.library.prompt import Prompt
+from toolcall_proxy.memory.turns import Turns
+from toolcall_proxy.models.loading import ReadyModel, Served
+
+T = TypeVar("T")
+
+_PAUSE_SECONDS = 0.25  # at first; it doubles up to the next
+_LONGEST_PAUSE_SECONDS = 2.0
+_CONTEXT_MARGIN = 32  # tokens; engines keep back a few, and count in their own ways
+
+
+class Span(Protocol):
+    async def open(
+        self, generation: Generation, backend: Backend, completion: CompletionRequest, headers: Mapping[str, str]
+    ) -> DeltaStream:
+        """Open the generation's stream inside a child span."""
+
+
+class Caller(NamedTuple):
+    owner: str  # stands for the API key
+    session: str
+    turns: Turns
+    trace_headers: Mapping[str, str]
+    span: Span | None  # the request's, if spans are exported
+
+
+class RequestRunner:
+    """`wait` is the seconds for which each outage of the backend is waited out."""
+
+    loaded: ReadyModel
+    prompt: Prompt
+
+    def __init__(
+        self,
+        model: Served,
+        chat: Chat,
+        stats: RequestStats,
+        caller: Caller | None = None,
+        *,
+        wait: float,
+        max_held: int,
+        large: bool,
+        record: bool = False,
+    ) -> None:
+        self._model, self.chat, self.stats = model, chat, stats
+        self._caller = caller
+        self._headers = {"X-Request-Id": stats.request_id}
+        if caller:
+            self._headers |= {"X-Session-Id": caller.session, **caller.trace_headers}
+        self._wait, self._max_held, self._large = wait, max_held, large
+        self._record = record
+        self.recorded: list[tuple[TurnState, list[Event]]] = []  # with `record`, each choice and the events it yielded
+
+    async def prepare(self) -> None:
+        """Wait for the model and render the prompt. Call this first."""
+
+        async def render() -> None:
+            self.loaded = await self._model.ready()
+            chat = self.loaded.adapt(self.chat, await self._model.choose_adapter(self.chat))
+            if caller := self._caller:
+                chat = await caller.turns.recall(caller.owner, self.loaded.backend.card.id, chat)
+            self._compute = self._model.compute(self.loaded, large=self._large)
+            self.prompt = await self._compute(partial(self.loaded.render, chat))
+            self.chat = self.prompt.chat
+
+        await self._patiently(render)
+
+    async def count(self) -> int:
+        completion = self.prompt.completion
+        return await self._patiently(partial(self.loaded.backend.count, completion.prompt, completion.images))
+
+    def run(self) -> EventSource:
+        """Each choice's last event is a Finish. Closing the generator stops the backend."""
+        return self._choice(0) if self.chat.n == 1 else _merged([*map(self._choice, range(self.chat.n))])
+
+    async def collect(self) -> list[list[Event]]:
+        """All the events of each choice."""
+        choices: list[list[Event]] = [[] for _ in range(self.chat.n)]
+        async with aclosing(self.run()) as batches:
+            async for index, events in batches:
+                choices[index] += events
+        return choices
+
+    def _choice(self, index: int) -> EventSource:
+        backend = self.loaded.backend
+        limits = Limits(backend.support, self._max_held, backend.info.constrained_tokens)
+        turn = Turn(self._prompt_for(index), limits, self.stats, self._compute, index)
+        batches = turn.run(lambda completion: self._patiently(partial(self._open, turn, completion)), self._finish)
+        return self._recording(turn.state, batches) if self._record else batches
+
+    async def _recording(self, state: TurnState, batches: EventSource) -> EventSource:
+        yielded: list[Event] = []
+        self.recorded.append((state, yielded))
+        async with aclosing(batches):
+            async for index, events in batches:
+                yielded += events
+                yield index, events
+
+    async def _finish(self, state: TurnState) -> Finish:
+        """Completes a turn's usage and remembers its calls, before the client has the end and may send them back."""
+        backend, text, transcript, call_ids = self.loaded.backend, state.text, state.transcript, state.delivery.call_ids
+        assert text.finish
+        transcript.prompt_tokens = await self._prompt_tokens(transcript)
+        if self.chat.agent_mode and text.finish.reason == "length" and self._filled_context(transcript):
+            raise backend.overflow("The prompt leaves too little room for the answer")
+        if self._caller and call_ids:
+            was_cut = text.reason != "stop" or isinstance(transcript[-1].action, Stop)
+            whole = not was_cut and len(call_ids) == len(text.calls)
+            remembered = RawTurn(text.raw, self.prompt.completion.start, tuple(call_ids), whole)
+            await self._caller.turns.remember(self._caller.owner, backend.card.id, remembered)
+        self.stats.finish = text.finish.reason
+        return replace(text.finish, usage=transcript.usage, interventions=transcript.intervention_records)
+
+    async def _open(self, turn: Turn, completion: CompletionRequest) -> DeltaStream:
+        loaded = await self._model.ready()
+        if loaded.capabilities is not self.loaded.capabilities or loaded.backend.card.id != self.loaded.backend.card.id:
+            raise RequestError("The backend now serves another model; ask again", status=503, code="model_not_ready")
+        if self._caller and (span := self._caller.span):
+            stream = await span.open(turn.state.transcript[-1], loaded.backend, completion, self._headers)
+        else:
+            stream = await loaded.backend.open(completion, self._headers)
+        self.stats.first_token_at = self.stats.first_token_at or time.monotonic()
+        return stream
+
+    async def _patiently(self, step: Callable[[], Awaitable[T]]) -> T:
+        deadline, pause = time.monotonic() + self._wait, _PAUSE_SECONDS
+        while True:
+            try:
+                return await step()
+            except Outage:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise
+            await asyncio.sleep(min(pause, left))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _prompt_for(self, index: int) -> Prompt:
+        """With one seed for all, the choices would be the same."""
+        completion = self.prompt.completion
+        if not index or "seed" not in completion.sampling:
+            return self.prompt
+        sampling = completion.sampling | {"seed": (completion.sampling["seed"] + index) % 2**63}
+        return dataclasses.replace(self.prompt, completion=replace(completion, sampling=sampling))
+
+    async def _prompt_tokens(self, transcript: Transcript) -> int:
+        """Counts them if the first generation did not report them. If it ran to its end, no other would either."""
+        if transcript[0].usage or not self.chat.wants_usage:
+            return 0
+        completion = self.prompt.completion
+        try:
+            return await self.loaded.backend.count(
+                completion.prompt, completion.images, by_usage=not transcript[0].finish
+            )
+        except RequestError:  # the answer is complete, and worth more than its count
+            return 0
+
+    def _filled_context(self, transcript: Transcript) -> bool:
+        """Whether it was the context that cut the answer, and no limit of the client's or the engine's."""
+        usage, context = transcript[-1].usage, self.loaded.backend.info.context
+        if not usage or not context or transcript.tokens >= self.prompt.completion.sampling.get("max_tokens", context):
+            return False
+        return usage.prompt + usage.completion >= context - _CONTEXT_MARGIN
+
+
+async def _merged(choices: list[EventSource]) -> EventSource:
+    """Their batches as they come. One's failure stops the others."""
+    reading = {asyncio.ensure_future(anext(choice, None)): choice for choice in choices}
+    try:
+        while reading:
+            done, _ = await asyncio.wait(reading, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                choice = reading.pop(task)
+                if batch := task.result():
+                    yield batch
+                    reading[asyncio.ensure_future(anext(choice, None))] = choice
+    finally:
+        with anyio.CancelScope(shield=True):
+            for task in reading:
+                task.cancel()
+            await asyncio.gather(*reading, return_exceptions=True)
+            for choice in choices:
+                await choice.aclose()

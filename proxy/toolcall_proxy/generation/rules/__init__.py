@@ -1,0 +1,21 @@
+"""The rules that may intervene in a turn. Each is a pure function of the turn's state, and gives an action or None."""
+
+from toolcall_proxy.core.chat import InterventionName
+from toolcall_proxy.generation.actions import Action
+from toolcall_proxy.generation.rules.empty_turn import empty_turn
+from toolcall_proxy.generation.rules.repetition import runaway
+from toolcall_proxy.generation.rules.resume import resume
+from toolcall_proxy.generation.rules.retry import retry
+from toolcall_proxy.generation.state import Rule, TurnState
+
+Rules = list[tuple[InterventionName, Rule]]
+
+# These run after a generation. The two rules that close reasoning run during one, in feeding.py.
+_UNFINISHED: Rules = [("loop", runaway), ("resume", resume)]
+_FINISHED: Rules = [("mend", retry), ("nudge", empty_turn)]
+
+
+def after_generation(state: TurnState) -> Action | None:
+    finish = state.text.finish
+    rules = _UNFINISHED if not finish else [] if finish.reason == "length" else _FINISHED
+    return next((action for name, rule in rules if state.chat.allows(name) and (action := rule(state))), None)

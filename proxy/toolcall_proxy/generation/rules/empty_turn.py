@@ -1,0 +1,31 @@
+"""Lets a model go on that has stopped with neither content nor a call, under verified delivery. It is never forced."""
+
+from toolcall_proxy.generation.actions import Retry
+from toolcall_proxy.generation.continuation import open_reasoning_closer
+from toolcall_proxy.generation.output import TurnOutput
+from toolcall_proxy.generation.state import MAX_RETRIES, TurnState
+
+_NOTE = "Your turn ended with neither an answer nor a tool call. Please go on."
+
+
+def empty_turn(state: TurnState) -> Retry | None:
+    chat, format, text = state.chat, state.format, state.text
+    # Where the request demands a call or a format, the retry rule deals with such a turn.
+    demands = chat.choice.mode == "required" or chat.answer_schema is not None
+    is_empty = text.reason == "stop" and not text.calls and not text.content.strip()
+    if not state.verified or demands or not is_empty or chat.continue_final_message:
+        return None
+    keep = text.open_length
+    add = open_reasoning_closer(state, keep)
+    if add and not state.attempts("unfinished_thought"):
+        return Retry(cause="unfinished_thought", keep=keep, add=add, accepts=_is_an_answer)
+    if state.attempts("unfinished_thought") + state.attempts("empty_answer") >= MAX_RETRIES:
+        return None
+    if format.channels and not add and keep and not text.raw.endswith(format.message_start, 0, keep):
+        add = format.message_start
+    return Retry(cause="empty_answer", keep=keep, add=add, note=_NOTE, accepts=_is_an_answer)
+
+
+def _is_an_answer(text: TurnOutput) -> bool:
+    """A call that cannot be read would turn an empty answer into an error, so it is no gain."""
+    return bool(text.calls or text.content.strip()) and all(call.complete for call in text.calls)

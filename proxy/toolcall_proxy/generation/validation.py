@@ -1,0 +1,109 @@
+"""What a request demands of the answer, whatever the backend enforced."""
+
+import logging
+from collections import Counter
+
+from toolcall_proxy.core.chat import Chat
+from toolcall_proxy.core.client_json import Schema
+from toolcall_proxy.core.errors import RequestError
+from toolcall_proxy.core.events import InterventionRecord
+from toolcall_proxy.generation.output import TurnOutput, WrittenCall
+from toolcall_proxy.schema.validation import SchemaViolation, Uncheckable, find_violations
+
+log = logging.getLogger(__name__)
+
+
+class Validator:
+    """Validates each call once, however many versions of the text hold it."""
+
+    def __init__(self, chat: Chat, request_id: str, repairs: Counter[str]) -> None:
+        self._chat, self._request_id, self._repairs = chat, request_id, repairs
+        self._tools = {tool.name: tool for tool in chat.callable_tools if tool.strict or chat.delivery == "verified"}
+        self._checked: dict[tuple[str, str], WrittenCall] = {}
+
+    async def check(self, text: TurnOutput) -> None:
+        """Gives the new calls their misfits, and a finished answer its own."""
+        for call in text.calls[text.calls_checked :]:
+            if call.complete and (tool := self._tools.get(call.name)):
+                known = self._checked.setdefault((call.name, call.arguments), call)
+                if known is call:
+                    known.violations, known.unchecked = await self._violations(
+                        call.arguments, tool.parameters, tool.strict
+                    )
+                call.violations, call.unchecked = known.violations, known.unchecked
+        text.calls_checked = len(text.calls)
+        if (schema := self._chat.answer_schema) is not None and is_plain_answer(text):
+            text.answer_violations, text.answer_unchecked = await self._violations(text.content, schema, True)
+
+    async def _violations(
+        self, value: str, schema: Schema, promised: bool
+    ) -> tuple[list[SchemaViolation], Uncheckable | None]:
+        request = self._request_id
+        try:
+            violations = await find_violations(value, schema, partial=not promised)
+        except Uncheckable as error:
+            log.warning("request %s: a schema could not be checked", request)
+            self._repairs["unchecked_arguments"] += 1
+            return [], error
+        if violations:
+            log.warning("request %s: the output breaks its schema at the keyword %r", request, violations[0].keyword)
+            self._repairs["invalid_arguments"] += 1
+        return violations, None
+
+
+def is_plain_answer(text: TurnOutput) -> bool:
+    """Whether the turn has ended by itself, with no complete call."""
+    return bool(text.finish and text.finish.reason != "length" and not any(call.complete for call in text.calls))
+
+
+def is_forbidden(chat: Chat, name: str) -> bool:
+    """Whether `tool_choice` rules this tool out."""
+    limited = chat.choice.mode == "required" or chat.choice.names is not None
+    return limited and all(tool.name != name for tool in chat.callable_tools)
+
+
+def broken_guarantee(chat: Chat, text: TurnOutput) -> RequestError | None:
+    """The error that takes the place of a finished answer, if it cannot go out."""
+    forced, calls = chat.choice.mode == "required", [call for call in text.calls if call.complete]
+    for call in calls:
+        if is_forbidden(chat, call.name):
+            return _failed(f"{call.name!r} was called, which tool_choice does not allow", "tool_choice_not_honored")
+        if call.unchecked:
+            return _unchecked(call.unchecked, "tools", "invalid_tool_arguments")
+        if call.violations and any(tool.strict and tool.name == call.name for tool in chat.tools):
+            problem = f"The arguments for {call.name!r} break the schema: {call.violations[0].message}"
+            return _failed(problem, "invalid_tool_arguments")
+    if is_plain_answer(text) and text.calls and chat.delivery == "verified":
+        return _failed("The tool call was incomplete, or not in the right syntax", "malformed_tool_call")
+    # A forced call that the limit cut, or that was still to come after reasoning, is reported as cut.
+    if forced and (is_plain_answer(text) or (not text.calls and text.content.strip())):
+        return _failed("tool_choice demands a call, but no complete one was made", "tool_choice_not_honored")
+    if text.answer_unchecked:
+        return _unchecked(text.answer_unchecked, "response_format", "invalid_structured_output")
+    if text.answer_violations:
+        problem = f"The answer breaks response_format: {text.answer_violations[0].message}"
+        return _failed(problem, "invalid_structured_output")
+    return None
+
+
+def reports_of(chat: Chat, text: TurnOutput) -> tuple[InterventionRecord, ...]:
+    """What verified delivery has to say of the calls that go out, beyond the retries that they had."""
+    offered, reports = {tool.name for tool in chat.offered_tools}, list[InterventionRecord]()
+    for call in text.calls if chat.delivery == "verified" else ():
+        if call.complete and (call.parsed.respelled or call.name not in offered):
+            reports.append(InterventionRecord("unknown_tool", "helped" if call.parsed.respelled else "failed", 0))
+        if call.violations:
+            reports.append(InterventionRecord("invalid_arguments", "failed", 0))
+    return tuple(reports)
+
+
+def _failed(problem: str, code: str) -> RequestError:
+    """A 502, since the fault lies behind the proxy and another request may succeed."""
+    return RequestError(f"The model failed: {problem}", status=502, code=code)
+
+
+def _unchecked(error: Uncheckable, param: str, code: str) -> RequestError:
+    if error.lasting:
+        message = f"{param}: the schema cannot be checked: {error.message}"
+        return RequestError(message, code="invalid_schema", param=param)
+    return RequestError(f"The model's output could not be checked: {error.message}", status=502, code=code)

@@ -1,0 +1,158 @@
+"""A store in SQLite: in this process, or in a file that several processes may share."""
+
+import contextlib
+import json
+import logging
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from toolcall_proxy.core.errors import SetupError
+from toolcall_proxy.memory import sqlite_schema
+from toolcall_proxy.memory.store import GRACE, NoRoom, StoreDown, stored_size
+
+log = logging.getLogger(__name__)
+
+IN_PROCESS = ":memory:"
+_BUSY_MILLISECONDS = 2000
+_CHECKPOINT_MILLISECONDS = 250
+_SWEEP_SECONDS = 5
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_TEMPORARY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+
+# Each request reads its whole conversation, so renewing all that is read would write quadratically. A group is renewed
+# only after its grace period, or once its owner has written a sixteenth of what it holds.
+_READ = """
+    SELECT entries.key, entries.value, groups.id, used < :stale OR written_then < written - owners.bytes / 16
+    FROM json_each(:keys) AS wanted
+    CROSS JOIN entries ON entries.key = wanted.value
+    CROSS JOIN groups ON groups.id = group_id
+    CROSS JOIN owners ON owners.name = owner
+    WHERE used > :expired
+"""
+_RENEW = "UPDATE groups SET used = ?, written_then = (SELECT written FROM owners WHERE name = owner) WHERE id = ?"
+_NEXT_TO_EVICT = """
+    SELECT id FROM groups WHERE owner = (SELECT name FROM owners ORDER BY bytes DESC LIMIT 1) ORDER BY used LIMIT 1
+"""
+_USED_BYTES = """
+    SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size
+"""
+_DELETE = "DELETE FROM groups WHERE id = (SELECT group_id FROM entries WHERE key = ?) AND used > ?"
+_DELETE_EXPIRED = "DELETE FROM groups WHERE owner IN (SELECT name FROM owners) AND used <= ?"
+
+
+class Sqlite:
+    def __init__(self, path: str, lifetime: float, max_bytes: int) -> None:
+        self.path, self._lifetime, self._max_bytes = path, lifetime, max_bytes
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._database: sqlite3.Connection | None = None
+        try:
+            self._database = self._connect()
+        except OSError as error:
+            raise SetupError(f"store: cannot open {path}: {error.strerror}") from error
+        except sqlite3.Error as error:
+            if _code(error) not in _TEMPORARY:
+                raise SetupError(f"store: {error}; {self._advice(error)}") from error
+            log.warning("the store cannot be used yet: %s; %s", error, self._advice(error))
+        threading.Thread(target=self._sweep_until_closed, daemon=True).start()
+
+    def get(self, owner: str, keys: Sequence[str]) -> list[bytes | None]:
+        keys, now = [f"{owner}:{key}" for key in keys], time.time()
+        parameters = {
+            "keys": json.dumps(keys),
+            "stale": now - self._lifetime * GRACE,
+            "expired": _cutoff(self._lifetime),
+        }
+        with self._connection() as database:
+            rows = database.execute(_READ, parameters).fetchall()
+            if stale := {group for _, _, group, is_stale in rows if is_stale}:
+                with contextlib.suppress(sqlite3.OperationalError), database:  # A full disk can still be read.
+                    database.executemany(_RENEW, [(now, group) for group in stale])
+        found = {key: value for key, value, _, _ in rows}
+        return [found.get(key) for key in keys]
+
+    def put(self, owner: str, group: str, entries: Mapping[str, bytes]) -> int:
+        size, evicted = stored_size(entries, at_most=self._max_bytes / 2), 0
+        with self._connection() as database, database:
+            added = sqlite_schema.insert(database, owner, group, entries, size, time.time())
+            while database.execute(_USED_BYTES).fetchone()[0] > self._max_bytes:
+                (oldest,) = database.execute(_NEXT_TO_EVICT).fetchone()
+                if oldest == added:
+                    raise NoRoom  # This rolls the evictions back too.
+                evicted += database.execute("DELETE FROM groups WHERE id = ?", (oldest,)).rowcount
+        return evicted
+
+    def delete(self, owner: str, keys: Sequence[str]) -> bool:
+        with self._connection() as database:
+            with database:
+                deleted = database.executemany(_DELETE, [(f"{owner}:{key}", _cutoff(self._lifetime)) for key in keys])
+            if deleted.rowcount:
+                _empty_journal(database)
+            return deleted.rowcount > 0
+
+    def close(self) -> None:
+        with self._lock:
+            if self._database and not self._closed.is_set():
+                _empty_journal(self._database)
+                self._database.close()
+            self._closed.set()
+
+    def _sweep_until_closed(self) -> None:
+        while not self._closed.wait(min(_SWEEP_SECONDS, max(self._lifetime / 4, 0.1))):
+            with contextlib.suppress(StoreDown), self._connection() as database:  # Requests report a failing store.
+                with database:
+                    database.execute(_DELETE_EXPIRED, (_cutoff(self._lifetime),))
+                _empty_journal(database)
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._lock:
+                self._database = self._database or self._connect()
+                yield self._database
+        except (sqlite3.Error, OSError, SetupError) as error:
+            down = StoreDown(str(error).replace(self.path, "its file"))
+            down.add_note(self._advice(error))
+            raise down from error
+
+    def _connect(self) -> sqlite3.Connection:
+        if self.path != IN_PROCESS and not Path(self.path).exists():
+            Path(self.path).touch(0o600)  # It will hold users' text.
+        with contextlib.ExitStack() as on_error:
+            database = sqlite3.connect(self.path, _BUSY_MILLISECONDS / 1000, check_same_thread=False)
+            on_error.callback(database.close)
+            database.isolation_level = "IMMEDIATE"
+            sqlite_schema.prepare(database, self.path)
+            with database:  # What has expired under the last start's lifetime must not come back under a longer one.
+                last = database.execute("SELECT seconds FROM lifetime").fetchone() or [self._lifetime]
+                database.execute(_DELETE_EXPIRED, (_cutoff(min(last[0], self._lifetime)),))
+                database.execute("REPLACE INTO lifetime (rowid, seconds) VALUES (1, ?)", (self._lifetime,))
+            _empty_journal(database)
+            on_error.pop_all()
+        return database
+
+    def _advice(self, error: Exception) -> str:
+        if _code(error) in _DAMAGED:
+            return (
+                f"{self.path} is damaged or not an SQLite file; move it away to begin an empty store, or name another"
+            )
+        return f"check that {self.path} and its folder can be written, and that the disk has room"
+
+
+def _cutoff(lifetime: float) -> float:
+    """A group that was last renewed at this time, or earlier, has expired."""
+    return time.time() - lifetime * (1 + GRACE)
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _empty_journal(database: sqlite3.Connection) -> None:
+    """The write-ahead log keeps erased text in old pages. If a reader is in the way, the next sweep tries again."""
+    database.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_MILLISECONDS}")
+    with contextlib.suppress(sqlite3.OperationalError):
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    database.execute(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")

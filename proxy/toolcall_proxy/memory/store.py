@@ -1,0 +1,90 @@
+"""The contract of a store.
+
+An entry is bytes under a key. It belongs to one owner, which stands for an API key, and to one group. A group's entries
+are renewed, expired, evicted and deleted together. A full store evicts the least recently used group of the owner that
+holds the most.
+"""
+
+import logging
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+import msgspec
+
+from toolcall_proxy.core.chat import Call
+from toolcall_proxy.core.client_json import Json
+
+# A group is kept this share of its lifetime longer, so that a read need not renew what was renewed just before.
+GRACE = 0.01
+ENTRY_OVERHEAD = 300  # about the bytes that a store needs for an entry beside its value
+
+
+class StoreDown(Exception):
+    """The message goes to clients, so it holds no address and no secret. Notes go only to the log."""
+
+
+class NoRoom(Exception):
+    """The entries would take too much of the store, or push out those of an owner that holds less."""
+
+
+class Store(Protocol):
+    """The methods block, may be called from any thread, and may raise StoreDown."""
+
+    def get(self, owner: str, keys: Sequence[str]) -> list[bytes | None]:
+        """Reading an entry renews its group."""
+
+    def put(self, owner: str, group: str, entries: Mapping[str, bytes]) -> int:
+        """Add all the entries to the group, or none. Gives the number of groups evicted. May raise NoRoom."""
+
+    def delete(self, owner: str, keys: Sequence[str]) -> bool:
+        """Erase these entries with their groups. Gives whether there were any."""
+
+    def close(self) -> None: ...
+
+
+def stored_size(entries: Mapping[str, bytes], at_most: float) -> int:
+    size = sum(len(value) + ENTRY_OVERHEAD for value in entries.values())
+    if size > at_most:
+        raise NoRoom
+    return size
+
+
+# MERGED memory.entries: How a value is written in a store, and which entries form a group.
+
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_VERSION = b"\x01"
+
+
+def pack(value: object) -> bytes:
+    """A version, a checksum, and the value as JSON."""
+    data = msgspec.json.encode(value)
+    return _VERSION + zlib.crc32(data).to_bytes(4) + data
+
+
+def unpack(entry: object, kind: type[T]) -> T | None:
+    try:
+        if isinstance(entry, bytes) and entry[:5] == _VERSION + zlib.crc32(data := memoryview(entry)[5:]).to_bytes(4):
+            return msgspec.json.decode(data, type=kind)
+    except msgspec.MsgspecError:
+        pass
+    log.warning("an entry of the store is damaged, or of a later release, and is taken as missing")
+    return None
+
+
+def turn_group(call_ids: Iterable[str]) -> str:
+    return f"calls:{min(call_ids)}"
+
+
+def response_group(id: str, output: list[Json]) -> str:
+    """A response that made calls joins the group of its remembered turn."""
+    call_ids = [Call(item["call_id"], "", "").own_id for item in output if "call_id" in item]
+    return turn_group(call_ids) if call_ids and all(call_ids) else id
+
+
+def response_keys(id: str, output: list[Json]) -> list[str]:
+    """The keys of the whole response, of its chain entry, and of each output item."""
+    return [f"response:{id}", f"link:{id}", *(f"item:{item['id']}" for item in output)]

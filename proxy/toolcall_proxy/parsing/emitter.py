@@ -1,0 +1,195 @@
+"""Collects the events, and decides which whitespace is the template's and not the model's."""
+
+import re
+from typing import NamedTuple
+
+from toolcall_proxy.core.events import (
+    Arguments,
+    CallAborted,
+    CallEnd,
+    CallStart,
+    Event,
+    Reasoning,
+    Repair,
+    RepairKind,
+    Text,
+)
+from toolcall_proxy.parsing.parsed_call import Ambiguity, ArgumentSpan, ParsedCall
+
+# MERGED parsing.paragraph: Tracks the Markdown that sets a call apart as an example: an indented block, a blockquote or a quotation.
+
+
+_CODE_INDENTS = ("    ", "\t")
+_BLANK_LINE = re.compile(r"\n[ \t\r]*\n")
+_CLOSING_QUOTES = {'"': '"', "“": "”", "„": "“", "«": "»", "「": "」", "『": "』"}
+# These are also apostrophes, so they open a quotation only directly before the call.
+_CLOSING_SINGLE_QUOTES = {"'": "'", "‘": "’"}
+_QUOTE = re.compile(f"[{''.join({*_CLOSING_QUOTES, *_CLOSING_QUOTES.values()})}]")
+
+
+class Paragraph(NamedTuple):
+    line: str = ""  # The first characters of the current line.
+    last: str = ""  # The last character.
+    awaited_quote: str = ""
+
+    def after(self, text: str) -> "Paragraph":
+        """The state after more prose. A run of whitespace must come in one piece."""
+        _, newline, line = text.rpartition("\n")
+        *earlier, paragraph = _BLANK_LINE.split(text)
+        awaited = "" if earlier else self.awaited_quote
+        for quote in _QUOTE.findall(paragraph):
+            awaited = "" if quote == awaited else awaited or _CLOSING_QUOTES.get(quote, "")
+        return Paragraph((line if newline else self.line + line)[:4], text[-1:] or self.last, awaited)
+
+    @property
+    def indented(self) -> bool:
+        return self.line.startswith(_CODE_INDENTS)
+
+    @property
+    def in_blockquote(self) -> bool:
+        return self.line.lstrip(" ").startswith(">")
+
+    @property
+    def closing_quote(self) -> str:
+        """The mark that would end the open quotation. Empty if none is open."""
+        return self.awaited_quote or _CLOSING_SINGLE_QUOTES.get(self.last, "")
+
+    @property
+    def begins_quotation(self) -> bool:
+        return bool(self.closing_quote) and self.last in _CLOSING_QUOTES | _CLOSING_SINGLE_QUOTES
+
+
+class Output:
+    """Prose comes in segments. Reasoning markers, content wrappers and calls separate them."""
+
+    call: ParsedCall  # The call that is being read.
+
+    def __init__(self, *, trim_spaces: bool = False) -> None:
+        self.events: list[Event] = []
+        self.records: list[ParsedCall] = []  # One for each call that was completed, cut or found malformed.
+        self.calls = 0  # How many of them are complete.
+        self.malformed = False
+        self.reasoning_spans: list[tuple[int, int | None]] = []  # Without the markers. An open one has no end.
+        self.in_call = False
+        self.blank = True  # The segment holds nothing but whitespace so far.
+        self._trim_spaces = trim_spaces
+        self.reasoning = False
+        self._kind: type[Text | Reasoning] = Text
+        self._space: list[str] = []  # Trailing whitespace, held until the next text shows whether it is the template's.
+        self.held = 0  # The length of that whitespace.
+        self._paragraph = Paragraph()
+        self._unseen: list[str] = []  # The prose that the paragraph has not been told of.
+        self._first_segment = True
+        self._trim_newlines = False
+        self._answered = False
+
+    def write(self, text: str) -> None:
+        words = text.rstrip()
+        if words:
+            sent = self._after_space(words) if self._space or self.blank else words
+            self._unseen.append(sent)
+            self.events.append(self._kind(sent))
+        if len(words) < len(text):
+            self._space.append(text[len(words) :])
+            self.held += len(text) - len(words)
+
+    @property
+    def indent(self) -> str | None:
+        """The whitespace that the current line holds so far, or None if it holds more than that."""
+        _, newline, indent = "".join(self._space).rpartition("\n")
+        return "" if self.blank else indent if newline else None
+
+    @property
+    def paragraph(self) -> Paragraph:
+        """The Markdown around the place that the prose has reached. Directly after a call there is none."""
+        if self.blank and self.calls:
+            return Paragraph()
+        self._paragraph = self._paragraph.after("".join(self._unseen))
+        self._unseen.clear()
+        return self._paragraph.after("".join(self._space))
+
+    def begin(self, kind: type[Text | Reasoning]) -> None:
+        """Ends the segment, and begins one of reasoning or of answer."""
+        self._flush(keep_spaces=True)
+        self._kind, self.reasoning = kind, kind is Reasoning
+        self._new_segment(trim_newlines=True)
+
+    def skip_calls(self) -> None:
+        """Ends the segment at a place where calls stood."""
+        self._flush(keep_spaces=not self._trim_spaces)
+        self._new_segment(trim_newlines=not self._answered)
+
+    def start_call(self, name: str) -> None:
+        self._flush(keep_spaces=not self._trim_spaces)
+        self.events += CallStart(name), Arguments("{")
+        self.in_call = True
+
+    def begin_argument(self, key: str, position: int) -> ArgumentSpan:
+        self.call.arguments.append(span := ArgumentSpan(key, position))
+        return span
+
+    def arguments(self, text: str) -> None:
+        self.events.append(Arguments(text))
+
+    def end_call(self, position: int) -> None:
+        self.events += Arguments("}"), CallEnd()
+        self.in_call = False
+        call = self.call
+        call.status, call.end = "complete", position
+        self.records.append(call)
+        self.call = ParsedCall(call.family, position, call.syntax, continues_list=True)
+        self.calls += 1
+        self.skip_calls()
+
+    def abort_call(self, *, cut: bool) -> None:
+        if self.in_call:
+            self.events.append(CallAborted(cut))
+        self.in_call, self.malformed = False, not cut
+        self.call.status = "cut" if cut else "malformed"
+        self.records.append(self.call)
+        self.repair("cut_call" if cut else "malformed_call")
+
+    def repair(self, kind: RepairKind) -> None:
+        self.events.append(Repair(kind))
+
+    def ambiguous(self, value_start: int, position: int) -> None:
+        """Notes an ambiguous place. The event comes once a call, before the first text that may be wrong."""
+        places = self.call.ambiguities
+        if not places:
+            self.repair("doubtful_value")
+        if not places or places[-1].value_start != value_start:
+            places.append(Ambiguity(value_start, position))
+
+    def finish(self) -> None:
+        if self.reasoning:
+            self._flush(keep_spaces=True)
+        elif self._space and (self._first_segment or not self.blank):
+            self.events.append(Text("".join(self._space)))
+
+    def _after_space(self, words: str) -> str:
+        words = "".join(self._space) + words
+        self._space.clear()
+        self.held = 0
+        if self.blank:
+            words = words.lstrip("\n") if self._trim_newlines else words
+        self.blank = False
+        self._answered |= self._kind is Text
+        return words
+
+    def _flush(self, *, keep_spaces: bool) -> None:
+        """Sends the held spaces. The newlines after them stay held, since a call that breaks becomes text again."""
+        if keep_spaces and self._space and not self.blank:
+            space = "".join(self._space)
+            if kept := space.rstrip("\n"):
+                self.events.append(self._kind(kept))
+                self._space[:] = [space[len(kept) :]]
+                self.held -= len(kept)
+
+    def _new_segment(self, *, trim_newlines: bool) -> None:
+        self._space.clear()
+        self.held = 0
+        self.blank = True
+        self._first_segment = False
+        self._paragraph = Paragraph()
+        self._unseen.clear()
+        self._trim_newlines = trim_newlines

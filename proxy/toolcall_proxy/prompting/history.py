@@ -1,0 +1,208 @@
+"""Turns any history that a client sends into one that the template renders whole.
+
+Each repair looks only at a message and its neighbours, so a turn's prompt extends the last one's.
+"""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+from toolcall_proxy.core.chat import Call, Message
+from toolcall_proxy.core.client_json import Json, decode_json
+from toolcall_proxy.formats.definition import Format, fill
+from toolcall_proxy.formats.writing import write_calls
+from toolcall_proxy.templates.escaping import RESULT_CLOSER, RESULT_OPENER
+from toolcall_proxy.templates.traits import Traits
+
+# The text of a turn that is added only because the template wants roles to alternate.
+_FILLER = "..."
+
+
+def to_messages(history: list[Message], traits: Traits, format: Format) -> list[Json]:
+    """The messages as templates read them: arguments decoded, ids in the model's form, each result after its call."""
+    messages: list[Json] = []
+    numbers = itertools.count()
+    for turn in _turns(history):
+        calls, results = turn[0].calls, _results(turn)
+        ids = [_call_id(call, next(numbers), traits, format) for call in calls]
+        messages.append(_message(turn[0], ids, traits))
+        for call, result in sorted(results.items()):
+            content = turn[result].content
+            messages.append({"role": "tool", "content": content, "tool_call_id": ids[call], "name": calls[call].name})
+        if len(results) < len(turn) - 1:
+            placed = {0, *results.values()}
+            messages += (_message(other, [], traits) for position, other in enumerate(turn) if position not in placed)
+    return messages
+
+
+def repair(messages: list[Json], instructions: list[str], traits: Traits, format: Format) -> list[Json]:
+    """The messages in an order that the template accepts. The proxy's `instructions` join the system message."""
+    messages = [_result_as_user(one["content"]) if _answers_no_call(one) else one for one in messages]
+    leading = list(itertools.takewhile(_is_system_text, messages))
+    system = _join(message["content"] for message in leading + [{"content": text} for text in instructions])
+    body = list(_repair_calls(messages[len(leading) :], traits, format))
+    if not traits.late_system:
+        body = [message | {"role": "user"} if _is_system_text(message) else message for message in body]
+    if traits.needs_user and not any(map(_is_question, body)):
+        body.insert(0, {"role": "user", "content": ""})
+    if traits.alternates:
+        body = list(_alternate(body))
+    users = [position for position, message in enumerate(body) if message["role"] == "user"]
+    if not users and not traits.has_system:
+        body, users = [{"role": "user", "content": ""}, *body], [0]
+    if not leading and not instructions:
+        return body
+    if traits.has_system and (traits.system_before_results or not users or body[-1]["role"] != "tool"):
+        return [{"role": "system", "content": system}, *body]
+    host = users[-1 if traits.has_system else 0]  # where such a template puts the system text when it does keep it
+    body[host] = body[host] | {"content": _join([system, body[host]["content"]])}
+    return body
+
+
+def _answers_no_call(message: Json) -> bool:
+    return message["role"] == "tool" and "tool_call_id" not in message
+
+
+def _is_system_text(message: Json) -> bool:
+    return message["role"] == "system" and "tools" not in message
+
+
+def _is_question(message: Json) -> bool:
+    """Templates that look for the user's last question skip tool results that are written as user text."""
+    return bool(message["role"] == "user" and not message["content"].lstrip().startswith(RESULT_OPENER))
+
+
+def _turns(history: list[Message]) -> Iterator[list[Message]]:
+    """Each assistant message with all that follows it, up to the next."""
+    turn = history[:1]
+    for message in history[1:]:
+        if message.role == "assistant":
+            yield turn
+            turn = []
+        turn.append(message)
+    yield turn
+
+
+def _results(turn: list[Message]) -> dict[int, int]:
+    """Maps each call's position to its result's. Results with unknown ids answer the calls that are left."""
+    waiting: dict[str, list[int]] = {}
+    for position, call in reversed([*enumerate(turn[0].calls)]):
+        waiting.setdefault(call.id, []).append(position)
+    found, strays = {}, []
+    for position, message in enumerate(turn):
+        if message.role == "tool" and waiting.get(message.call_id):
+            found[waiting[message.call_id].pop()] = position
+        elif message.role == "tool":
+            strays.append(position)
+    return found | dict(zip(sorted(itertools.chain(*waiting.values())), strays, strict=False)) if strays else found
+
+
+def _message(message: Message, ids: list[str], traits: Traits) -> Json:
+    if message.role == "tool":  # It answers no call. `repair` wraps it, once its text has been escaped as a result's.
+        return {"role": "tool", "content": message.content}
+    written: Json = {"role": message.role, "content": message.content}
+    if message.name:
+        written["name"] = message.name
+    if message.loads:
+        written["tools"] = [*message.loads]
+    if message.reasoning:
+        written[traits.reasoning_field] = message.reasoning
+    if ids:
+        written["tool_calls"] = [
+            {"id": id, "type": "function", "function": {"name": call.name, "arguments": _arguments(call.arguments)}}
+            for id, call in zip(ids, message.calls, strict=True)
+        ]
+    return written
+
+
+def _arguments(text: str) -> Json:
+    """Clients send a model's broken arguments back, and refusing them would block the conversation for good."""
+    try:
+        value = decode_json(text.strip() or "null")
+        value = decode_json(value) if isinstance(value, str) else value
+    except ValueError:
+        value = text
+    return value if isinstance(value, dict) else {} if value is None else {"raw_arguments": text}
+
+
+def _call_id(call: Call, number: int, traits: Traits, format: Format) -> str:
+    if format.call_id:
+        return fill(format.call_id, name=call.name, index=number, ordinal=number + 1)
+    if traits.short_ids and not re.fullmatch("[A-Za-z0-9]{9}", call.id):
+        return hashlib.sha256(f"{number}{call.id}".encode()).hexdigest()[:9]
+    return call.id or f"call_{number}"
+
+
+def _repair_calls(messages: list[Json], traits: Traits, format: Format) -> Iterator[Json]:
+    position = 0
+    while position < len(messages):
+        message, start = messages[position], position + 1
+        position = start
+        if "tool_calls" not in message:
+            yield message
+            continue
+        while position < len(messages) and messages[position]["role"] == "tool":
+            position += 1
+        for call_message, results in _split(message, messages[start:position], traits):
+            yield from _write_calls(call_message, traits, format)
+            if results and not traits.writes_results:
+                yield _result_as_user(*(result["content"] for result in results))
+            else:
+                yield from results
+
+
+def _split(message: Json, results: list[Json], traits: Traits) -> Iterator[tuple[Json, list[Json]]]:
+    """Makes a turn of each call, if the template takes only one call in a turn."""
+    if traits.parallel_calls or not traits.writes_calls:
+        yield message, results
+        return
+    left = results[::-1]
+    for call in message["tool_calls"]:
+        answered = left and left[-1]["tool_call_id"] == call["id"]
+        yield message | {"tool_calls": [call]}, [left.pop()] if answered else []
+        message = {"role": "assistant", "content": ""}
+
+
+def _write_calls(message: Json, traits: Traits, format: Format) -> Iterator[Json]:
+    text, calls = message["content"], message["tool_calls"]
+    if not traits.writes_calls:
+        written = write_calls(format, [(call["function"]["name"], call["function"]["arguments"]) for call in calls])
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        yield rest | {"content": f"{text}\n{written}" if text else written}
+        return
+    if text and not traits.text_beside_calls and not traits.alternates:
+        yield {"role": "assistant", "content": text}
+        message = message | {"content": ""}
+    elif text and not traits.text_beside_reasoning and traits.reasoning_field in message:
+        message = message | {"content": "", traits.reasoning_field: _join([message[traits.reasoning_field], text])}
+    yield message
+
+
+def _result_as_user(*results: str) -> Json:
+    return {"role": "user", "content": "\n".join(f"{RESULT_OPENER}\n{text}\n{RESULT_CLOSER}" for text in results)}
+
+
+def _alternate(messages: list[Json]) -> Iterator[Json]:
+    """Makes user and assistant alternate, beginning with the user. Calls and their results do not count as a turn."""
+    due = "user"
+    for role, group in itertools.groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        if role not in ("user", "assistant"):
+            yield from run
+            continue
+        if role != due:
+            yield {"role": due, "content": _FILLER}
+        texts: list[str] = []
+        for message in run:
+            texts.append(message["content"])
+            if "tool_calls" in message:
+                yield message | {"content": _join(texts)}
+                texts = []
+        if texts:
+            yield run[-1] | {"content": _join(texts) or _FILLER}
+        due = "user" if role == "assistant" and texts else "assistant"
+
+
+def _join(texts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, texts))

@@ -1,0 +1,211 @@
+"""One pass of a Chat through the template: its texts are guarded, its history is repaired, and it is rendered."""
+
+import hashlib
+import re
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Concatenate, ParamSpec, TypeVar
+
+import msgspec
+from cachetools import LRUCache, cached
+
+from toolcall_proxy.core import caches
+from toolcall_proxy.core.chat import Chat, Message, Tool
+from toolcall_proxy.core.client_json import Json, Schema
+from toolcall_proxy.core.errors import RequestError
+from toolcall_proxy.formats.definition import Format
+from toolcall_proxy.formats.writing import write_calls, write_json
+from toolcall_proxy.prompting import history
+from toolcall_proxy.prompting.tool_schemas import shown_whole
+from toolcall_proxy.templates import probes, schema_probes
+from toolcall_proxy.templates.capabilities import TemplateCapabilities
+from toolcall_proxy.templates.escaping import RequestGuard, new_mark
+from toolcall_proxy.templates.template import Refusal
+from toolcall_proxy.templates.traits import Traits
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+PROBE_TOOL = Tool(**probes.tool()["function"])
+# Put at the end of a message that is to be continued, to show where to cut the prompt.
+_CUT_HERE = "\ue000CONTINUE\ue000"
+_TEXT_HERE = new_mark()
+_TEXT_MARKS = re.compile(rf"{_TEXT_HERE}(\d{{7}})")
+_TOOL_CACHE_BYTES = 8 << 20
+
+
+def render_once(capabilities: TemplateCapabilities, chat: Chat) -> str:
+    traits, escaper = capabilities.traits, RequestGuard(capabilities.escaper)
+    messages = [
+        _escaped(capabilities, one, escaper) for one in history.to_messages(chat.messages, traits, capabilities.format)
+    ]
+    tools = _tools(capabilities, chat, chat.offered_tools, escaper)
+    for message in messages:
+        if "tools" in message:
+            message["tools"] = _tools(capabilities, chat, message["tools"], escaper)
+    documents, answer_schema = escaper([chat.documents, chat.answer_schema])
+
+    instructions = tool_instructions(capabilities, tools)
+    if answer_schema is not None:
+        instructions.append(describe_answer(answer_schema))
+    if chat.continue_final_message:
+        _mark_cut(messages[-1], traits)
+    messages = history.repair(messages, instructions, traits, capabilities.format)
+    dropped_texts = [] if traits.text_beside_calls else _mark_texts_beside_calls(messages)
+
+    variables = variables_of(capabilities, chat)
+    variables["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message
+    if documents:
+        variables["documents"] = documents
+    listed = tools if tools and not capabilities.describes_tools else [] if traits.needs_tool_list else None
+    try:
+        text = capabilities.template.render([*map(traits.shape.given, messages)], listed, variables)
+    except Refusal as refusal:
+        raise RequestError(f"The chat template refused the request: {refusal}", code="template_error") from refusal
+    if dropped_texts:
+        text = _with_texts_before_calls(text, dropped_texts, capabilities.format)
+    if chat.continue_final_message:
+        text, found, _ = text.rpartition(_CUT_HERE)
+        if not found:
+            raise RequestError("The chat template leaves the last message out", param="continue_final_message")
+    return capabilities.result_escaper.sealed(capabilities.escaper.sealed(text))
+
+
+def variables_of(capabilities: TemplateCapabilities, chat: Chat) -> Json:
+    return chat.default_variables | (capabilities.efforts[chat.effort] if chat.effort else {}) | chat.template_variables
+
+
+def sample(capabilities: TemplateCapabilities, chat: Chat, messages: list[Message], tools: Sequence[Tool] = ()) -> Chat:
+    """A conversation of the proxy's own, with the template variables of `chat`. It is guarded like any other."""
+    return Chat(messages=messages, tools=[*tools], default_variables=variables_of(capabilities, chat))
+
+
+def cached_probe(
+    probe: Callable[Concatenate[TemplateCapabilities, Chat, P], T],
+) -> Callable[Concatenate[TemplateCapabilities, Chat, P], T]:
+    """Caches what a probe has shown of a template, under a request's template variables."""
+    return cached(LRUCache(256), _cache_key, threading.Lock())(probe)
+
+
+def hidden_schema_kinds(capabilities: TemplateCapabilities, chat: Chat) -> list[str]:
+    """The kinds of schema that the template alone would not show whole."""
+    return (
+        [] if capabilities.describes_tools else schema_probes.hidden_samples(partial(_render_tools, capabilities, chat))
+    )
+
+
+def _cache_key(capabilities: TemplateCapabilities, chat: Chat, *others: object) -> Hashable:
+    return capabilities, hashlib.blake2b(msgspec.json.encode([variables_of(capabilities, chat), others])).digest()
+
+
+def _escaped(capabilities: TemplateCapabilities, message: Json, escaper: RequestGuard) -> Json:
+    """The role and the keys are the proxy's own, and stay unmarked because a template may make a token of them."""
+    apart = ("role", "content", "tool_calls", "tools")
+    escaped = {key: value if key in apart else escaper(value) for key, value in message.items()}
+    content_escaper = capabilities.result_escaper if message["role"] == "tool" else capabilities.escaper
+    escaped["content"] = escaper.marked_by(content_escaper, message["content"])
+    for call in escaped.get("tool_calls", ()):
+        call["id"], call["function"] = escaper(call["id"]), {key: escaper(one) for key, one in call["function"].items()}
+    return escaped
+
+
+def _tools(capabilities: TemplateCapabilities, chat: Chat, tools: list[Tool], escaper: RequestGuard) -> list[Json]:
+    if not tools or capabilities.describes_tools or _prints_json(capabilities, chat):
+        return [_escaped_tool(tool, escaper) for tool in tools]
+    return [_escaped_tool(_replacement(capabilities, chat, tool) or tool, escaper) for tool in tools]
+
+
+def _escaped_tool(tool: Tool, escaper: RequestGuard) -> Json:
+    function = {
+        "name": escaper(tool.name),
+        "description": escaper(tool.description),
+        "parameters": escaper(tool.parameters),
+    }
+    return {"type": "function", "function": function}
+
+
+@cached_probe
+def _prints_json(capabilities: TemplateCapabilities, chat: Chat) -> bool:
+    return schema_probes.prints_json(partial(_render_tools, capabilities, chat))
+
+
+def _size_in_memory(tool: Tool | None) -> int:
+    return 400 + (tool.size_in_memory if tool else 0)
+
+
+@cached(caches.text_cache(_TOOL_CACHE_BYTES, _size_in_memory), _cache_key, caches.lock)
+def _replacement(capabilities: TemplateCapabilities, chat: Chat, tool: Tool) -> Tool | None:
+    """None if the template shows the tool whole as it is. Cached, since each request brings the same tools."""
+    shown = shown_whole(tool, partial(_render_tools, capabilities, chat))
+    return None if shown is tool else shown
+
+
+def _render_tools(capabilities: TemplateCapabilities, chat: Chat, tools: list[Tool]) -> str | None:
+    escaper, question = (
+        RequestGuard(capabilities.escaper),
+        capabilities.traits.shape.given(probes.say("user", probes.QUESTION)),
+    )
+    variables = variables_of(capabilities, chat) | {"add_generation_prompt": True}
+    try:
+        prompt = capabilities.template.render([question], [_escaped_tool(tool, escaper) for tool in tools], variables)
+    except Refusal:
+        return None
+    return capabilities.escaper.sealed(prompt)
+
+
+def _mark_cut(message: Json, traits: Traits) -> None:
+    field = traits.reasoning_field
+    message[field if field in message and not message["content"] else "content"] += _CUT_HERE
+
+
+def _mark_texts_beside_calls(messages: list[Json]) -> list[str]:
+    """Takes out the texts that the template would drop, and puts each one's number before its first call's name.
+
+    Repair leaves such a text in place only where roles must alternate, so that it cannot be a message of its own.
+    """
+    texts: list[str] = []
+    for message in messages:
+        if message["content"] and "tool_calls" in message:
+            function = message["tool_calls"][0]["function"]
+            function["name"] = f"{_TEXT_HERE}{len(texts):07}{function['name']}"
+            texts.append(message["content"])
+            message["content"] = ""
+    return texts
+
+
+def _with_texts_before_calls(prompt: str, texts: list[str], format: Format) -> str:
+    """Puts each text where the model wrote it, before the marker that opens its turn's calls."""
+    opener = re.match(r"[^\s{]*", write_calls(format, [probes.CALL]).partition(probes.TOOL)[0].lstrip())
+    first, *rest = _TEXT_MARKS.split(prompt)
+    pieces = [first]
+    for number, after in zip(rest[::2], rest[1::2], strict=True):
+        head, found, tail = pieces[-1].rpartition(opener[0] if opener and opener[0] else "{")
+        pieces[-1] = head + texts[int(number)] + found + tail if found else pieces[-1]
+        pieces.append(after)
+    return "".join(pieces)
+
+
+# MERGED prompting.instructions: What the proxy tells the model in its own words, where the template does not.
+
+
+def tool_instructions(capabilities: TemplateCapabilities, tools: list[Json]) -> list[str]:
+    """What the proxy must tell the model about these tools, because the template does not."""
+    if tools and capabilities.describes_tools:
+        listing = "\n".join(write_json(tool["function"]) for tool in tools)
+        return [f"You can call these tools:\n{listing}\n\n{describe_calls(capabilities.format)}"]
+    return [describe_calls(capabilities.format)] if tools and not capabilities.choice.explained else []
+
+
+def describe_calls(format: Format) -> str:
+    example = write_calls(format, [("tool_name", {"parameter_name": "value"})]).strip()
+    return (
+        f"To call a tool, write exactly this, with the tool's name and parameters:\n{example}\n\n"
+        "Call a tool when the request needs one. Once you have its result, answer the user in plain words."
+    )
+
+
+def describe_answer(schema: Schema) -> str:
+    if schema == {"type": "object"}:
+        return "Give your answer as one JSON object, and nothing else."
+    return f"Give your answer as JSON that follows this schema, and nothing else:\n{write_json(schema)}"

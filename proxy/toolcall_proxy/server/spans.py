@@ -1,0 +1,182 @@
+"""OpenTelemetry spans: one for a request, with a child for each generation. None holds a prompt or an output.
+
+This module needs the `otel` extra. The names follow the semantic conventions for HTTP and for GenAI.
+"""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any
+
+from opentelemetry import propagate, trace
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from starlette.requests import Request
+
+from toolcall_proxy.backends.base import Backend
+from toolcall_proxy.core.completion import CompletionRequest, Delta
+from toolcall_proxy.core.events import Usage
+from toolcall_proxy.generation.actions import Generation, RequestStats
+from toolcall_proxy.generation.loop import DeltaStream
+from toolcall_proxy.server.tracing import trace_headers
+
+_NAME = "toolcall-proxy"
+_PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}
+_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
+# The fields of the log line that the request's span carries too, and their names there.
+_LOG_FIELDS = {
+    "status": "http.response.status_code",
+    "model": "gen_ai.request.model",
+    "response_id": "gen_ai.response.id",
+    "id": "toolcall_proxy.request_id",
+    **{name: f"toolcall_proxy.{name}" for name in ("key", "outcome", "calls", "interventions", "repairs")},
+}
+
+
+class Tracer:
+    def __init__(self, exporter: str) -> None:
+        """The SDK reads the other variables itself: the endpoint, headers, sampler, resource and batching."""
+        ours = Resource.create({"service.name": _NAME, "service.version": version(_NAME)})
+        self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(_exporter(exporter)))
+        self._tracer = self._provider.get_tracer(_NAME, version(_NAME))
+
+    def begin(self, request: Request) -> "RequestSpan":
+        return RequestSpan(self._tracer, request)
+
+    def close(self) -> None:
+        """Export the spans that are still queued. This blocks."""
+        self._provider.shutdown()
+
+
+def _exporter(name: str) -> SpanExporter:
+    if name == "console":
+        return ConsoleSpanExporter()
+    if name != "otlp":
+        raise ValueError(f"OTEL_TRACES_EXPORTER is {name!r}; use otlp, console or none")
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+    if not (package := _PROTOCOLS.get((protocol or "http/protobuf").strip().lower())):
+        raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}; use http/protobuf or grpc")
+    exporter: SpanExporter = import_module(
+        f"opentelemetry.exporter.otlp.proto.{package}.trace_exporter"
+    ).OTLPSpanExporter()
+    return exporter
+
+
+@dataclass
+class _GenerationSpan:
+    """Stands in for the generation's stream, to note when it is closed.
+
+    The span is ended later, with that time, since whether a generation helped is known only after it.
+    """
+
+    span: Span
+    generation: Generation
+    stream: DeltaStream | None = None
+    closed_at: int | None = None
+
+    async def read(self) -> list[Delta]:
+        assert self.stream
+        return await self.stream.read()
+
+    async def aclose(self) -> None:
+        self.closed_at = time.time_ns()
+        if self.stream:
+            await self.stream.aclose()
+
+    def end(self) -> None:
+        generation = self.generation
+        attributes = _usage(generation.usage) | {
+            "gen_ai.usage.output_tokens": generation.tokens,
+            "gen_ai.response.finish_reasons": generation.finish and [generation.finish],
+        }
+        if cause := generation.action.cause:
+            attributes |= {
+                "toolcall_proxy.intervention.cause": cause,
+                "toolcall_proxy.intervention.outcome": "helped" if generation.helped else "failed",
+                "toolcall_proxy.intervention.tokens": generation.tokens,
+            }
+        error = (generation.error.code or "_OTHER") if generation.error else None
+        _end(self.span, attributes, error, self.closed_at)
+
+
+class RequestSpan:
+    def __init__(self, tracer: trace.Tracer, request: Request) -> None:
+        self._tracer = tracer
+        self._generations: dict[int, _GenerationSpan] = {}
+        route = path = request.scope["path"]
+        for name, value in request.path_params.items():
+            route = f"{{{name}}}".join(route.rsplit(value, 1)) if value else route
+        attributes = {
+            "http.request.method": request.method,
+            "http.route": route,
+            "url.path": path,
+            "url.scheme": request.scope["scheme"],
+        }
+        parent = propagate.extract({**request.headers, **trace_headers(request.headers)})
+        self._span = tracer.start_span(f"{request.method} {route}", parent, SpanKind.SERVER, attributes)
+
+    def headers(self, span: Span | None = None) -> Mapping[str, str]:
+        """The headers that make the engine's span a child of this one."""
+        headers: dict[str, str] = {}
+        propagate.inject(headers, trace.set_span_in_context(span or self._span))
+        return headers
+
+    async def open(
+        self, generation: Generation, backend: Backend, completion: CompletionRequest, headers: Mapping[str, str]
+    ) -> DeltaStream:
+        """Open the generation's stream inside a child span. Several tries to reach the backend share that span."""
+        if not (child := self._generations.get(id(generation))):
+            attributes = {
+                "gen_ai.operation.name": "text_completion",
+                "gen_ai.provider.name": backend.name,
+                "gen_ai.request.model": backend.card.id,
+                **{
+                    f"gen_ai.request.{name}": completion.sampling[name]
+                    for name in _SAMPLING
+                    if name in completion.sampling
+                },
+            }
+            name, parent = f"text_completion {backend.card.id}", trace.set_span_in_context(self._span)
+            span = self._tracer.start_span(name, parent, SpanKind.CLIENT, attributes)
+            child = self._generations[id(generation)] = _GenerationSpan(span, generation)
+        try:
+            child.stream = await backend.open(completion, {**headers, **self.headers(child.span)})
+        finally:
+            child.closed_at = None if child.stream else time.time_ns()
+        return child
+
+    def end(self, log_fields: Mapping[str, Any], stats: RequestStats) -> None:
+        for child in self._generations.values():
+            child.end()
+        attributes = {name: log_fields.get(field) for field, name in _LOG_FIELDS.items()}
+        if stats.turns:
+            attributes |= _usage(stats.usage) | {
+                "gen_ai.operation.name": "chat",
+                "gen_ai.response.finish_reasons": stats.finish and [stats.finish],
+            }
+        _end(self._span, attributes, log_fields["outcome"] if log_fields["status"] >= 500 else None)
+
+
+def _usage(usage: Usage | None) -> dict[str, Any]:
+    if not usage:
+        return {}
+    return {
+        "gen_ai.usage.input_tokens": usage.prompt,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached,
+        "gen_ai.usage.output_tokens": usage.completion,
+    }
+
+
+def _end(span: Span, attributes: Mapping[str, Any], error: str | None, at: int | None = None) -> None:
+    """Only an error's code is recorded, since its message may quote the prompt."""
+    span.set_attributes({name: value for name, value in attributes.items() if value not in (None, "")})
+    if error:
+        span.set_attribute("error.type", error)
+        span.set_status(StatusCode.ERROR)
+    span.end(at)

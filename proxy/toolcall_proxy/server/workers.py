@@ -1,0 +1,128 @@
+"""Several workers: what they share, how they get new settings, and how all of it ends with their parent process."""
+
+import contextlib
+import multiprocessing
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Client, Listener
+from pathlib import Path
+
+import msgspec
+import uvicorn
+from msgspec.structs import replace
+from uvicorn.supervisors import Multiprocess
+
+from toolcall_proxy.core.errors import SetupError
+from toolcall_proxy.memory import shared
+from toolcall_proxy.memory.sqlite import IN_PROCESS, Sqlite
+from toolcall_proxy.server import logs, reloading
+from toolcall_proxy.server.metrics import SHARED_FOLDER
+from toolcall_proxy.settings import Settings
+
+_PREFIX, _SUFFIX = "toolcall-proxy-", ".run"
+_STORE_SOCKET, _SETTINGS_SOCKET = "s", "c"
+_MAX_SOCKET_PATH = 103  # That is the limit of macOS; Linux allows 107 bytes.
+
+
+class _Supervisor(Multiprocess):
+    """On SIGHUP uvicorn would replace the workers, and so end their streams. These are told to reload instead."""
+
+    def __init__(self, config: uvicorn.Config, settings: Settings, reread: reloading.ReadSettings) -> None:
+        super().__init__(config, [config.bind_socket()])
+        self.settings, self._reread = settings, reread
+
+    def handle_hup(self) -> None:
+        if found := reloading.reread(self._reread, self.settings):
+            self.settings = found[0]
+            logs.configure(self.settings.log_format, self.settings.log_level)
+            for worker in multiprocessing.active_children():
+                if worker.pid:  # One that is still starting ends on this, and is replaced.
+                    os.kill(worker.pid, signal.SIGHUP)
+
+
+def supervise(config: uvicorn.Config, settings: Settings, reread: reloading.ReadSettings) -> None:
+    """Run the workers until a signal stops them."""
+    with shared_folder() as folder, _shared_store(settings, folder) as store:
+        os.environ[SHARED_FOLDER] = folder
+        supervisor = _Supervisor(config, settings, reread)
+        with _offered_settings(lambda: replace(supervisor.settings, store=store), folder):
+            supervisor.run()
+
+
+def settings_from_parent() -> Settings:
+    with Client(_socket_path(os.environ[SHARED_FOLDER], _SETTINGS_SOCKET)) as parent:
+        return msgspec.json.decode(parent.recv_bytes(), type=Settings)
+
+
+@contextlib.contextmanager
+def _offered_settings(current: Callable[[], Settings], folder: str) -> Iterator[None]:
+    """Only the parent reads the config file, so all workers agree. A socket, unlike a file, keeps keys off the disk."""
+
+    def answer() -> None:
+        with contextlib.suppress(OSError):  # the listener was closed
+            while True:
+                with listener.accept() as worker, contextlib.suppress(OSError):
+                    worker.send_bytes(msgspec.json.encode(current()))
+
+    with Listener(_socket_path(folder, _SETTINGS_SOCKET), backlog=128) as listener:
+        threading.Thread(target=answer, daemon=True).start()
+        yield
+
+
+@contextlib.contextmanager
+def shared_folder() -> Iterator[str]:
+    """A private folder for the workers' metrics and sockets. Those that a killed proxy left are removed."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*{_SUFFIX}"):
+        with contextlib.suppress(OSError):
+            if any(folder.iterdir()):  # An empty one may be so new that its proxy has not locked it yet.
+                with _locked(folder):
+                    shutil.rmtree(folder)
+    with tempfile.TemporaryDirectory(_SUFFIX, _PREFIX) as ours, _locked(Path(ours)):
+        yield ours
+
+
+@contextlib.contextmanager
+def _shared_store(settings: Settings, folder: str) -> Iterator[str]:
+    """Gives the workers' `store` setting. If the store is `memory`, this process holds it for them."""
+    if settings.store != "memory":
+        yield settings.store
+        return
+    store = Sqlite(IN_PROCESS, settings.store_lifetime, settings.store_bytes)
+    with shared.offered(store, _socket_path(folder, _STORE_SOCKET)) as place:
+        yield place
+
+
+def _socket_path(folder: str, name: str) -> str:
+    path = os.path.join(folder, name)
+    if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+        raise SetupError(f"the path {path} is too long for the workers' socket; set TMPDIR to a shorter one")
+    return path
+
+
+def exit_with_parent() -> None:
+    """Makes a worker end when its parent does, even after a `kill -9`."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            shutil.rmtree(os.environ[SHARED_FOLDER], ignore_errors=True)
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Raises OSError if a running proxy holds the lock. The system releases it when that process dies."""
+    import fcntl  # Windows lacks it, and runs one worker only.
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)

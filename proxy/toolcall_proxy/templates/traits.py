@@ -1,0 +1,206 @@
+"""What a template can render, found by probing it. A history is repaired only where its template needs it."""
+
+import itertools
+import re
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import get_args
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from toolcall_proxy.core.chat import Effort
+from toolcall_proxy.core.client_json import Json
+from toolcall_proxy.core.errors import SetupError
+from toolcall_proxy.templates import probes
+from toolcall_proxy.templates.probes import (
+    ANSWER,
+    CALL,
+    FOLLOW_UP,
+    QUESTION,
+    RESULT,
+    SYSTEM,
+    THOUGHT,
+    MessageShape,
+    Prober,
+    calling,
+    say,
+    tool,
+)
+from toolcall_proxy.templates.template import Template
+
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thoughts", "thought", "think", "tool_plan")
+_VALUE = probes.ARGUMENTS["first"]
+_MISPRINTED = re.compile(rf"""'first': '{_VALUE}|\\"{_VALUE}""")  # as a Python dict, or as JSON encoded twice
+
+
+class Traits(Struct, frozen=True, kw_only=True):
+    shape: MessageShape
+    needs_tool_list: bool  # it fails when `tools` is null
+    lists_tools: bool
+    tools_in_system: bool  # it lists the `tools` of a later system message, in that message's place
+    writes_calls: bool
+    writes_results: bool
+    short_ids: bool  # a call's id must be nine letters or digits
+    parallel_calls: bool
+    text_beside_calls: bool
+    text_beside_reasoning: bool
+    reasoning_field: str
+    has_system: bool
+    system_before_results: bool  # it keeps the system message when the history ends in a tool's result
+    late_system: bool  # it renders a system message that is not the first, in its place
+    needs_user: bool  # it fails, or drops the system message, if no user has spoken
+    alternates: bool  # user and assistant must take turns
+
+
+def traits_of(prober: Prober, origin: str) -> Traits:
+    """Also leaves `prober` with the message shape that this template accepts."""
+    question, system = say("user", QUESTION), say("system", SYSTEM)
+    _find_plain_shape(prober, origin)
+    _find_call_shape(prober)
+    field = _find_reasoning_field(prober)
+    turn, tools = prober.tool_turn(), [probes.tool()]
+    lists_tools = probes.DESCRIPTION in prober.with_tool()
+    beside = prober.tool_turn({"content": ANSWER})
+    late = prober.render(system, question, say("assistant", ANSWER), say("system", THOUGHT), say("user", FOLLOW_UP))
+    added = prober.render(question, say("assistant", ANSWER), say("system", "") | {"tools": tools}, question)
+    without_question = not turn or prober.render(system, *calling([probes.CALL]), tools=tools)
+    return Traits(
+        shape=prober.shape,
+        needs_tool_list=prober.no_tools is not None,
+        lists_tools=lists_tools,
+        tools_in_system=lists_tools and probes.DESCRIPTION in added.partition(ANSWER)[2],
+        writes_calls=_VALUE in turn,
+        # A template that knows no tools may print any role, but its model has never seen this one.
+        writes_results=RESULT in turn and (lists_tools or _VALUE in turn),
+        short_ids=bool(turn) and not prober.tool_turn(id="call_with_a_long_id"),
+        parallel_calls=probes.SIBLING[1]["first"] in prober.tool_turn(calls=[probes.CALL, probes.SIBLING]),
+        text_beside_calls=ANSWER in beside and (_VALUE in beside) == (_VALUE in turn),
+        text_beside_reasoning=not field or bool(prober.tool_turn({"content": ANSWER, field: THOUGHT})),
+        reasoning_field=field or prober.shape.required_field or _REASONING_FIELDS[0],
+        has_system=SYSTEM in prober.render(system, question),
+        system_before_results=not turn
+        or SYSTEM in prober.render(system, question, *calling([probes.CALL]), tools=tools),
+        late_system=0 <= late.find(ANSWER) < late.find(THOUGHT) and SYSTEM in late,
+        needs_user=SYSTEM not in prober.render(system, tools=tools) or not without_question,
+        alternates=FOLLOW_UP not in prober.render(question, say("user", FOLLOW_UP)),
+    )
+
+
+def _find_plain_shape(prober: Prober, origin: str) -> None:
+    question = say("user", QUESTION)
+    for no_tools in (None, list[Json]()):
+        prober.no_tools = no_tools
+        if _find_parts(prober, "user", lambda: QUESTION in prober.render(question)):
+            break
+    else:
+        cause = "it leaves the user's message out" if prober.render(question) else prober.refusal
+        raise SetupError(f"{origin}: the template cannot render a plain question ({cause})")
+    _find_parts(prober, "system", lambda: SYSTEM in prober.render(say("system", SYSTEM), question))
+    if not _find_parts(prober, "assistant", lambda: ANSWER in prober.chat()):
+        shapes = [replace(prober.shape, required_field=field) for field in _REASONING_FIELDS]
+        _adopt(prober, shapes, lambda: ANSWER in prober.chat())
+
+
+def _find_call_shape(prober: Prober) -> None:
+    shape = prober.shape
+    # Only a refusal suggests a missing field, and a backend that renders is sent OpenAI's text in any case.
+    fields = [shape.required_field, *(() if prober.tool_turn() else _REASONING_FIELDS)]
+    ways = itertools.product(fields, ("text", "null", "absent"), dict.fromkeys((shape.string_arguments, True)))
+    shapes = [replace(shape, required_field=field, empty=empty, string_arguments=text) for field, empty, text in ways]
+    if not _adopt(prober, shapes, lambda: _VALUE in (turn := prober.tool_turn()) and not _MISPRINTED.search(turn)):
+        _adopt(prober, shapes, lambda: _VALUE in prober.tool_turn())
+    _find_parts(prober, "tool", lambda: RESULT in prober.tool_turn())
+
+
+def _find_parts(prober: Prober, role: str, works: Callable[[], bool]) -> bool:
+    return _adopt(prober, [prober.shape, replace(prober.shape, parts=prober.shape.parts | {role})], works)
+
+
+def _adopt(prober: Prober, shapes: list[MessageShape], works: Callable[[], bool]) -> bool:
+    """Leave the prober with the first shape that works, or else as it was."""
+    before = prober.shape
+    for shape in shapes:
+        prober.shape = shape
+        if works():
+            return True
+    prober.shape = before
+    return False
+
+
+def _find_reasoning_field(prober: Prober) -> str:
+    """Some templates show past reasoning only while thinking is on."""
+    for variables, field in itertools.product(({}, effort_variables(prober.template)["high"]), _REASONING_FIELDS):
+        if THOUGHT in prober.tool_turn({field: THOUGHT}, **variables):
+            prober.thought, prober.thinking = {field: THOUGHT}, variables
+            return field
+    return ""
+
+
+# MERGED templates.vision: How a template shows an image, found by probing it.
+
+
+_WITH_IMAGE = {"content": [{"type": "text", "text": RESULT}, {"type": "image"}, {"type": "text", "text": ANSWER}]}
+_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+
+
+class VisionSupport(Struct, frozen=True):
+    types: frozenset[str]  # the media types that the engine decodes
+    placeholder: str = ""  # empty if the template writes none
+    in_results: bool = False  # an image may stand in a tool's result
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        """The placeholder's tokens, which must be guarded in a client's text."""
+        return tuple(_TAG.findall(self.placeholder) or self.placeholder.split()[:1])
+
+
+def vision_support(template: Template, types: frozenset[str]) -> VisionSupport:
+    if template.remote:  # an engine refuses an image part that has no image, so it cannot be probed
+        return VisionSupport(types)
+    prober = Prober(template)
+    writes_results = traits_of(prober, template.source.origin).writes_results  # else a result is a user's turn
+    placeholder = _placeholder_in(prober.render(say("user", "") | _WITH_IMAGE))
+    call, result = calling([CALL])
+    in_result = _placeholder_in(prober.render(say("user", QUESTION), call, result | _WITH_IMAGE, tools=[tool()]))
+    return VisionSupport(types, placeholder, not writes_results or (placeholder.strip() == in_result.strip() != ""))
+
+
+def _placeholder_in(prompt: str) -> str:
+    """What the template wrote for the image. Empty if it left the image out, or printed the list of parts."""
+    written, found, _ = prompt.partition(RESULT)[2].partition(ANSWER)
+    return written if found and written.strip(" \n\"'") and not re.search("[\"']type", written) else ""
+
+
+# MERGED templates.thinking: Maps `reasoning_effort` to the thinking variables that a template reads. switches.toml lists them.
+
+
+_EFFORTS: tuple[Effort, ...] = get_args(Effort)
+_KNOWN = tomllib.loads(Path(__file__).with_name("switches.toml").read_text(encoding="utf-8"))
+
+
+def effort_variables(template: Template) -> dict[Effort, Json]:
+    text, level = template.source.text + template.source.tool_text, _KNOWN["level"]
+    if template.remote:  # its text is unknown, and a variable that it does not read does no harm
+        text = " ".join(_KNOWN["unseen"]["reads"])
+
+    def reads(variable: str) -> bool:
+        return re.search(rf"""(?<![\w.'"]){variable}(?![\w'"])""", text) is not None
+
+    named: list[Effort] = [one for one in _EFFORTS if re.search(f"['\"]{one}['\"]", text) and one != "none"]
+    levels = named if len(named) > 1 else level["usual"]
+    off = next((name for name in level["off"] if name in text), None)
+    switches = {name: values for name, values in _KNOWN["switches"].items() if reads(name)}
+    variables: dict[Effort, Json] = {}
+    for effort in _EFFORTS:
+        variables[effort] = {name: values.get(effort, values["other"]) for name, values in switches.items()}
+        if reads(level["variable"]):
+            variables[effort][level["variable"]] = off if effort == "none" and off else _nearest(effort, levels)
+    return variables
+
+
+def _nearest(effort: Effort, levels: list[Effort]) -> str:
+    """The level nearest to `effort`. A tie goes to the higher one."""
+    rank = {level: index for index, level in enumerate(_EFFORTS)}
+    return min(reversed(levels), key=lambda level: abs(rank[level] - rank[effort]))
