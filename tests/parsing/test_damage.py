@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.parsing import FORMATS, calls_of, events_of, parse
+from tests.support.parsing import CATALOGUE, FORMATS, calls_of, events_of, parse
 from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.events import CallEnd, CallStart, Repair
 from toolcall_proxy.formats.writing import write_calls
@@ -106,5 +106,5 @@ def test_ordinary_values_are_not_doubtful(format):
 )
 def test_a_value_with_a_marker_is_exact_and_doubtful(format, value):
     calls = [("save", {"body": value})]
-    answer = parse(format, write_calls(next(one for one in FORMATS if one.name == format), calls), tools=TOOLS)
+    answer = parse(format, write_calls(CATALOGUE.find(format), calls), tools=TOOLS)
     assert (calls_of(answer), answer.repairs) == (calls, ["doubtful_value"])
