@@ -9,9 +9,9 @@ demo: .venv/.demo
 	@$(BIN)/python -m examples.demo $(if $(SERVE),--serve) $(if $(GGUF),--gguf "$(GGUF)")
 
 test: .venv/.test
-	$(PYTEST) -n 2 --dist loadfile
+	$(PYTEST) -n 2 --dist loadfile -m 'not slow'
 
-## The same tests over every built-in format, where `test` takes one of each kind.
+## Adds the slow tests, and runs over every built-in format where `test` takes one of each kind.
 test-all: .venv/.test
 	FORMATS=all $(PYTEST) -n 2 --dist loadfile
 
