@@ -1,4 +1,4 @@
-"""A stream of events, folded into a whole answer."""
+"""Folds a stream of events into a non-streaming answer."""
 
 import itertools
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ class CompleteCall(NamedTuple):
 
 
 class OpenCall:
-    """Gathers each call's events, to give the call whole at its end."""
+    """Gathers the events of each call, and returns the complete call at its end."""
 
     def __init__(self) -> None:
         self.start = CallStart("")
@@ -45,7 +45,7 @@ class OpenCall:
                 self.pieces.append(event.text)
             case CallStart():
                 self.start, self.pieces = event, []
-            case Repair("repeated_key"):  # this may come before the start, where the name follows the arguments
+            case Repair("repeated_key"):  # This comes before the CallStart if the name follows the arguments.
                 self._repeats = True
             case CallAborted() | Repair("malformed_call" | "cut_call"):
                 self._repeats = False
@@ -86,7 +86,7 @@ def fold(events: Iterable[Event]) -> Answer:
 
 
 def joined(events: Iterable[Event]) -> list[Event]:
-    """The events with each run of text pieces of one kind made one."""
+    """The events, with adjacent pieces of the same kind joined into one."""
     result: list[Event] = []
     for kind, run in itertools.groupby(events, type):
         if kind in PIECES:
@@ -97,5 +97,5 @@ def joined(events: Iterable[Event]) -> list[Event]:
 
 
 def _last_keys(arguments: str) -> str:
-    """The object with each repeated key once, holding its last value. The values keep their bytes."""
+    """The same JSON object with only the last value of each repeated key. The values keep their bytes."""
     return msgspec.json.encode(msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])).decode()

@@ -27,7 +27,7 @@ Probability = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 TokenLimit = Annotated[int, Meta(ge=1, le=2**63 - 1)]
-Budget = Annotated[int, Meta(ge=-1, le=2**63 - 1)]  # as in vLLM, -1 is no limit
+Budget = Annotated[int, Meta(ge=-1, le=2**63 - 1)]  # As in vLLM, -1 means no limit.
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
@@ -63,7 +63,7 @@ class Tool(Struct):
     description: str
     parameters: Schema
     strict: bool = False
-    deferred: bool = False  # it is unknown to the model until a message loads it
+    deferred: bool = False  # The model is not shown the tool until a message loads it.
 
     @classmethod
     def of(
@@ -86,8 +86,8 @@ class Tool(Struct):
 class Call(Struct, gc=False):
     id: str
     name: str
-    arguments: str  # as the client sent them, which need not be valid JSON
-    own_id: str = ""  # the id without the dialect's prefix, if the proxy made it; else empty
+    arguments: str  # As the client sent them, so they need not be valid JSON.
+    own_id: str = ""  # The id without the API's prefix. It is empty unless the proxy made the id.
 
     def __post_init__(self) -> None:
         self.own_id = found[0] if (found := _OWN_ID.fullmatch(self.id[-24:])) else ""
@@ -97,11 +97,11 @@ class Attachment(Struct, frozen=True):
     """A part of a message that is not text."""
 
     kind: AttachmentKind
-    place: str  # its path in the request, for errors
+    place: str  # The part's JSON path in the request, for error messages.
     media_type: str = ""
-    data: str | None = None  # base64, as it came; None if the client gave only a URL or a file's id
+    data: str | None = None  # In base64, as it came. None if the client gave only a URL or a file's id.
     name: str = ""
-    offset: int = 0  # where it stands in the message's content
+    offset: int = 0  # The part's position in the message's text.
 
 
 class RawTurn(Struct, frozen=True):
@@ -109,8 +109,8 @@ class RawTurn(Struct, frozen=True):
 
     raw: str
     start: Start
-    ids: tuple[str, ...]  # of the calls, in its order and with no dialect's prefix
-    whole: bool = True  # false if the text holds more than was delivered: it was cut, or a call was left out
+    ids: tuple[str, ...]  # The calls' ids, in the order of the text and without an API's prefix.
+    whole: bool = True  # False if the text was truncated, or holds a call that was not delivered.
 
 
 class Message(Struct, gc=False):
@@ -120,15 +120,15 @@ class Message(Struct, gc=False):
     calls: list[Call] = []
     call_id: str = ""
     name: str = ""
-    attachments: tuple[Attachment, ...] = ()  # in the order of their offsets
-    loads: tuple[Tool, ...] = ()  # the tools that a search found here, or that the client added
-    written: RawTurn | None = None  # the raw turn that the proxy remembers under these calls' ids
-    forgotten: bool = False  # the client asked for its reasoning to be left out
+    attachments: tuple[Attachment, ...] = ()  # In the order of their offsets.
+    loads: tuple[Tool, ...] = ()  # The tools that a tool search found here, or that the client added here.
+    written: RawTurn | None = None  # The raw turn that the proxy remembers under the ids of these calls.
+    forgotten: bool = False  # The client asked for this message's reasoning to be left out.
 
 
 class ToolChoice(Struct, frozen=True):
     mode: Literal["auto", "none", "required"] = "auto"
-    names: tuple[str, ...] | None = None  # the tools that may be called; None is all
+    names: tuple[str, ...] | None = None  # The tools that may be called. None allows all of them.
     single: bool = False
 
     @classmethod
@@ -143,30 +143,30 @@ class Chat(Struct, kw_only=True, frozen=True):
     lora_path: str | None = None
     adapter: str | None = None  # The LoRA adapter that answers. It is known once the request is resolved.
     messages: list[Message]
-    tools: list[Tool] = []  # of the deferred ones, only those that a message has loaded
-    hosted_tools: list[str] = []  # offered too, but only their vendor's servers could run them
+    tools: list[Tool] = []  # A deferred tool is listed only once a message has loaded it.
+    hosted_tools: list[str] = []  # The client offered these too, but only their vendor's servers can run them.
     choice: ToolChoice = ToolChoice()
     parallel: bool = True
     answer_schema: Schema | None = None
     sampling: dict[str, Any] = {}
-    other_fields: dict[str, Any] = {}  # those that the API does not know, but an engine may
+    other_fields: dict[str, Any] = {}  # The fields that the API does not define, but an engine may know.
     stop: list[str] = []
-    include_stop: bool = False  # the stop string that ended the answer stays in it
+    include_stop: bool = False  # The stop string that ended the answer stays in the answer.
     n: int = 1
-    top_logprobs: int | None = None  # None asks for no logprobs, 0 for the chosen token's alone
+    top_logprobs: int | None = None  # None asks for no logprobs, 0 for the chosen token's alone.
     effort: Effort | None = None
     thinking_budget: int | None = None
     include_reasoning: bool = True
     template_variables: dict[str, Any] = {}
-    default_variables: dict[str, Any] = {}  # the model's, which `effort` and `template_variables` override
+    default_variables: dict[str, Any] = {}  # The model's settings, which `effort` and `template_variables` override.
     documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     stream: bool = False
     wants_usage: bool = True
     delivery: Delivery | None = None
-    interventions: frozenset[InterventionName] | None = None  # those that may run; None is all
-    agent_mode: bool = False  # it came under /agent
+    interventions: frozenset[InterventionName] | None = None  # The interventions that may run. None allows all.
+    agent_mode: bool = False  # The request came under /agent.
 
     def __post_init__(self) -> None:
         if not self.messages:

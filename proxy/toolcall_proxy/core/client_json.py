@@ -1,4 +1,4 @@
-"""JSON from clients: decoded within limits on nesting and on the number of values, which later stages rely on."""
+"""Decodes JSON from clients within limits on its nesting and its number of values. Later stages rely on both."""
 
 import gc
 import gzip
@@ -15,11 +15,11 @@ Json = dict[str, Any]
 Schema = dict[str, Any]
 
 MAX_NESTING = 128
-SMALL_BYTES = 1 << 20  # a body of this size decodes quickly, whatever it holds
+SMALL_BYTES = 1 << 20  # A body of this size decodes quickly, whatever it holds.
 # Decoding blocks the event loop for a time that grows with these counts. No model's context holds as much.
 MAX_VALUES = 150_000
-MAX_WIDE_BYTES = 10_000_000  # in strings that are not ASCII, which take up to four times the room
-# Those in strings count too, since the arguments of every past call are decoded in their turn.
+MAX_WIDE_BYTES = 10_000_000  # Bytes in strings that are not ASCII, which take up to four times the memory.
+# Characters inside strings count too, because the arguments of every past call are JSON strings that get decoded later.
 MAX_BRACKETS = 400_000
 MAX_COMMAS = 1_000_000
 MAX_BACKSLASHES = 3_000_000
@@ -46,11 +46,11 @@ def decode_json(data: bytes | bytearray | str, max_nesting: int = MAX_NESTING) -
         value = msgspec.json.decode(data)
     except RecursionError:
         raise TooDeep from None
-    if len(data) <= 2 * max_nesting:  # too short to be too deep, as most past arguments are
+    if len(data) <= 2 * max_nesting:  # The text is too short to be too deep, as most arguments are.
         return value
     level = [value]
     for _ in range(max_nesting):
-        if not (level := gc.get_referents(*level)):  # the containers' items, a whole level in one C call
+        if not (level := gc.get_referents(*level)):  # One C call gives all the items of the next level.
             return value
     if any(isinstance(item, dict | list) for item in level):
         raise TooDeep
@@ -62,7 +62,7 @@ def _check_size(data: bytes | bytearray) -> None:
     commas, escapes = counted.count(b","), counted.count(b"\\")
     brackets = len(counted) - commas - escapes
     if commas + brackets <= MAX_VALUES and len(data) <= MAX_WIDE_BYTES and brackets + escapes <= MAX_BRACKETS:
-        return  # the usual case
+        return
     if (
         commas > MAX_COMMAS
         or escapes > MAX_BACKSLASHES
@@ -79,7 +79,7 @@ def _check_size(data: bytes | bytearray) -> None:
 
 
 def _counted_bytes(data: bytes | bytearray) -> bytes:
-    """The commas, opening brackets and backslashes. Blocks with none, as in an image, are skipped, which is faster."""
+    """The commas, opening brackets and backslashes. Blocks that hold none, as in an image, are skipped for speed."""
     starts = (
         at for at in range(0, len(data), _BLOCK) if any(data.find(sign, at, at + _BLOCK) >= 0 for sign in _COUNTED)
     )
@@ -87,6 +87,7 @@ def _counted_bytes(data: bytes | bytearray) -> bytes:
 
 
 def read_body(body: bytes | bytearray, max_nesting: int = MAX_NESTING) -> Any:
+    """Decode a request's body. Raises a RequestError that names the problem."""
     body = body.removeprefix(b"\xef\xbb\xbf") if body[:1] == b"\xef" else body
     try:
         try:

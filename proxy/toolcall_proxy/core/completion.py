@@ -1,4 +1,4 @@
-"""Everything that a generation needs, as a pure value."""
+"""The request for one raw-text completion and the deltas that answer it, in one form for all engines."""
 
 from enum import StrEnum
 from typing import Any, Literal
@@ -8,32 +8,34 @@ from msgspec import Struct
 from toolcall_proxy.core.client_json import Json, Schema
 from toolcall_proxy.core.events import FinishReason, TokenIds, Usage
 
-# What a backend can enforce while decoding. "properties" is a schema that has that keyword at its top.
+# What a backend can enforce while decoding. "properties" means only schemas that have that keyword at the top.
 Support = Literal["grammar", "schema", "properties", "nothing"]
 
 
 class Start(StrEnum):
-    """Where the prompt leaves the model."""
+    """The state in which the end of the prompt leaves the model, which is the parser's first state."""
 
     TURN = "turn"
     REASONING = "reasoning"
     AFTER_REASONING = "after_reasoning"
-    WRAPPED = "wrapped"  # just inside the answer's wrapper
-    MIDWAY = "midway"  # in an answer that the client began
+    WRAPPED = "wrapped"  # Directly after the opener of the answer's wrapper.
+    MIDWAY = "midway"  # Inside an answer that the client began.
 
 
 class Constraint(Struct, frozen=True):
+    """How a request's demands are enforced while decoding."""
+
     grammar: str = ""
-    triggers: tuple[str, ...] = ()  # if any, the grammar asks nothing of the text before the first of them
+    triggers: tuple[str, ...] = ()  # If there are any, the grammar is lazy, and binds only from the first trigger on.
     schema: Schema | None = None
-    assistant_prefix: str = ""  # written into the prompt for the model, and read by the parser as the model's
-    suffix: str = ""  # read by the parser after the model's text, where the schema ends that too soon
+    assistant_prefix: str = ""  # The proxy writes this into the prompt, and parses it as the model's own text.
+    suffix: str = ""  # Parsed after the model's text, because a schema ends the text before the call's closers.
 
 
 class Image(Struct, frozen=True):
     media_type: str
-    data: str  # base64
-    start: int = 0  # of its placeholder in the prompt, which later generations only add to
+    data: str  # In base64.
+    start: int = 0  # The position of the image's placeholder in the prompt. Later generations only append to that.
     end: int = 0
 
     @property
@@ -42,19 +44,16 @@ class Image(Struct, frozen=True):
 
 
 class CompletionRequest(Struct, frozen=True, kw_only=True):
-    prompt: str  # ends with the constraint's prefill
+    prompt: str  # Ends with the constraint's assistant prefix.
     images: tuple[Image, ...] = ()
     start: Start = Start.TURN
-    escaped: bool = False
+    escaped: bool = False  # The prompt may hold an escaped special token, which the model may copy.
     constraint: Constraint = Constraint()
-    preserved: tuple[str, ...] = ()
+    preserved: tuple[str, ...] = ()  # The special tokens that the engine must keep in its output.
     stops: tuple[str, ...] = ()
     sampling: dict[str, Any] = {}
     top_logprobs: int | None = None
-    adapter: str | None = None  # the LoRA adapter that is to write, in place of the served model
-
-
-# MERGED core.delta: What a backend's stream yields, in no engine's shape.
+    adapter: str | None = None  # The LoRA adapter that answers in place of the served model.
 
 
 # The names that engines and hosted APIs have for a model that ended its turn, or wrote a stop string.
@@ -67,7 +66,7 @@ def finish_reason(reported: str | None) -> FinishReason:
 
 
 class Logprob(Struct, frozen=True):
-    """The chat API's shape, which llama.cpp and Ollama give too."""
+    """A token's logprob in the shape of the chat API, which llama.cpp and Ollama use too."""
 
     token: str = ""
     logprob: float | None = None
@@ -75,7 +74,7 @@ class Logprob(Struct, frozen=True):
     top_logprobs: tuple["Logprob", ...] = ()
 
     def entry(self, alternatives: int | None = None) -> Json:
-        """-9999 stands for a probability of zero. Backends may list more alternatives than were asked for."""
+        """The JSON entry, in which -9999 means a probability of zero. Surplus alternatives are dropped."""
         entry = {
             "token": self.token,
             "logprob": -9999.0 if self.logprob is None else self.logprob,
@@ -83,12 +82,12 @@ class Logprob(Struct, frozen=True):
         }
         if alternatives is None:
             return entry
-        ranked = sorted((one.entry() for one in self.top_logprobs), key=lambda one: -one["logprob"])
+        ranked = sorted((other.entry() for other in self.top_logprobs), key=lambda other: -other["logprob"])
         return entry | {"top_logprobs": ranked[:alternatives]}
 
 
 class Delta(Struct, frozen=True, gc=False):
-    """One event. Until usage comes, each that has text counts as a token."""
+    """One event of a backend's stream. Until usage arrives, each event that has text counts as one token."""
 
     text: str = ""
     logprobs: tuple[Logprob, ...] = ()

@@ -1,4 +1,4 @@
-"""CPU budgets for work whose cost a client controls. The work calls `checkpoint`, which raises once it is spent."""
+"""CPU budgets for work whose cost a client controls. The work calls `checkpoint`, which raises past its budget."""
 
 import time
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 
-_CHECK_SECONDS = 0.002  # reading the CPU clock is a system call, and reading the wall clock is not
+_CHECK_SECONDS = 0.002  # Reading the CPU clock is a system call, so the cheap wall clock spaces out the checks.
 
 
 class Compute(Protocol):

@@ -1,16 +1,16 @@
-"""The two kinds of expected failure: a request's, and the set-up's."""
+"""The two kinds of expected failure: a request that fails, and a set-up that is wrong."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 from msgspec import ValidationError
 
-OVERFLOW = "context_length_exceeded"  # the error code on which agents shorten their history
-WITHHELD = "backend_withheld_text"  # the backend generated text that it did not send
+OVERFLOW = "context_length_exceeded"  # Agents shorten their history when they get this code.
+WITHHELD = "backend_withheld_text"  # The backend generated text that it did not send.
 
 
 class RequestError(Exception):
-    """A request failed. Each dialect writes this in its own error shape."""
+    """A request failed. Each API writes this in its own shape for errors."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class RequestError(Exception):
         self.status = status
         self.code = code
         self.param = param
-        self.retry_after = retry_after  # seconds; sent with a failure that may pass
+        self.retry_after = retry_after  # In seconds. It is sent if the failure may be temporary.
         # The backend's own message, by which an adapter tells errors apart. It may hold a key, so it is never shown.
         self.backend_text = ""
 
@@ -36,7 +36,7 @@ class Outage(RequestError):
 
 
 class StreamBroken(RequestError):
-    """The backend took the request and failed in answering it, so the answer may be resumed."""
+    """The backend accepted the request, and its stream then broke, so the answer may be resumed."""
 
 
 class SetupError(Exception):
@@ -44,9 +44,9 @@ class SetupError(Exception):
 
 
 def half_call_error(*, cut: bool, after_a_call: bool) -> RequestError:
-    """Ends a stream that has sent a part of a call, since many clients would run that part.
+    """The error for a stream that has sent part of a call. After a normal finish, many clients would run that part.
 
-    Clients retry a 502. That cannot help a cut call, and would run an earlier call twice, so those get a 400.
+    Clients retry a 502. A retry cannot help a truncated call, and would run an earlier call twice, so both get a 400.
     """
     if cut:
         message = "The tool call was cut off at the output limit and was not run. Raise max_tokens or ask for less."
@@ -56,12 +56,12 @@ def half_call_error(*, cut: bool, after_a_call: bool) -> RequestError:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a sentence that refuses `word`: the nearest right name, if one is near."""
+    """A "did you mean" ending for a message that refuses `word`. It is empty if no known name is close."""
     nearest = get_close_matches(word, list(known), n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def problem_and_place(error: ValidationError) -> tuple[str, str]:
-    """msgspec gives both in one text. The place is empty for the whole value."""
+    """Split msgspec's message into the problem and its JSON path. The path is empty for the top-level value."""
     problem, _, place = str(error).replace("`", "'").partition(" - at '")
     return problem, place.strip("$.'")

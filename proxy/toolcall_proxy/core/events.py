@@ -1,4 +1,4 @@
-"""What the parser reports and the dialects write, in the order the model produced it."""
+"""The events that the parser reports and the APIs' writers turn into an answer, in the order of the model's text."""
 
 from typing import Any, Literal
 
@@ -75,7 +75,7 @@ class Text(Struct, gc=False):
 
 class CallStart(Struct, gc=False):
     name: str
-    id: str = ""  # given by the parser; each dialect puts its own prefix before it
+    id: str = ""  # The parser makes the id, and each API puts its own prefix before it.
 
 
 class Arguments(Struct, gc=False):
@@ -95,19 +95,19 @@ class CallAborted(Struct, gc=False):
 
 
 class Repair(Struct, gc=False):
-    """A slip of the model's that was mended, dropped or let through. It is counted, never sent."""
+    """Malformed output that was repaired, dropped or let through. This event is counted, but never sent to a client."""
 
     kind: RepairKind
 
 
 class Logprobs(Struct):
-    """Entries in the chat API's shape, one a generated token."""
+    """Entries in the chat API's shape, one for each generated token."""
 
     entries: list[dict[str, Any]]
 
 
 class TokenIds(Struct, frozen=True):
-    """The ids of the next tokens that the model wrote. The first of these events has the prompt's too."""
+    """The ids of the next tokens that the model wrote. The first such event also has the prompt's ids."""
 
     output: list[int]
     prompt: list[int] | None = None
@@ -117,7 +117,7 @@ class Usage(Struct, frozen=True, gc=False):
     prompt: int = 0
     completion: int = 0
     cached: int | None = None
-    reasoning: int = 0  # a part of `completion`
+    reasoning: int = 0  # These tokens are also counted in `completion`.
 
 
 class InterventionRecord(Struct, frozen=True):
@@ -136,5 +136,5 @@ class Finish(Struct):
 
 
 Piece = Text | Reasoning | Arguments
-PIECES = (Text, Reasoning, Arguments)  # to test an event's type by, which is quicker than isinstance
+PIECES = (Text, Reasoning, Arguments)  # `type(event) in PIECES` is quicker than `isinstance`.
 Event = Reasoning | Text | CallStart | Arguments | CallEnd | CallAborted | Repair | Logprobs | TokenIds | Finish

@@ -1,4 +1,4 @@
-"""Reading the files that users write, and reporting a mistake in one by file and key."""
+"""Reads the files that users write, and reports a mistake with the name of the file and of the key."""
 
 import re
 from pathlib import Path

@@ -1,10 +1,15 @@
-"""A turn: one text, which may take several generations, and what the client gets of it.
+"""Produces the answer to one request. An answer is one text, which may take several generations of the backend.
 
-turn            the loop: open a stream, feed the text, decide what comes next
-text            one version of the text, with its parser
-actions         what a rule returns: Continue, Retry or Stop
-rules/          the rules for broken streams, long reasoning, runaways, empty turns and unreadable calls
-planning        the request to the backend for each generation
-delivery        what is sent now and what is held; `guarantees` says what must never be sent
-job             all the I/O of a request
+Read the modules in this order:
+
+    request        all the I/O of a request: waiting for the model, opening streams, and running several choices
+    loop           one choice's loop: generate, validate, accept or discard, and ask the rules what comes next
+    feeding        passes one generation's deltas to the output, and stops the generation early if a rule says so
+    output         one version of the text, with the events and calls that the parser reads from it
+    actions        what a rule may return (Continue, Retry or Stop), and the record of what each action cost
+    state, rules/  what a rule may look at, and the rules
+    continuation   the prompt and the sampling options of each generation
+    holdback       which events go to the client at once, and which wait for the end of the turn
+    validation     schema validation, and the demands of `tool_choice`, `strict` and `response_format`
+    logprobs       the logprobs and token ids that have not been sent yet
 """

@@ -1,4 +1,8 @@
-"""The three actions by which a rule changes the course of a turn. Old text is only ever kept as a prefix."""
+"""The three actions by which a rule changes the course of a turn, and the record of what each action cost.
+
+Old text is only ever kept as a prefix. The answer's `interventions` field, the log line, the metrics and the capture
+are all views of one list of Generations.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -49,23 +53,21 @@ class Stop(_Action):
 Action = Continue | Retry | Stop
 
 
-# MERGED generation.transcript: The generations of one turn: why each was made, what it wrote, and what it cost.
-
-
 @dataclass(slots=True)
 class Generation:
-    """One stream from the backend. An intervention that ends the turn has one too, with no stream."""
+    """The record of one action, and of the backend stream that it opened. A Stop opens no stream."""
 
     action: Action
-    room: int  # the tokens that it may write
-    capped: bool = False  # the room is only what the backend can keep to a schema, so the turn goes on after it
-    events: int = 0  # those of the stream that had text
+    max_tokens: int
+    capped: bool = False  # `max_tokens` is only the backend's limit for constrained decoding, so the turn goes on.
+    events: int = 0  # The stream's events that held text. Each counts as a token until usage arrives.
     reasoning_events: int = 0
-    finish: FinishReason | None = None  # None if the stream was not read to its end
+    finish: FinishReason | None = None  # None if the stream was not read to its end.
+    ran_away: bool = False  # The stream was closed because its text repeats endlessly.
     usage: Usage | None = None
     error: RequestError | None = None
-    written: str = ""  # what takes the place of the old text after the action's `keep`
-    kept: bool = True  # a try is kept only once it is accepted
+    written: str = ""  # The text that replaces the old text after the action's `keep`.
+    kept: bool = True  # False for a retry until it is accepted.
 
     @property
     def tokens(self) -> int:
@@ -77,69 +79,68 @@ class Generation:
 
 
 class Transcript(list[Generation]):
-    raw = ""  # the turn's text, once its loop is over
-    reason: FinishReason | None = None  # how that text ended; None if it was not read to its end
-    without_generation: tuple[
-        InterventionRecord, ...
-    ] = ()  # for names that were respelled, and invalid calls that went out
-    prompt_tokens = 0  # stands in for a count that the first generation did not bring
+    """The generations of one turn, in order. The attributes are set when the turn's loop is over."""
+
+    raw = ""  # The turn's final text.
+    reason: FinishReason | None = None  # How that text ended. None if it was not read to its end.
+    # The names that were respelled, and the invalid calls that went out as written.
+    without_generation: tuple[InterventionRecord, ...] = ()
+    prompt_tokens = 0  # Used if the first generation reported no usage.
 
     @property
     def tokens(self) -> int:
-        return sum(one.tokens for one in self)
+        return sum(generation.tokens for generation in self)
 
     @property
     def usage(self) -> Usage:
         first = self[0].usage or Usage(self.prompt_tokens)
         # An event may hold several tokens, so reasoning gets its share of the backend's own count.
-        reasoning = sum(one.tokens * one.reasoning_events // one.events for one in self if one.events)
+        streamed = (generation for generation in self if generation.events)
+        reasoning = sum(generation.tokens * generation.reasoning_events // generation.events for generation in streamed)
         return Usage(first.prompt, self.tokens, first.cached, reasoning)
 
     @property
     def intervention_records(self) -> tuple[InterventionRecord, ...]:
-        """One for each fault, with the outcome of its last try and the tokens of them all."""
-        intervention_records: dict[tuple[Cause, Hashable], InterventionRecord] = {}
-        for one in self:
-            if cause := one.action.cause:
-                earlier = intervention_records.get((cause, one.action.fault))
-                tokens = one.tokens + (earlier.tokens if earlier else 0)
-                intervention_records[cause, one.action.fault] = InterventionRecord(
-                    cause, "helped" if one.helped else "failed", tokens
-                )
-        return *intervention_records.values(), *self.without_generation
-
-
-# MERGED generation.stats: What a request came to, for its log line, the metrics and a capture.
+        """One record for each fault, with the outcome of its last action and the tokens of all its actions."""
+        records: dict[tuple[Cause, Hashable], InterventionRecord] = {}
+        for generation in self:
+            if cause := generation.action.cause:
+                fault = cause, generation.action.fault
+                tokens = generation.tokens + (records[fault].tokens if fault in records else 0)
+                records[fault] = InterventionRecord(cause, "helped" if generation.helped else "failed", tokens)
+        return *records.values(), *self.without_generation
 
 
 @dataclass(slots=True)
 class RequestStats:
+    """The totals of a request over all its choices, for its log line, the metrics and its captures."""
+
     request_id: str
     first_token_at: float | None = None
     finish: FinishReason | None = None
     calls: int = 0
     repairs: Counter[str] = field(default_factory=Counter)
-    turns: list[Transcript] = field(default_factory=list)  # one for each choice
+    turns: list[Transcript] = field(default_factory=list)  # One for each choice.
 
     @property
     def usage(self) -> Usage:
-        """Of all choices, also of one that failed. The prompt counts once."""
+        """The usage of all choices, including those that failed. The prompt counts once."""
         usages = [turn.usage for turn in self.turns if turn]
-        most = max(usages, key=lambda usage: usage.prompt, default=Usage())
-        return replace(most, completion=sum(usage.completion for usage in usages))
+        longest_prompt = max(usages, key=lambda usage: usage.prompt, default=Usage())
+        return replace(longest_prompt, completion=sum(usage.completion for usage in usages))
 
     @property
     def intervention_records(self) -> list[InterventionRecord]:
-        return [intervention for turn in self.turns for intervention in turn.intervention_records]
+        return [record for turn in self.turns for record in turn.intervention_records]
 
     @property
     def causes(self) -> list[str]:
-        """Of the generations beyond each choice's first."""
+        """The cause of each generation after a choice's first."""
         actions = (generation.action for turn in self.turns for generation in turn)
         return [action.cause for action in actions if action.cause and not isinstance(action, Stop)]
 
     @property
     def cached_share(self) -> float | None:
-        """Of the prompt's tokens, where the backend tells."""
+        """The share of the prompt's tokens that the backend had cached, if it reports that."""
         usage = self.usage
         return usage.cached / usage.prompt if usage.cached is not None and usage.prompt else None

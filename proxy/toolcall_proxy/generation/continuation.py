@@ -1,4 +1,4 @@
-"""The request to the backend for each generation. A later prompt extends the first, so the engine's cache serves it."""
+"""Builds the completion request of each generation. A later prompt extends the first, so the prefix cache serves it."""
 
 import secrets
 import zlib
@@ -18,7 +18,7 @@ from toolcall_proxy.prompting.rendering import sample
 from toolcall_proxy.prompting.replay import own_markers
 from toolcall_proxy.templates.probes import ANSWER, QUESTION
 
-_GREEDY = 0.1  # up to this temperature, a new seed would change next to nothing
+_GREEDY = 0.1  # Up to this temperature, a new seed would change next to nothing.
 _RETRY_TEMPERATURE = 0.6
 
 
@@ -26,7 +26,7 @@ def completion_for(state: TurnState, action: Continue | Retry, generation: Gener
     first, sampling = state.prompt.completion, _sampling(state, generation)
     if not action.cause:
         return replace(first, sampling=sampling)
-    # The model's own text must not forge a turn either.
+    # Special tokens in the model's own text are escaped too, so that they cannot forge a turn.
     quote = partial(state.prompt.capabilities.escaper.quote, markers=own_markers(state.format))
     text, prefix = state.text.raw[: action.keep] + action.add, action.constraint.assistant_prefix
     if isinstance(action, Retry) and action.note:
@@ -40,13 +40,13 @@ def completion_for(state: TurnState, action: Continue | Retry, generation: Gener
 def _sampling(state: TurnState, generation: Generation) -> Json:
     sampling, action = dict(state.prompt.completion.sampling), generation.action
     if generation.capped or "max_tokens" in sampling:
-        sampling["max_tokens"] = max(1, generation.room)  # with 0, the prompt is still read and cached
+        sampling["max_tokens"] = max(1, generation.max_tokens)  # A request for 0 tokens still caches its prompt.
     if action.cause:
         sampling.pop("min_tokens", None)
-    if isinstance(action, Retry):  # the same question with the same random numbers would bring the same fault
+    if isinstance(action, Retry):  # The same prompt with the same seed would bring the same fault.
         seed = sampling.get("seed", -1)
         seed = secrets.randbits(31) if seed == -1 else seed
-        sampling["seed"] = zlib.crc32(f"{seed} {len(state.transcript)}".encode()) >> 1  # llama.cpp has 32 bits
+        sampling["seed"] = zlib.crc32(f"{seed} {len(state.transcript)}".encode()) >> 1  # llama.cpp has 32 bits.
         if sampling.get("temperature", 1) <= _GREEDY or sampling.get("top_k") == 1:
             sampling = {name: value for name, value in sampling.items() if name != "top_k"}
             sampling["temperature"] = _RETRY_TEMPERATURE
@@ -54,14 +54,14 @@ def _sampling(state: TurnState, generation: Generation) -> Json:
 
 
 def _as_user_message(state: TurnState, note: str) -> str:
-    """What the template writes from the end of an answer, over a user's message, to the next answer past reasoning."""
+    """The template's text that ends the model's turn, shows the note, and opens an answer with no reasoning."""
     capabilities, format = state.prompt.capabilities, state.format
     messages = [Message("user", QUESTION), Message("assistant", ANSWER), Message("user", note)]
     prompt = render(capabilities, sample(capabilities, state.chat, messages))
     text = prompt.text.partition(ANSWER)[2]
     if format.channels:
         return answer_header(format) + text
-    if format.content:  # the model has closed its own answer, or never opened one
+    if format.content:  # The model has closed its answer's wrapper itself, or never opened one.
         text = text.lstrip().removeprefix(fill(format.content.close[0]).strip())
     if prompt.start is Start.TURN and capabilities.thinks:
         text += fill(format.reasoning[0].open[0])
@@ -70,11 +70,8 @@ def _as_user_message(state: TurnState, note: str) -> str:
     return text + reasoning_closer(format, text)
 
 
-# MERGED generation.reasoning: The text that ends open reasoning.
-
-
 def reasoning_closer(format: Format, text: str) -> str:
-    """What ends the reasoning that `text` leaves open, spaced as its opener was."""
+    """The closer for the reasoning that `text` leaves open, with newlines if its opener had one."""
     opened = {text.rfind(fill(marker).strip()): (pair, marker) for pair in format.reasoning for marker in pair.open}
     pair, opener = opened[at := max(opened)]
     closer = fill(pair.close[0])
@@ -84,12 +81,12 @@ def reasoning_closer(format: Format, text: str) -> str:
 
 
 def closer_after(state: TurnState, text: str) -> str:
-    """The closer for this beginning of the turn, whose reasoning the prompt may have opened."""
+    """The reasoning closer to write after `text`, which begins the turn. The prompt may hold the opener."""
     completion = state.prompt.completion
     return reasoning_closer(state.format, completion.prompt.removesuffix(completion.constraint.assistant_prefix) + text)
 
 
 def open_reasoning_closer(state: TurnState, keep: int) -> str:
-    """Empty if the text is not within reasoning at that place."""
+    """The reasoning closer to write at the position `keep`. It is empty if no reasoning is open there."""
     kept = state.text.raw[:keep]
     return closer_after(state, kept) if state.text.version(kept).parser.reasoning else ""

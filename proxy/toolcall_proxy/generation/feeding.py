@@ -1,4 +1,4 @@
-"""Feeds one generation's deltas into the text, for as long as they are wanted."""
+"""Passes one generation's deltas to the output, and stops the generation early if a rule says so."""
 
 from toolcall_proxy.core.completion import Delta
 from toolcall_proxy.core.events import FinishReason
@@ -9,85 +9,96 @@ from toolcall_proxy.generation.rules.repetition import runs_away
 from toolcall_proxy.generation.rules.thinking_budget import thinking_budget, thinking_loop
 from toolcall_proxy.generation.state import TurnState
 
-_WATCH_CHARACTERS = 500  # At most this many are written between two looks at the text.
 # A runaway is looked for at multiples of this length, so that the result does not depend on how the stream is cut.
 _RUNAWAY_INTERVAL = 2000
+_LOOP_INTERVAL = 500  # The characters between two checks for a loop in reasoning.
 
 
 class Feeder:
-    """`text` is the version of the turn that the model writes into. It ends where the action keeps it."""
+    """`output` is the version of the turn that the model writes into. It ends at the action's `keep`."""
 
-    def __init__(self, state: TurnState, action: Continue | Retry, text: TurnOutput, logprobs: PendingLogprobs) -> None:
-        self._state, self.action, self.text = state, action, text
-        self._is_live = isinstance(action, Continue)
-        room, cap = state.tokens_left, state.limits.constrained_tokens
-        capped = bool(cap and cap < room and action.constraint.schema and state.chat.allows("resume"))
-        self.generation = Generation(action, cap if cap and capped else room, capped, kept=self._is_live)
+    def __init__(
+        self, state: TurnState, action: Continue | Retry, output: TurnOutput, logprobs: PendingLogprobs
+    ) -> None:
+        self._state, self.action, self.output = state, action, output
+        self._streams = isinstance(action, Continue)  # A retry's output is held until it is accepted.
+        max_tokens, cap = state.tokens_left, state.limits.constrained_tokens
+        capped = bool(cap and cap < max_tokens and action.constraint.schema and state.chat.allows("resume"))
+        self.generation = Generation(action, cap if cap and capped else max_tokens, capped, kept=self._streams)
         state.transcript.append(self.generation)
-        self.text.feed(action.add + action.constraint.assistant_prefix)
-        self.logprobs = logprobs if self._is_live else PendingLogprobs(state.prompt.completion.top_logprobs)
+        output.feed(action.add + action.constraint.assistant_prefix)
+        self.logprobs = logprobs if self._streams else PendingLogprobs(state.prompt.completion.top_logprobs)
         self.interruption: Continue | None = None  # What a rule wants done in place of the rest of this generation.
         self._reason: FinishReason = "length"
-        self._reasoning = self.text.parser.reasoning
-        self._watch_at = 0
+        self._was_reasoning = output.parser.reasoning
+        self._next_inspection = 0
 
     def feed(self, deltas: list[Delta]) -> bool:
-        """Whether more is wanted. No deltas means the end of the stream."""
-        generation, text = self.generation, self.text
+        """Return whether more deltas are wanted. An empty list means the end of the stream."""
+        generation, output = self.generation, self.output
         for delta in deltas:
             if delta.finish or delta.usage:
                 self._reason, generation.usage = delta.finish or self._reason, delta.usage or generation.usage
-            if delta.text and generation.events >= generation.room:  # Some engines overshoot.
+            if delta.text and generation.events >= generation.max_tokens:  # Some engines overshoot.
                 self._end("length")
                 return False
             if delta.logprobs or delta.ids:
-                self.logprobs.add(text.length, delta)
-            if delta.text:
-                generation.events += 1
-                if not self._write(delta.text) or text.finish or self._has_enough():
-                    return False
+                self.logprobs.add(output.length, delta)
+            if not delta.text:
+                continue
+            generation.events += 1
+            if output.length % _RUNAWAY_INTERVAL + len(delta.text) < _RUNAWAY_INTERVAL:
+                output.feed(delta.text)
+            else:
+                self._feed_until_runaway(delta.text)
+            if output.finish or generation.ran_away:
+                return False
+            if (self._was_reasoning or output.parser.reasoning) and self._is_over_thinking_budget():
+                return False
+            if output.length >= self._next_inspection and self._should_stop():
+                return False
         if not deltas:
             self._end(self._reason)
         return bool(deltas)
 
-    def note_written(self) -> None:
-        self.generation.written = self.generation.written or self.text.raw[self.action.keep :]
+    def record_written_text(self) -> None:
+        self.generation.written = self.generation.written or self.output.raw[self.action.keep :]
 
-    def _write(self, piece: str) -> bool:
-        """False if the text has run away."""
-        text, at = self.text, 0
-        while len(piece) - at >= (room := _RUNAWAY_INTERVAL - text.length % _RUNAWAY_INTERVAL) and not text.finish:
-            text.feed(piece[at : (at := at + room)])
-            if runs_away(self._state, text):
-                return False
-        text.feed(piece[at:])
-        return True
+    def _feed_until_runaway(self, text: str) -> None:
+        output, start = self.output, 0
+        while start < len(text) and not output.finish and not self.generation.ran_away:
+            end = start + _RUNAWAY_INTERVAL - output.length % _RUNAWAY_INTERVAL
+            output.feed(text[start:end])
+            self.generation.ran_away = end <= len(text) and runs_away(self._state, output)
+            start = end
+
+    def _is_over_thinking_budget(self) -> bool:
+        """Count the token as reasoning. The token that closes the reasoning counts too."""
+        self._was_reasoning = self.output.parser.reasoning
+        self.generation.reasoning_events += 1
+        self.interruption = thinking_budget(self._state) if self._streams else None
+        return self.interruption is not None
+
+    def _should_stop(self) -> bool:
+        """Run the checks that are too costly for every token, and set the length at which they next run."""
+        state, output, action = self._state, self.output, self.action
+        free = state.limits.max_held - output.parser.held
+        if free < 0:
+            output.end("length")
+            return True
+        if isinstance(action, Continue):
+            self._next_inspection = output.length + min(free + 1, _LOOP_INTERVAL)
+            self.interruption = thinking_loop(state)
+            return self.interruption is not None
+        # Judging a retry takes a pass over all that it has written, so that happens less often as the retry grows.
+        self._next_inspection = output.length + min(free + 1, 1 + (output.length - action.keep) // 8)
+        return bool(action.is_futile and action.is_futile(output))
 
     def _end(self, reason: FinishReason) -> None:
         generation = self.generation
         generation.finish = reason
         if reason == "stop":
-            self.text.feed(self.action.constraint.suffix)
-        if not (reason == "length" and generation.capped and generation.tokens >= generation.room):
-            self.text.end(reason)
-
-    def _has_enough(self) -> bool:
-        """Looks at the text after a token."""
-        state, text, action = self._state, self.text, self.action
-        if self._reasoning or text.parser.reasoning:
-            self._reasoning = text.parser.reasoning
-            self.generation.reasoning_events += 1
-            self.interruption = thinking_budget(state) if self._is_live else None
-        if text.length < self._watch_at or self.interruption:
-            return self.interruption is not None
-        free = state.limits.max_held - text.parser.held
-        if free < 0:
-            text.end("length")
-            return True
-        if isinstance(action, Continue):
-            self._watch_at = text.length + min(free + 1, _WATCH_CHARACTERS)
-            self.interruption = thinking_loop(state)
-            return self.interruption is not None
-        # Judging a retry takes a pass over all that it has written, so the looks become rarer as it grows.
-        self._watch_at = text.length + min(free + 1, 1 + (text.length - action.keep) // 8)
-        return bool(action.is_futile and action.is_futile(text))
+            self.output.feed(self.action.constraint.suffix)
+        only_reached_cap = reason == "length" and generation.capped and generation.tokens >= generation.max_tokens
+        if not only_reached_cap:
+            self.output.end(reason)

@@ -1,7 +1,7 @@
-"""What the client gets as the text is written, and what waits for the end of the turn.
+"""Decides which events go to the client as the text is written, and which wait for the end of the turn.
 
-A stream follows the turn's first text up to the first place that may have to be written again. All from there on is
-held. At the end, the client gets the final text's events, less those that it already has.
+A stream follows the turn's first output up to the first place that may have to be retried. Every later event is held.
+At the end, the client gets the events of the final output, less those that it already has.
 """
 
 import itertools
@@ -18,36 +18,36 @@ _MALFORMED = Repair("malformed_call")
 _RETRIED = ("malformed_call", "broken_json", "doubtful_value")
 
 
-class Delivery:
+class Holdback:
     def __init__(self, chat: Chat, text: TurnOutput) -> None:
         self._chat, self._text = chat, text
         self._incremental = chat.delivery == "incremental" and chat.stream
         self._holding = not chat.stream
-        self._awaits_call = chat.choice.mode == "required"  # until it comes, prose is no answer
-        self._seen = 0  # the events before this one need not be held
-        self._sent = 0  # those before this one have gone out. It lags behind while an atomic call is open
+        self._awaits_call = chat.choice.mode == "required"  # Prose is held until the required call begins.
+        self._seen = 0  # The events before this index need not be held.
+        self._sent = 0  # The events before this index have been sent. It lags behind while an atomic call is open.
         self._in_call = False
         self._open_id = ""
-        self.calls_passed = 0  # the calls that lie before the held events, malformed ones included
-        self.call_ids: list[str] = []  # of the calls that went out whole
+        self.calls_passed = 0  # How many calls, malformed or not, lie before the held events.
+        self.call_ids: list[str] = []  # The ids of the complete calls that have been sent.
 
     @property
     def partly_sent(self) -> bool:
-        """Whether the client has the beginning of the first call that has not passed."""
+        """Whether the client already has the beginning of the call at the index `calls_passed`."""
         return self._in_call and self._incremental
 
     @property
     def answer_begun(self) -> bool:
-        """Whether the client has more than reasoning."""
+        """Whether the client has received anything but reasoning."""
         return any(isinstance(event, Text | CallStart) for event in self._text.events[: self._sent])
 
     def release(self) -> list[Event]:
-        """The new events that may go out now. Those that only the text's end brought wait for the rules."""
+        """The events that may be sent now. Those from the parser's final flush are held until the rules have run."""
         if self._holding or self._text.finish:
             return []
         events, start = self._text.events, self._sent
         streams_pieces = not self._awaits_call and (self._incremental or not self._in_call)
-        if start + 1 == len(events) and type(events[start]) in PIECES and streams_pieces:  # as for most tokens
+        if start + 1 == len(events) and type(events[start]) in PIECES and streams_pieces:  # Most tokens are like this.
             self._seen = self._sent = start + 1
             return events[start:]
         while self._seen < len(events) and not self._holds(events[self._seen]):
@@ -56,12 +56,12 @@ class Delivery:
                 self._sent = self._seen
         self._holding = self._seen < len(events)
         if self._holding and self._incremental and type(events[self._seen]) is CallEnd:
-            self._sent -= 1  # the closing brace would let the client run the call
+            self._sent -= 1  # The closing brace is held too, since it would let the client run the call.
         released = events[start : self._sent]
-        return self._outgoing(released if self._incremental else _whole_calls(released))
+        return self._outgoing(released if self._incremental else _complete_calls(released))
 
     def unsent(self, text: TurnOutput) -> list[Event] | None:
-        """The events of a version of the text that follow those sent. None if it does not begin as they did."""
+        """The events of this output that are still to be sent. None if the output contradicts what was sent."""
         if text is self._text:
             return text.events[self._sent :]
         left = text.events[::-1]
@@ -71,7 +71,7 @@ class Delivery:
         return left[::-1]
 
     def settle(self, text: TurnOutput) -> tuple[list[Event], RequestError | None]:
-        """The last events of the answer, and the error that ends it, if one does."""
+        """The remaining events of the answer, or the error that takes their place."""
         events, begun = self.unsent(text), list[Event]()
         if events is not None and self.partly_sent:
             end = next(at for at, event in enumerate(events) if isinstance(event, CallEnd | CallAborted))
@@ -80,12 +80,12 @@ class Delivery:
             return [], half_call_error(cut=begun[-1:] == [CallAborted(cut=True)], after_a_call=bool(self.call_ids))
         if failure := broken_guarantee(self._chat, text):
             return [], failure
-        if self._chat.delivery == "verified":  # The parser gives all from a malformed call on back as text.
+        if self._chat.delivery == "verified":  # The parser returns a malformed call, and all after it, as text.
             events = [*itertools.takewhile(lambda event: event != _MALFORMED, events)]
-        return self._outgoing(begun + _whole_calls(events)), None
+        return self._outgoing(begun + _complete_calls(events)), None
 
     def _holds(self, event: Event) -> bool:
-        """Whether the hold begins at this event. If not, its effect on the open call is noted."""
+        """Whether holding begins at this event. If it does not, note whether the event opens or ends a call."""
         chat = self._chat
         match event:
             case Text():
@@ -114,7 +114,7 @@ class Delivery:
 
 
 def _take(stack: list[Event], sent: Event) -> bool:
-    """Takes from the stack's top the events that make up one that was sent."""
+    """Pop the events that together equal the event that was sent. Return False if they differ from it."""
     at = 0
     while stack:
         event = stack.pop()
@@ -132,8 +132,8 @@ def _take(stack: list[Event], sent: Event) -> bool:
     return False
 
 
-def _whole_calls(events: Iterable[Event]) -> list[Event]:
-    """With each complete call in one piece, and no part of any other."""
+def _complete_calls(events: Iterable[Event]) -> list[Event]:
+    """The events with each complete call in one piece, and with every incomplete call left out."""
     passed, open_call = list[Event](), OpenCall()
     for event in events:
         if call := open_call.add(event):

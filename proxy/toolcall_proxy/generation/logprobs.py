@@ -17,23 +17,26 @@ class _Entry(NamedTuple):
 class PendingLogprobs:
     def __init__(self, alternatives: int | None, *, hide_reasoning: bool = False) -> None:
         self._alternatives, self._hide_reasoning = alternatives, hide_reasoning
+        self.pending = False  # Whether the backend has sent any logprobs or ids.
         self._entries: list[_Entry] = []
-        self._ids: list[TokenIds] = []  # A turn with these has one generation, so none is ever replaced.
+        self._ids: list[TokenIds] = []  # A request for ids turns retries off, so ids are never replaced.
 
     def add(self, offset: int, delta: Delta) -> None:
+        self.pending = True
         if delta.ids:
             self._ids.append(delta.ids)
         if self._alternatives is None:
             return
         # A token that holds part of a character has no exact place, so it is taken to cover its whole delta.
-        exact = "".join(one.token for one in delta.logprobs) == delta.text
-        for one in delta.logprobs:
-            end = offset + len(one.token if exact else delta.text)
-            self._entries.append(_Entry(offset, end, one.entry(self._alternatives)))
+        exact = "".join(logprob.token for logprob in delta.logprobs) == delta.text
+        for logprob in delta.logprobs:
+            end = offset + len(logprob.token if exact else delta.text)
+            self._entries.append(_Entry(offset, end, logprob.entry(self._alternatives)))
             offset = end if exact else offset
 
     def rewind(self, keep: int, rewritten: "PendingLogprobs | None" = None) -> None:
         """The text after `keep` has been dropped, and `rewritten` has the tokens that take its place."""
+        self.pending = self.pending or bool(rewritten and rewritten.pending)
         kept = [entry for entry in self._entries if entry.start < keep]
         self._entries = kept + rewritten._entries if rewritten else kept
 

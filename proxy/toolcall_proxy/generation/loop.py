@@ -1,4 +1,4 @@
-"""The loop that writes one answer: open a stream, feed the text, decide what comes next."""
+"""The loop that writes one choice's answer. It opens no socket itself, so tests drive it with scripted streams."""
 
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -13,16 +13,16 @@ from toolcall_proxy.core.events import Event, Finish, Repair
 from toolcall_proxy.generation.actions import Action, Continue, Generation, RequestStats, Retry, Stop, Transcript
 from toolcall_proxy.generation.continuation import completion_for
 from toolcall_proxy.generation.feeding import Feeder
-from toolcall_proxy.generation.holdback import Delivery
+from toolcall_proxy.generation.holdback import Holdback
 from toolcall_proxy.generation.logprobs import PendingLogprobs
 from toolcall_proxy.generation.output import TurnOutput
 from toolcall_proxy.generation.rules import after_generation
 from toolcall_proxy.generation.state import Limits, TurnState
-from toolcall_proxy.generation.validation import Validator, reports_of
+from toolcall_proxy.generation.validation import Validator, report_calls
 from toolcall_proxy.library.prompt import Prompt
 from toolcall_proxy.templates.escaping import JOINER
 
-# A choice's index and the events of one read from the backend, which is not read on until they are taken.
+# A choice's index, and the events from one read of the backend. The backend is not read again until they are taken.
 ChoiceEvents = tuple[int, list[Event]]
 EventSource = AsyncGenerator[ChoiceEvents]
 T = TypeVar("T")
@@ -32,21 +32,20 @@ MAX_GENERATIONS = 32
 
 class DeltaStream(Protocol):
     async def read(self) -> list[Delta]:
-        """The deltas that have come. An empty list is the end."""
+        """Return the deltas that have arrived. An empty list means the end of the stream."""
 
     async def aclose(self) -> None: ...
 
 
 class Turn:
     def __init__(self, prompt: Prompt, limits: Limits, stats: RequestStats, compute: Compute, choice: int = 0) -> None:
-        text = TurnOutput(prompt, escaped=prompt.completion.escaped)
-        self.state = TurnState(prompt, limits, text, Transcript(), Delivery(prompt.chat, text))
+        chat, output = prompt.chat, TurnOutput(prompt, escaped=prompt.completion.escaped)
+        self.state = TurnState(prompt, limits, output, Transcript(), Holdback(chat, output))
         self._stats, self._compute, self._choice = stats, compute, choice
-        self._validator = Validator(prompt.chat, stats.request_id, stats.repairs)
-        self._logprobs = PendingLogprobs(
-            prompt.completion.top_logprobs, hide_reasoning=not prompt.chat.include_reasoning
-        )
+        self._validator = Validator(chat, stats.request_id, stats.repairs)
+        self._logprobs = PendingLogprobs(prompt.completion.top_logprobs, hide_reasoning=not chat.include_reasoning)
         self._repairs = Counter[str]()
+        self._feeder: Feeder | None = None
         stats.turns.append(self.state.transcript)
 
     async def run(
@@ -54,91 +53,83 @@ class Turn:
         open_stream: Callable[[CompletionRequest], Awaitable[DeltaStream]],
         finish: Callable[[TurnState], Awaitable[Finish]],
     ) -> EventSource:
-        """Yields what the client gets of each read from the backend, then all that was held, then `finish`'s result."""
-        state = self.state
+        """Yield the events that may be sent after each read, then those that were held, then the result of `finish`."""
+        state, logprobs = self.state, self._logprobs
         action: Action | None = Continue(cause=None, keep=0, constraint=state.prompt.completion.constraint)
-        feeder = None
         try:
-            while isinstance(action, Continue | Retry) and (text := await self._text_for(action)):
-                feeder = Feeder(state, action, text, self._logprobs)
+            while isinstance(action, Continue | Retry) and (feeder := await self._begin(action)):
                 try:
-                    async with aclosing(await open_stream(await self._completion(feeder))) as stream:
+                    async with aclosing(await open_stream(await self._completion_request(feeder))) as stream:
                         while feeder.feed(await stream.read()):
                             if len(state.text.calls) > state.text.calls_checked:
                                 await self._validator.check(state.text)
                             events = state.delivery.release()
-                            yield self._choice, self._logprobs.take(state.text) + events if events else events
+                            if events and logprobs.pending:
+                                events = logprobs.take(state.text) + events
+                            yield self._choice, events
                 except RequestError as error:
                     feeder.generation.error = error
-                await self._conclude(feeder)
-                action = await self._decide(feeder)
+                await self._accept_or_discard(feeder)
+                action = await self._next_action(feeder)
             if isinstance(action, Stop):
                 await self._stop(action)
             events, failure = state.delivery.settle(state.text)
-            if events := self._logprobs.take(state.text) + events:
+            if events := logprobs.take(state.text) + events:
                 yield self._choice, events
             if failure:
                 raise failure
-            state.transcript.without_generation = reports_of(state.chat, state.text)
+            state.transcript.without_generation = report_calls(state.chat, state.text)
         finally:
-            if feeder:
-                feeder.note_written()
-            state.transcript.raw, state.transcript.reason = state.text.raw, state.text.reason
-            self._count_repairs()
-            self._stats.repairs.update(self._repairs)
-            self._stats.calls += len(state.delivery.call_ids)
+            self._record_result()
         yield self._choice, [await finish(state)]
 
-    async def _text_for(self, action: Continue | Retry) -> TurnOutput | None:
-        text = self.state.text
-        if isinstance(action, Continue):
-            return text
-        return await self._attempt(partial(text.version, text.raw[: action.keep]))
+    async def _begin(self, action: Continue | Retry) -> Feeder | None:
+        """A retry writes into a new output, for which the kept text is parsed again."""
+        output: TurnOutput | None = self.state.text
+        if isinstance(action, Retry):
+            output = await self._within_budget(partial(self.state.text.version, self.state.text.raw[: action.keep]))
+        self._feeder = Feeder(self.state, action, output, self._logprobs) if output else None
+        return self._feeder
 
-    async def _attempt(self, work: Callable[[], T]) -> T | None:
-        """Parsing a text again may take long. If it takes too long, the answer stays as it was."""
-        with suppress(RequestError):
-            return await self._compute(work)
-        return None
-
-    async def _completion(self, feeder: Feeder) -> CompletionRequest:
-        completion = partial(completion_for, self.state, feeder.action, feeder.generation)
+    async def _completion_request(self, feeder: Feeder) -> CompletionRequest:
+        build = partial(completion_for, self.state, feeder.action, feeder.generation)
         if not feeder.action.cause:
-            return completion()
-        planned = await self._compute(completion)
-        if JOINER in planned.prompt:
+            return build()
+        completion = await self._compute(build)
+        if JOINER in completion.prompt:
             self.state.text.restore_tokens()
-            feeder.text.restore_tokens()
-        return planned
+            feeder.output.restore_tokens()
+        return completion
 
-    async def _conclude(self, feeder: Feeder) -> None:
-        """Validates what was written. A retry's text replaces the old one if it ended by itself and is accepted."""
-        state, action, text = self.state, feeder.action, feeder.text
-        feeder.note_written()
-        await self._validator.check(text)
+    async def _accept_or_discard(self, feeder: Feeder) -> None:
+        """A retry's output replaces the old output if the model finished it, and the retry's rule accepts it."""
+        state, action, output = self.state, feeder.action, feeder.output
+        feeder.record_written_text()
+        await self._validator.check(output)
         if not isinstance(action, Retry):
             return
-        ended = text.finish is not None and text.finish.reason != "length"
-        fits = ended and (action.overrides_sent or state.delivery.unsent(text) is not None)
-        feeder.generation.kept = fits and bool(await self._attempt(partial(action.accepts, text)))
-        state.rejected = text if ended and not feeder.generation.kept else None
+        finished = output.finish is not None and output.finish.reason != "length"
+        can_be_sent = finished and (action.overrides_sent or state.delivery.unsent(output) is not None)
+        feeder.generation.kept = can_be_sent and bool(await self._within_budget(partial(action.accepts, output)))
+        state.rejected = output if finished and not feeder.generation.kept else None
         if feeder.generation.kept:
-            self._replace_text(text, action.keep, feeder.logprobs)
+            self._replace_output(output, action.keep, feeder.logprobs)
 
-    async def _decide(self, feeder: Feeder) -> Action | None:
-        """The next action. Raises the backend's error if the text is unfinished and nothing lets it go on."""
+    async def _next_action(self, feeder: Feeder) -> Action | None:
+        """Ask the rules. If the text is unfinished and no rule lets it go on, raise the backend's error."""
         state, error = self.state, feeder.generation.error
-        refused = error and not isinstance(error, StreamBroken)
+        was_refused = error and not isinstance(error, StreamBroken)
         action: Action | None = feeder.interruption
-        if not action and not refused:
-            action = await self._attempt(partial(after_generation, state))
-        is_spent = state.tokens_left <= 0 or len(state.transcript) >= MAX_GENERATIONS
-        if isinstance(action, Continue | Retry) and is_spent:
+        if not action and not was_refused:
+            action = await self._within_budget(partial(after_generation, state))
+        is_out_of_room = state.tokens_left <= 0 or len(state.transcript) >= MAX_GENERATIONS
+        if isinstance(action, Continue | Retry) and is_out_of_room:
             action = error = None
         if not state.text.finish and not action:
+            # On `/v1`, a continuation that no longer fits the context ends the answer as the length limit would.
             if error and (error.code != OVERFLOW or len(state.transcript) == 1 or state.chat.agent_mode):
                 # If reconnecting failed, report the original stream error, which is more informative.
-                breaks = (one.error for one in state.transcript if isinstance(one.error, StreamBroken))
+                breaks = (earlier.error for earlier in state.transcript if isinstance(earlier.error, StreamBroken))
                 raise next(breaks, error) if isinstance(error, Outage) else error
             state.text.end("length")
             await self._validator.check(state.text)
@@ -146,19 +137,35 @@ class Turn:
 
     async def _stop(self, action: Stop) -> None:
         old = self.state.text
-        text = await self._attempt(partial(old.finished_version, old.raw[: action.keep], action.reason))
-        self.state.transcript.append(Generation(action, room=0, kept=text is not None))
-        if text:
-            self._replace_text(text, action.keep)
+        shortened = await self._within_budget(partial(old.finished_version, old.raw[: action.keep], action.reason))
+        self.state.transcript.append(Generation(action, max_tokens=0, kept=shortened is not None))
+        if shortened:
+            self._replace_output(shortened, action.keep)
         else:
             old.end("length")
         await self._validator.check(self.state.text)
 
-    def _replace_text(self, text: TurnOutput, keep: int, logprobs: PendingLogprobs | None = None) -> None:
+    async def _within_budget(self, work: Callable[[], T]) -> T | None:
+        """Parsing a text again may take long. If it exceeds the CPU budget, the answer stays as it was."""
+        with suppress(RequestError):
+            return await self._compute(work)
+        return None
+
+    def _replace_output(self, output: TurnOutput, keep: int, logprobs: PendingLogprobs | None = None) -> None:
         self._count_repairs()
         self._logprobs.rewind(keep, logprobs)
-        self.state.text = text
+        self.state.text = output
 
     def _count_repairs(self) -> None:
-        """A slip counts once, however many versions of the text hold it."""
+        """A repair is counted once, however many versions of the text need it."""
         self._repairs |= Counter(event.kind for event in self.state.text.events if type(event) is Repair)
+
+    def _record_result(self) -> None:
+        """This also runs if the client leaves or the turn fails, so that the log and the capture are complete."""
+        state = self.state
+        if self._feeder:
+            self._feeder.record_written_text()
+        state.transcript.raw, state.transcript.reason = state.text.raw, state.text.reason
+        self._count_repairs()
+        self._stats.repairs.update(self._repairs)
+        self._stats.calls += len(state.delivery.call_ids)

@@ -1,4 +1,4 @@
-"""What a rule sees of a turn."""
+"""The state of a turn, which is all that a rule may look at."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -10,18 +10,18 @@ from toolcall_proxy.core.completion import Support
 from toolcall_proxy.core.events import Cause
 from toolcall_proxy.formats.definition import Format
 from toolcall_proxy.generation.actions import Action, Transcript
-from toolcall_proxy.generation.holdback import Delivery
+from toolcall_proxy.generation.holdback import Holdback
 from toolcall_proxy.generation.output import TurnOutput
 from toolcall_proxy.library.prompt import Prompt
 
-MAX_RETRIES = 2  # for one fault, after its first writing
+MAX_RETRIES = 2  # For each fault, after the generation that caused it.
 _NO_LIMIT = 2**63
 
 
 class Limits(Struct, frozen=True):
     support: Support
-    max_held: int  # characters in the parser
-    constrained_tokens: int | None = None  # for which the backend keeps to a schema
+    max_held: int  # The most characters that the parser may hold back.
+    constrained_tokens: int | None = None  # The backend enforces a schema only for this many tokens.
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class TurnState:
     limits: Limits
     text: TurnOutput
     transcript: Transcript
-    delivery: Delivery
+    delivery: Holdback
     rejected: TurnOutput | None = None  # What the last retry wrote, if it was not accepted.
 
     @property
@@ -50,8 +50,8 @@ class TurnState:
         return int(self.prompt.completion.sampling.get("max_tokens", _NO_LIMIT)) - self.transcript.tokens
 
     def attempts(self, cause: Cause, fault: Hashable = None) -> int:
-        """How many interventions this fault has had."""
-        return sum((one.action.cause, one.action.fault) == (cause, fault) for one in self.transcript)
+        """How many actions have been taken for this fault."""
+        return sum((past.action.cause, past.action.fault) == (cause, fault) for past in self.transcript)
 
 
 Rule = Callable[[TurnState], Action | None]

@@ -1,4 +1,7 @@
-"""What a request demands of the answer, whatever the backend enforced."""
+"""Validates calls and answers, and turns a broken `tool_choice`, `strict` or `response_format` into an error.
+
+These checks run whatever the backend enforced while decoding.
+"""
 
 import logging
 from collections import Counter
@@ -22,7 +25,7 @@ class Validator:
         self._checked: dict[tuple[str, str], WrittenCall] = {}
 
     async def check(self, text: TurnOutput) -> None:
-        """Gives the new calls their misfits, and a finished answer its own."""
+        """Validate the calls that are new, and the content once the turn has finished."""
         for call in text.calls[text.calls_checked :]:
             if call.complete and (tool := self._tools.get(call.name)):
                 known = self._checked.setdefault((call.name, call.arguments), call)
@@ -36,11 +39,11 @@ class Validator:
             text.answer_violations, text.answer_unchecked = await self._violations(text.content, schema, True)
 
     async def _violations(
-        self, value: str, schema: Schema, promised: bool
+        self, value: str, schema: Schema, is_demanded: bool
     ) -> tuple[list[SchemaViolation], Uncheckable | None]:
         request = self._request_id
         try:
-            violations = await find_violations(value, schema, partial=not promised)
+            violations = await find_violations(value, schema, partial=not is_demanded)
         except Uncheckable as error:
             log.warning("request %s: a schema could not be checked", request)
             self._repairs["unchecked_arguments"] += 1
@@ -63,7 +66,7 @@ def is_forbidden(chat: Chat, name: str) -> bool:
 
 
 def broken_guarantee(chat: Chat, text: TurnOutput) -> RequestError | None:
-    """The error that takes the place of a finished answer, if it cannot go out."""
+    """The error that replaces a finished answer which does not meet the request's demands."""
     forced, calls = chat.choice.mode == "required", [call for call in text.calls if call.complete]
     for call in calls:
         if is_forbidden(chat, call.name):
@@ -75,7 +78,7 @@ def broken_guarantee(chat: Chat, text: TurnOutput) -> RequestError | None:
             return _failed(problem, "invalid_tool_arguments")
     if is_plain_answer(text) and text.calls and chat.delivery == "verified":
         return _failed("The tool call was incomplete, or not in the right syntax", "malformed_tool_call")
-    # A forced call that the limit cut, or that was still to come after reasoning, is reported as cut.
+    # If the length limit cut a forced call, or the reasoning before it, the finish reason says so, and no error.
     if forced and (is_plain_answer(text) or (not text.calls and text.content.strip())):
         return _failed("tool_choice demands a call, but no complete one was made", "tool_choice_not_honored")
     if text.answer_unchecked:
@@ -86,8 +89,8 @@ def broken_guarantee(chat: Chat, text: TurnOutput) -> RequestError | None:
     return None
 
 
-def reports_of(chat: Chat, text: TurnOutput) -> tuple[InterventionRecord, ...]:
-    """What verified delivery has to say of the calls that go out, beyond the retries that they had."""
+def report_calls(chat: Chat, text: TurnOutput) -> tuple[InterventionRecord, ...]:
+    """Under verified delivery, a record for each name that was respelled and each invalid call that goes out."""
     offered, reports = {tool.name for tool in chat.offered_tools}, list[InterventionRecord]()
     for call in text.calls if chat.delivery == "verified" else ():
         if call.complete and (call.parsed.respelled or call.name not in offered):

@@ -47,7 +47,7 @@ def runs_away(state: TurnState, text: TurnOutput) -> bool:
 
 def runaway(state: TurnState) -> Stop | None:
     """Cuts the answer after the first copy. Nothing is written again."""
-    if not runs_away(state, state.text):
+    if not state.transcript[-1].ran_away:
         return None
     raw = state.text.raw
     ended = state.text.finished_version(raw, "length")  # The parser may be holding calls back, as in reasoning.

@@ -1,4 +1,4 @@
-"""Closing reasoning that has gone on long enough: at its budget, or once it has fallen into an exact loop."""
+"""Closes reasoning that has reached its token budget, or has fallen into an exact loop."""
 
 import re
 
@@ -10,15 +10,15 @@ from toolcall_proxy.generation.continuation import closer_after
 from toolcall_proxy.generation.rules.repetition import find_run
 from toolcall_proxy.generation.state import TurnState
 
-_GRACE_TOKENS = 16  # past the budget, for the sentence to end
+_GRACE_TOKENS = 16  # The model may pass its budget by this many tokens, to end its sentence.
 _SENTENCE_END = re.compile(r"""(?:(?<!\d)\.|[!?。！？\n])["'”’)*]* *\Z""")
-# Closed in the middle of a sentence, a model often loses the call that it was about to make.
+# If its reasoning is closed in the middle of a sentence, a model often loses the call that it was about to make.
 _OWN_ENDING = "... I have thought enough, and will answer now."
 _LOOP_CHARACTERS = 2000
-_WORDLESS_LOOP_CHARACTERS = 16_000  # a model may draft a grid or a table of numbers
+_WORDLESS_LOOP_CHARACTERS = 16_000  # A model may sketch a grid or a table of numbers.
 _WORD = re.compile(r"[^\W\d_]{2}")
 _WINDOW_CHARACTERS = 32_000
-_MAX_CLOSINGS = 3  # in a channel format the model may begin to reason again
+_MAX_CLOSINGS = 3  # In a channel format the model may begin to reason again.
 
 
 def thinking_budget(state: TurnState) -> Continue | None:
@@ -46,7 +46,7 @@ def _ends_sentence(state: TurnState) -> bool:
 
 
 def _close(state: TurnState, cause: Cause) -> Continue | None:
-    """Half a marker, or what may be a call, is first let finish."""
+    """Do not close the reasoning in the middle of a marker or of a possible tool call."""
     text = state.text
     if not text.parser.reasoning or text.parser.undecided or state.attempts(cause) >= _MAX_CLOSINGS:
         return None
