@@ -9,7 +9,7 @@ import pytest
 from tests.support.prompting import calling, result, say
 from tests.support.proxy import HELLO, TOOLS, call, eventually, serving
 from toolcall_proxy.core import caches
-from toolcall_proxy.prompting import incremental, recognising
+from toolcall_proxy.prompting import incremental, replay
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_an_idle_worker_erases_a_tool_loops_prompt_when_it_expires(backend, watc
 
 
 def test_a_parsed_turn_does_not_outlive_the_stores_lifetime(backend, watch, monkeypatch):
-    is_held = watch(recognising, "fold")
+    is_held = watch(replay, "fold")
     with serving(backend, store_lifetime=600) as proxy:
         backend.say(call("A secret place"), "Fine.")
         message = proxy.choice(tools=TOOLS)["message"]

@@ -28,6 +28,23 @@ CUT_NOTE = (
 )
 MAX_CUTS = 2  # in a row
 
+# An answer in this API is a single assistant message, so the note is appended to its content.
+_NOTE = f"\n\n[{CUT_NOTE}]"
+
+# More than any context. It goes in `total_tokens` alone, which Codex compacts by and does not count as spent.
+_FULL_CONTEXT = 1 << 30
+
+
+def read_request(api: Api, body: Any, history: Sequence[Json] = ()) -> tuple[Chat, WriterFactory]:
+    """`history` holds the stored items that a Responses request names with `previous_response_id`."""
+    if api is responses.RESPONSES:
+        chat, make_writer = responses.read(body, history, CodexWriter if is_codex(body) else ResponsesWriter)
+    else:
+        chat, make_writer = api.read(body)
+    if api is CHAT and (asked := body.get("interruptions")) is not None:
+        chat, make_writer = allow_interruptions(chat, asked.get("context_window"))
+    return chat, make_writer
+
 
 def should_compact(chat: Chat, error: RequestError) -> bool:
     """Whether the error is an overflow that compacting can help. That needs an assistant message in the history."""
@@ -43,32 +60,11 @@ def should_continue(chat: Chat, finish: Finish) -> bool:
     return sum(message.content == CUT_NOTE for message in since_progress) < MAX_CUTS
 
 
-def _is_agent_step(chat: Chat) -> bool:
-    """False for a request for a summary, which has no tools. It needs the plain error, so that Codex trims it."""
-    return chat.agent_mode and bool(chat.tools)
-
-
-# MERGED agents.chat: Interrupted answers for a chat completions client that asks for them with the field `interruptions`.
-
-
-# An answer in this API is a single assistant message, so the note is appended to its content.
-_NOTE = f"\n\n[{CUT_NOTE}]"
-
-
 def allow_interruptions(chat: Chat, context_window: int | None) -> tuple[Chat, WriterFactory]:
     """Turn the notes in the history back into system messages, and return the writer that adds them."""
     if chat.n > 1:
         raise RequestError("interruptions: n must be 1", param="interruptions")
     return replace(chat, messages=[*_split_off_notes(chat.messages)]), partial(InterruptingWriter, context_window)
-
-
-def _split_off_notes(messages: Iterable[Message]) -> Iterator[Message]:
-    for message in messages:
-        if message.role == "assistant" and message.content.endswith(_NOTE.lstrip()):
-            yield replace(message, content=message.content.removesuffix(_NOTE.lstrip()).removesuffix("\n\n"))
-            yield Message("system", CUT_NOTE)
-        else:
-            yield message
 
 
 class InterruptingWriter(ChatWriter):
@@ -90,13 +86,6 @@ class InterruptingWriter(ChatWriter):
             self._wants_usage = True  # the usage is what makes the client compact, so it is sent even if unasked
             return self._finish(0, Finish("length", Usage(prompt=self._window)), INTERRUPTED) + self.end()
         return super().fail(error)
-
-
-# MERGED agents.codex: Interrupted answers for Codex, which is recognised by its `client_metadata`.
-
-
-# More than any context. It goes in `total_tokens` alone, which Codex compacts by and does not count as spent.
-_FULL_CONTEXT = 1 << 30
 
 
 def is_codex(body: object) -> bool:
@@ -126,15 +115,15 @@ class CodexWriter(ResponsesWriter):
         return INTERRUPTED
 
 
-# MERGED agents.requests: Reads a request of any API, and picks the writer that its client needs.
+def _is_agent_step(chat: Chat) -> bool:
+    """False for a request for a summary, which has no tools. It needs the plain error, so that Codex trims it."""
+    return chat.agent_mode and bool(chat.tools)
 
 
-def read_request(api: Api, body: Any, history: Sequence[Json] = ()) -> tuple[Chat, WriterFactory]:
-    """`history` holds the stored items that a Responses request names with `previous_response_id`."""
-    if api is responses.RESPONSES:
-        chat, make_writer = responses.read(body, history, CodexWriter if is_codex(body) else ResponsesWriter)
-    else:
-        chat, make_writer = api.read(body)
-    if api is CHAT and (asked := body.get("interruptions")) is not None:
-        chat, make_writer = allow_interruptions(chat, asked.get("context_window"))
-    return chat, make_writer
+def _split_off_notes(messages: Iterable[Message]) -> Iterator[Message]:
+    for message in messages:
+        if message.role == "assistant" and message.content.endswith(_NOTE.lstrip()):
+            yield replace(message, content=message.content.removesuffix(_NOTE.lstrip()).removesuffix("\n\n"))
+            yield Message("system", CUT_NOTE)
+        else:
+            yield message

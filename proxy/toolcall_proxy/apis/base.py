@@ -58,6 +58,43 @@ class Api:
     error: Callable[[RequestError], Json]
 
 
+class Toolbox:
+    def __init__(self) -> None:
+        self.hosted: list[str] = []
+        self._known: dict[str, Tool] = {}
+        self._available: dict[str, Tool] = {}
+
+    def offer(self, tools: Iterable[Tool]) -> None:
+        """Set the request's own tools. A hosted tool search never runs here, so beside one no tool is deferred."""
+        self._known = {tool.name: tool for tool in tools}
+        if any(name.startswith("tool_search") for name in self.hosted):
+            self._known = {name: replace(tool, deferred=False) for name, tool in self._known.items()}
+        self._available = {name: tool for name, tool in self._known.items() if not tool.deferred}
+
+    def add(self, tool: Tool) -> Tool:
+        """Add a tool that is defined in the history."""
+        known = self._known.get(tool.name)
+        tool = replace(tool, deferred=known.deferred if known else True)
+        self._known[tool.name] = self._available[tool.name] = tool
+        return tool
+
+    def load(self, name: str) -> Tool | None:
+        """Make a deferred tool available. An unknown one gives None and no error, since its MCP server may be gone."""
+        if tool := self._known.get(name):
+            self._available[name] = tool
+        return tool
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._available.pop(name, None)
+
+    def available(self, choice: ToolChoice) -> list[Tool]:
+        """The tools after the whole history. A deferred tool that `choice` names is loaded too."""
+        named = (self._known.get(name) for name in choice.names or () if name not in self._available)
+        late = {tool.name: replace(tool, deferred=False) for tool in named if tool and tool.deferred}
+        return [*self._available.values(), *late.values()]
+
+
 def convert(body: object, kind: type[T], *, refused: Mapping[str, str]) -> T:
     """Validate a request body. `refused` maps each unsupported field that would change the answer to the reason."""
     try:
@@ -149,46 +186,6 @@ def openai_error(error: RequestError) -> Json:
     types = {401: "authentication_error", 429: "rate_limit_error"}
     type = types.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
     return {"error": {"message": error_message(error), "type": type, "param": error.param, "code": error.code}}
-
-
-# MERGED apis.toolbox: A request's tools, as its history loads, adds and removes them.
-
-
-class Toolbox:
-    def __init__(self) -> None:
-        self.hosted: list[str] = []
-        self._known: dict[str, Tool] = {}
-        self._available: dict[str, Tool] = {}
-
-    def offer(self, tools: Iterable[Tool]) -> None:
-        """Set the request's own tools. A hosted tool search never runs here, so beside one no tool is deferred."""
-        self._known = {tool.name: tool for tool in tools}
-        if any(name.startswith("tool_search") for name in self.hosted):
-            self._known = {name: replace(tool, deferred=False) for name, tool in self._known.items()}
-        self._available = {name: tool for name, tool in self._known.items() if not tool.deferred}
-
-    def add(self, tool: Tool) -> Tool:
-        """Add a tool that is defined in the history."""
-        known = self._known.get(tool.name)
-        tool = replace(tool, deferred=known.deferred if known else True)
-        self._known[tool.name] = self._available[tool.name] = tool
-        return tool
-
-    def load(self, name: str) -> Tool | None:
-        """Make a deferred tool available. An unknown one gives None and no error, since its MCP server may be gone."""
-        if tool := self._known.get(name):
-            self._available[name] = tool
-        return tool
-
-    def remove(self, names: Iterable[str]) -> None:
-        for name in names:
-            self._available.pop(name, None)
-
-    def available(self, choice: ToolChoice) -> list[Tool]:
-        """The tools after the whole history. A deferred tool that `choice` names is loaded too."""
-        named = (self._known.get(name) for name in choice.names or () if name not in self._available)
-        late = {tool.name: replace(tool, deferred=False) for tool in named if tool and tool.deferred}
-        return [*self._available.values(), *late.values()]
 
 
 def computer_use_error(type: str, place: str) -> RequestError:

@@ -19,6 +19,11 @@ from toolcall_proxy.core.client_json import Json
 GRACE = 0.01
 ENTRY_OVERHEAD = 300  # about the bytes that a store needs for an entry beside its value
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_VERSION = b"\x01"
+
 
 class StoreDown(Exception):
     """The message goes to clients, so it holds no address and no secret. Notes go only to the log."""
@@ -48,15 +53,6 @@ def stored_size(entries: Mapping[str, bytes], at_most: float) -> int:
     if size > at_most:
         raise NoRoom
     return size
-
-
-# MERGED memory.entries: How a value is written in a store, and which entries form a group.
-
-
-log = logging.getLogger(__name__)
-T = TypeVar("T")
-
-_VERSION = b"\x01"
 
 
 def pack(value: object) -> bytes:

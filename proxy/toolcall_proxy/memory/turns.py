@@ -13,6 +13,8 @@ from toolcall_proxy.memory.store import StoreDown, turn_group
 
 _MAX_TURNS = 5000  # Only the latest turns of a longer history are recalled.
 
+_HEADERS = ("x-session-id", "session-id", "session_id", "x-session-affinity", "x-claude-code-session-id")
+
 
 class Turns:
     def __init__(self, memory: Memory) -> None:
@@ -36,17 +38,6 @@ class Turns:
         return replace(chat, messages=messages)
 
 
-def _key(model: str, id: str) -> str:
-    """The key names the model, since another model's text would be in another syntax."""
-    return f"turn:{id}:{model}"
-
-
-# MERGED memory.sessions: The session id, by which a router sends all turns of a conversation to the engine that has it cached.
-
-
-_HEADERS = ("x-session-id", "session-id", "session_id", "x-session-affinity", "x-claude-code-session-id")
-
-
 def session_id(owner: str, headers: Mapping[str, str], cache_key: object, chat: Chat) -> str:
     """The id is a hash, to keep the client's text out of headers. It omits system text, which may hold the time."""
     named = next(filter(None, map(headers.get, _HEADERS)), None) or cache_key
@@ -56,3 +47,8 @@ def session_id(owner: str, headers: Mapping[str, str], cache_key: object, chat: 
         opening = [*itertools.takewhile(lambda message: message.role != "assistant", chat.messages)]
         texts = [one.content for one in opening if one.role != "system"] or [one.content for one in opening]
     return hashlib.blake2b("\0".join([owner, *texts]).encode(), digest_size=16).hexdigest()
+
+
+def _key(model: str, id: str) -> str:
+    """The key names the model, since another model's text would be in another syntax."""
+    return f"turn:{id}:{model}"

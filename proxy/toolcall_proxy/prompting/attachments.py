@@ -20,9 +20,6 @@ from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.templates.escaping import JOINER, TokenEscaper, new_mark
 from toolcall_proxy.templates.traits import VisionSupport
 
-# MERGED prompting.images: Checking a request's images, and getting them to their places in its prompt. While the template renders, a number that no client can guess stands for each image. Then the template's own placeholder replaces it. So history repair and the guard deal with text alone.
-
-
 MAX_IMAGES = 500
 MAX_IMAGE_BYTES = 20 << 20
 
@@ -37,27 +34,10 @@ _LABELS = TYPES | {"image/jpg", "application/octet-stream", ""}
 _SLOT = new_mark()  # the same in each request, so that a prompt can extend the last one
 _LONGEST_TOKEN = 64
 
-
-def read_image(attachment: Attachment) -> Image:
-    """Takes the type from the first bytes, since clients label a JPEG as a PNG and some engines go by the label."""
-    checkpoint()
-    data = attachment.data or ""
-    if "\n" in data:  # as the base64 command wraps it
-        data = data.replace("\n", "").replace("\r", "")
-    if len(data) * 3 // 4 - data[-2:].count("=") > MAX_IMAGE_BYTES:
-        raise refusal(attachment, f"an image may have at most {MAX_IMAGE_BYTES >> 20} MiB", "image_too_large")
-    try:
-        content = pybase64.b64decode(data, validate=True)  # over twenty times as fast as the standard library's
-    except ValueError:
-        raise refusal(attachment, "the image is not valid base64", "invalid_image") from None
-    media_type = next((name for name, signature in _SIGNATURES.items() if signature.match(content)), None)
-    if not media_type or attachment.media_type.lower() not in _LABELS:
-        raise refusal(attachment, "the image is not a PNG, JPEG, GIF or WebP file", "invalid_image")
-    return Image(media_type, data)
-
-
-def refusal(attachment: Attachment, problem: str, code: str) -> RequestError:
-    return RequestError(f"{attachment.place}: {problem}", code=code, param=attachment.place)
+_TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
+_NOUNS = {"image": "An image", "file": "A file", "audio": "A recording", "video": "A video"}
+_IMAGE_FOLLOWS = "[The image is in the next user message.]"
+_FROM_RESULTS = "The images of the tool results above, in their order:\n"
 
 
 class ImageSlots:
@@ -88,22 +68,6 @@ class ImageSlots:
         return "".join(pieces), tuple(images)
 
 
-def _separator(left: str, right: str, escaper: TokenEscaper) -> str:
-    """A word joiner if the two texts would form a control token where they meet, and else nothing."""
-    left, right = left[-_LONGEST_TOKEN:], right[:_LONGEST_TOKEN]
-    return "" if escaper.quote(left + right, ()) == escaper.quote(left, ()) + escaper.quote(right, ()) else JOINER
-
-
-_TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
-_NOUNS = {"image": "An image", "file": "A file", "audio": "A recording", "video": "A video"}
-_IMAGE_FOLLOWS = "[The image is in the next user message.]"
-_FROM_RESULTS = "The images of the tool results above, in their order:\n"
-
-
-class _Unreadable(Exception):
-    """Says why the model cannot read an attachment."""
-
-
 def place_attachments(chat: Chat, slots: ImageSlots | None = None) -> Chat:
     """The chat with text alone in its messages. Without `slots`, the model reads no images."""
     if not any(message.attachments for message in chat.messages):
@@ -115,6 +79,38 @@ def place_attachments(chat: Chat, slots: ImageSlots | None = None) -> Chat:
             messages.append(Message("user", _FROM_RESULTS + "".join(placer.moved)))
             placer.moved.clear()
     return replace(chat, messages=messages)
+
+
+def read_image(attachment: Attachment) -> Image:
+    """Takes the type from the first bytes, since clients label a JPEG as a PNG and some engines go by the label."""
+    checkpoint()
+    data = attachment.data or ""
+    if "\n" in data:  # as the base64 command wraps it
+        data = data.replace("\n", "").replace("\r", "")
+    if len(data) * 3 // 4 - data[-2:].count("=") > MAX_IMAGE_BYTES:
+        raise refusal(attachment, f"an image may have at most {MAX_IMAGE_BYTES >> 20} MiB", "image_too_large")
+    try:
+        content = pybase64.b64decode(data, validate=True)  # over twenty times as fast as the standard library's
+    except ValueError:
+        raise refusal(attachment, "the image is not valid base64", "invalid_image") from None
+    media_type = next((name for name, signature in _SIGNATURES.items() if signature.match(content)), None)
+    if not media_type or attachment.media_type.lower() not in _LABELS:
+        raise refusal(attachment, "the image is not a PNG, JPEG, GIF or WebP file", "invalid_image")
+    return Image(media_type, data)
+
+
+def refusal(attachment: Attachment, problem: str, code: str) -> RequestError:
+    return RequestError(f"{attachment.place}: {problem}", code=code, param=attachment.place)
+
+
+def _separator(left: str, right: str, escaper: TokenEscaper) -> str:
+    """A word joiner if the two texts would form a control token where they meet, and else nothing."""
+    left, right = left[-_LONGEST_TOKEN:], right[:_LONGEST_TOKEN]
+    return "" if escaper.quote(left + right, ()) == escaper.quote(left, ()) + escaper.quote(right, ()) else JOINER
+
+
+class _Unreadable(Exception):
+    """Says why the model cannot read an attachment."""
 
 
 class _Placer:

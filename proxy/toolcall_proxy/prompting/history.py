@@ -12,7 +12,7 @@ from toolcall_proxy.core.chat import Call, Message
 from toolcall_proxy.core.client_json import Json, decode_json
 from toolcall_proxy.formats.definition import Format, fill
 from toolcall_proxy.formats.writing import write_calls
-from toolcall_proxy.templates.escaping import RESULT_CLOSER, RESULT_OPENER
+from toolcall_proxy.templates.control_tokens import RESULT_CLOSER, RESULT_OPENER
 from toolcall_proxy.templates.traits import Traits
 
 # The text of a turn that is added only because the template wants roles to alternate.

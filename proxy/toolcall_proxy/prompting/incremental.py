@@ -72,6 +72,25 @@ def render_incrementally(capabilities: TemplateCapabilities, chat: Chat) -> str:
     return text
 
 
+@cached_probe
+def is_local(capabilities: TemplateCapabilities, chat: Chat) -> bool:
+    """Whether the template renders the turns before the window the same, whatever turns follow."""
+    messages = [Message("user", probes.QUESTION)]
+    for number in range(MIN_MESSAGES + 1):
+        call = Call(f"probe{number:04}", probes.TOOL, f'{{"first": "{number}"}}')
+        messages += (
+            Message("assistant", probes.ANSWER, probes.THOUGHT, [call]),
+            Message("tool", probes.RESULT, call_id=call.id),
+        )
+    shorter, longer = (sample(capabilities, chat, some, [PROBE_TOOL]) for some in (messages[:-2], messages))
+    try:
+        return _extended(
+            capabilities, longer, len(shorter.messages), render_with_replay(capabilities, shorter)
+        ) == render_with_replay(capabilities, longer)
+    except RequestError:
+        return False
+
+
 def _bytes_of(message: Message) -> int:
     """Counted in bytes, since one emoji makes Python store a whole string at four bytes a character."""
     texts = [message.content, message.reasoning, message.call_id, message.name]
@@ -122,22 +141,3 @@ def _extended(capabilities: TemplateCapabilities, chat: Chat, known: int, text: 
         return None
     # The last prompt nearly always stays whole, and appending to it saves a copy.
     return text + after[len(before) :] if after.startswith(before) else text.removesuffix(before) + after
-
-
-@cached_probe
-def is_local(capabilities: TemplateCapabilities, chat: Chat) -> bool:
-    """Whether the template renders the turns before the window the same, whatever turns follow."""
-    messages = [Message("user", probes.QUESTION)]
-    for number in range(MIN_MESSAGES + 1):
-        call = Call(f"probe{number:04}", probes.TOOL, f'{{"first": "{number}"}}')
-        messages += (
-            Message("assistant", probes.ANSWER, probes.THOUGHT, [call]),
-            Message("tool", probes.RESULT, call_id=call.id),
-        )
-    shorter, longer = (sample(capabilities, chat, some, [PROBE_TOOL]) for some in (messages[:-2], messages))
-    try:
-        return _extended(
-            capabilities, longer, len(shorter.messages), render_with_replay(capabilities, shorter)
-        ) == render_with_replay(capabilities, longer)
-    except RequestError:
-        return False

@@ -18,6 +18,12 @@ from toolcall_proxy.templates.escaping import JOINER, RequestGuard
 from toolcall_proxy.templates.traits import VisionSupport
 
 
+class RenderedChat(NamedTuple):
+    text: str
+    start: Start
+    escaped: bool  # the guard may have escaped a control token, which the model may then copy
+
+
 def build_completion_request(
     chat: Chat, capabilities: TemplateCapabilities, support: Support, vision: VisionSupport | None = None
 ) -> CompletionRequest:
@@ -44,23 +50,11 @@ def build_completion_request(
     )
 
 
-# MERGED prompting.prompt: From a Chat to its prompt. Three steps wrap each other. `incremental` picks the messages that need rendering, `replay` puts the model's own text back for remembered turns, and `rendering` runs the template.
-
-
-class RenderedChat(NamedTuple):
-    text: str
-    start: Start
-    escaped: bool  # the guard may have escaped a control token, which the model may then copy
-
-
 def render(capabilities: TemplateCapabilities, chat: Chat) -> RenderedChat:
     text, last = render_incrementally(capabilities, chat), chat.messages[-1]
     continued = (last.content or last.reasoning) if chat.continue_final_message else ""
     continued = continued and capabilities.escaper.sealed(RequestGuard(capabilities.escaper)(continued))
     return RenderedChat(text, start_of(capabilities.format, text, continued), JOINER in text)
-
-
-# MERGED prompting.deferred_tools: Tools that arrive in the middle of a conversation. Templates list tools at the top, where a change would cost the backend its whole cached prefix. So a tool that is loaded later is described in the message that loaded it, and the list stays as it was.
 
 
 def place_tools(chat: Chat, *, in_system_messages: bool) -> Chat:

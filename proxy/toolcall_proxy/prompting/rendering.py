@@ -95,6 +95,28 @@ def hidden_schema_kinds(capabilities: TemplateCapabilities, chat: Chat) -> list[
     )
 
 
+def tool_instructions(capabilities: TemplateCapabilities, tools: list[Json]) -> list[str]:
+    """What the proxy must tell the model about these tools, because the template does not."""
+    if tools and capabilities.describes_tools:
+        listing = "\n".join(write_json(tool["function"]) for tool in tools)
+        return [f"You can call these tools:\n{listing}\n\n{describe_calls(capabilities.format)}"]
+    return [describe_calls(capabilities.format)] if tools and not capabilities.choice.explained else []
+
+
+def describe_calls(format: Format) -> str:
+    example = write_calls(format, [("tool_name", {"parameter_name": "value"})]).strip()
+    return (
+        f"To call a tool, write exactly this, with the tool's name and parameters:\n{example}\n\n"
+        "Call a tool when the request needs one. Once you have its result, answer the user in plain words."
+    )
+
+
+def describe_answer(schema: Schema) -> str:
+    if schema == {"type": "object"}:
+        return "Give your answer as one JSON object, and nothing else."
+    return f"Give your answer as JSON that follows this schema, and nothing else:\n{write_json(schema)}"
+
+
 def _cache_key(capabilities: TemplateCapabilities, chat: Chat, *others: object) -> Hashable:
     return capabilities, hashlib.blake2b(msgspec.json.encode([variables_of(capabilities, chat), others])).digest()
 
@@ -184,28 +206,3 @@ def _with_texts_before_calls(prompt: str, texts: list[str], format: Format) -> s
         pieces[-1] = head + texts[int(number)] + found + tail if found else pieces[-1]
         pieces.append(after)
     return "".join(pieces)
-
-
-# MERGED prompting.instructions: What the proxy tells the model in its own words, where the template does not.
-
-
-def tool_instructions(capabilities: TemplateCapabilities, tools: list[Json]) -> list[str]:
-    """What the proxy must tell the model about these tools, because the template does not."""
-    if tools and capabilities.describes_tools:
-        listing = "\n".join(write_json(tool["function"]) for tool in tools)
-        return [f"You can call these tools:\n{listing}\n\n{describe_calls(capabilities.format)}"]
-    return [describe_calls(capabilities.format)] if tools and not capabilities.choice.explained else []
-
-
-def describe_calls(format: Format) -> str:
-    example = write_calls(format, [("tool_name", {"parameter_name": "value"})]).strip()
-    return (
-        f"To call a tool, write exactly this, with the tool's name and parameters:\n{example}\n\n"
-        "Call a tool when the request needs one. Once you have its result, answer the user in plain words."
-    )
-
-
-def describe_answer(schema: Schema) -> str:
-    if schema == {"type": "object"}:
-        return "Give your answer as one JSON object, and nothing else."
-    return f"Give your answer as JSON that follows this schema, and nothing else:\n{write_json(schema)}"

@@ -6,29 +6,41 @@ raw turn replaces it. Anywhere else the turn is rendered from its values.
 """
 
 import functools
+import hashlib
+import json
 import os
 import re
-from typing import NamedTuple
+import sys
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
+import msgspec
+from cachetools import cached
 from msgspec.structs import replace
 
+from toolcall_proxy.core import caches
+from toolcall_proxy.core.answers import Answer, CompleteCall, fold
 from toolcall_proxy.core.chat import Call, Chat, Message, RawTurn
+from toolcall_proxy.core.client_json import Schema
 from toolcall_proxy.core.completion import Start
 from toolcall_proxy.core.cpu_budget import checkpoint
 from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.formats.definition import Format, fill, lead
 from toolcall_proxy.formats.writing import call_frame, turn_frame
-from toolcall_proxy.parsing.parser import start_of
-from toolcall_proxy.prompting.recognising import recognise
+from toolcall_proxy.parsing.parser import FormatParser, start_of
 from toolcall_proxy.prompting.rendering import PROBE_TOOL, cached_probe, render_once, sample
+from toolcall_proxy.schema.alternatives import properties_of
 from toolcall_proxy.templates import probes
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
-from toolcall_proxy.templates.escaping import marker_tokens, new_mark
+from toolcall_proxy.templates.control_tokens import marker_tokens
+from toolcall_proxy.templates.escaping import JOINER, new_mark
 
 _MARK_PREFIX = new_mark()
 _THOUGHT, _NAME, _VALUE = "123"
 _MARKS = re.compile(rf"{_MARK_PREFIX}[1-3][0-9]{{7}}")
 _CONTEXT = 8  # characters before a turn that are compared too
+
+_CACHE_BYTES = 4 << 20
 
 
 class _Frame(NamedTuple):
@@ -42,11 +54,9 @@ class _Frame(NamedTuple):
     after: str  # from the last mark to the end of the turn
 
 
-@functools.lru_cache(maxsize=64)
-def own_markers(format: Format) -> frozenset[str]:
-    """The control tokens that may stand in a model's turn. It may begin a further message only in its own role."""
-    start = format.message_start
-    return frozenset(filter(None, (start, *(token for token in marker_tokens(format) if not start.startswith(token)))))
+class _Recognised(NamedTuple):
+    message: Message  # with the model's reasoning and its order of calls, unless the client edited the turn
+    exact: bool  # the raw text can be rendered in the message's place
 
 
 def render_with_replay(capabilities: TemplateCapabilities, chat: Chat) -> str:
@@ -58,7 +68,7 @@ def render_with_replay(capabilities: TemplateCapabilities, chat: Chat) -> str:
     for at, message in enumerate(chat.messages):
         if message.written:
             checkpoint()
-            messages[at], exact = recognise(message, capabilities.format, tools)
+            messages[at], exact = _recognise(message, capabilities.format, tools)
             if exact and at and (len(message.calls) == 1 or capabilities.traits.parallel_calls):
                 after_result, thinks = messages[at - 1].role == "tool", bool(messages[at].reasoning)
                 if frame := _frame(capabilities, chat, after_result, thinks):
@@ -76,6 +86,13 @@ def render_with_replay(capabilities: TemplateCapabilities, chat: Chat) -> str:
         pieces += _MARKS.sub("", text[position:start]), raw  # a result's header may repeat its call's name
         position = end
     return "".join(pieces) + _MARKS.sub("", text[position:])
+
+
+@functools.lru_cache(maxsize=64)
+def own_markers(format: Format) -> frozenset[str]:
+    """The control tokens that may stand in a model's turn. It may begin a further message only in its own role."""
+    start = format.message_start
+    return frozenset(filter(None, (start, *(token for token in marker_tokens(format) if not start.startswith(token)))))
 
 
 def _mark(kind: str, at: int) -> str:
@@ -172,3 +189,83 @@ def _to_the_end_of_the_turn(tail: str, format: Format) -> str | None:
         return tail[: min(ends)]
     closers = (fill(marker).strip() for marker in (format.group or format.call[0]).close)
     return next((tail[: tail.index(closer) + len(closer)] for closer in closers if closer and closer in tail), None)
+
+
+def _recognise(message: Message, format: Format, tools: Mapping[str, Schema]) -> _Recognised:
+    written, by_id = message.written, {call.own_id: call for call in message.calls}
+    if not written or message.forgotten or len(message.calls) != len(written.ids) or by_id.keys() != {*written.ids}:
+        return _Recognised(message, False)
+    calls = [by_id[id] for id in written.ids]
+    answer = _read(written, format, {call.name: tools.get(call.name, {}) for call in calls})
+    if message.reasoning and _words(message.reasoning) != _words(answer.reasoning):
+        return _Recognised(message, False)
+    # What was delivered of a turn that is not whole is a part of what its text parses to, in the same order.
+    their_text, our_text, our_calls = _words(message.content), _words(answer.content), iter(answer.calls)
+    if written.whole:
+        unedited = their_text == our_text and len(calls) == len(answer.calls)
+    else:
+        our_characters = iter(our_text)
+        unedited = all(character in our_characters for character in their_text)
+    if not unedited or not all(any(_is_same(call, ours, tools) for ours in our_calls) for call in calls):
+        return _Recognised(message, False)
+    restored = replace(message, reasoning=message.reasoning or answer.reasoning, calls=calls)
+    return _Recognised(restored, written.whole and not answer.repairs)
+
+
+def _size(answer: Answer) -> int:
+    texts = answer.reasoning, answer.content, *(call.arguments for call in answer.calls)
+    return 1000 + sum(map(sys.getsizeof, texts))
+
+
+def _key(written: RawTurn, format: Format, schemas: dict[str, Schema]) -> Hashable:
+    return format, hashlib.blake2b(msgspec.json.encode([written, schemas])).digest()
+
+
+@cached(caches.text_cache(_CACHE_BYTES, _size), _key, caches.lock)
+def _read(written: RawTurn, format: Format, schemas: dict[str, Schema]) -> Answer:
+    """Cached, since each turn is rendered again in several later prompts."""
+    parser = FormatParser(format, schemas, written.start, respell_names=True)
+    return fold(parser.feed(written.raw) + parser.finish("stop"))
+
+
+def _words(text: str) -> str:
+    """Without whitespace, which clients trim and add in their own ways, and without the guard's joiners."""
+    return "".join(text.replace(JOINER, "").split())
+
+
+def _is_same(sent: Call, written: CompleteCall, tools: Mapping[str, Schema]) -> bool:
+    if sent.name != written.name or sent.arguments == written.arguments:
+        return sent.name == written.name
+    try:
+        theirs, ours = (_comparable(json.loads(one.arguments.strip() or "{}")) for one in (sent, written))
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(theirs, dict) and _equal_but_for_defaults(theirs, ours, tools.get(sent.name))
+
+
+def _equal_but_for_defaults(theirs: Any, ours: Any, schema: object) -> bool:
+    schema = schema if isinstance(schema, dict) else {}
+    if isinstance(theirs, list) and isinstance(ours, list) and len(theirs) == len(ours):
+        return all(_equal_but_for_defaults(*pair, schema.get("items")) for pair in zip(theirs, ours, strict=True))
+    if not (isinstance(theirs, dict) and isinstance(ours, dict)):
+        return bool(theirs == ours)
+    declared = properties_of(schema)
+    return ours.keys() <= theirs.keys() and all(
+        _equal_but_for_defaults(value, ours[key], declared.get(key))
+        if key in ours
+        else _is_default(value, declared.get(key))
+        for key, value in theirs.items()
+    )
+
+
+def _is_default(value: object, schema: object) -> bool:
+    return isinstance(schema, dict) and "default" in schema and value == _comparable(schema["default"])
+
+
+def _comparable(value: Any) -> Any:
+    """Wraps booleans, since Python takes True for 1, and removes the guard's joiners."""
+    if isinstance(value, dict):
+        return {_comparable(key): _comparable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_comparable, value)]
+    return value.replace(JOINER, "") if isinstance(value, str) else (value,) if isinstance(value, bool) else value

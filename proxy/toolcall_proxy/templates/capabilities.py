@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from toolcall_proxy.formats.catalogue import Catalogue
-from toolcall_proxy.templates import escaping
+from toolcall_proxy.templates import control_tokens
 from toolcall_proxy.templates.detection import choose_format, detect_reasoning, mentions, with_shown_reasoning
 from toolcall_proxy.templates.escaping import TokenEscaper
 from toolcall_proxy.templates.probes import Prober
@@ -35,19 +35,21 @@ class TemplateCapabilities:
             reasoning_parser = detect_reasoning(self.choice.format, catalogue, source)
         self.reasoning_parser = reasoning_parser
         format = catalogue.with_reasoning(self.choice.format, reasoning_parser)
-        self.format = format = replace(format, end=escaping.turn_end_tokens(prober, format))
+        self.format = format = replace(format, end=control_tokens.turn_end_tokens(prober, format))
         if detected:
             self.format = format = with_shown_reasoning(format, prober)
-        written_markers = escaping.written_marker_tokens(prober, self.format)
-        control_tokens = (escaping.forgeable(prober, source, self.format) - written_markers).union(reserved_strings)
-        result_tags = escaping.result_tags(prober, self.format)
-        self.escaper = TokenEscaper(control_tokens, also_restored=result_tags)
-        self.result_escaper = TokenEscaper(control_tokens | result_tags)  # for the content of tool results
+        written_markers = control_tokens.written_marker_tokens(prober, self.format)
+        escaped_tokens = (control_tokens.forgeable(prober, source, self.format) - written_markers).union(
+            reserved_strings
+        )
+        result_tags = control_tokens.result_tags(prober, self.format)
+        self.escaper = TokenEscaper(escaped_tokens, also_restored=result_tags)
+        self.result_escaper = TokenEscaper(escaped_tokens | result_tags)  # for the content of tool results
         self.thinks = bool(format.reasoning) and (
             template.remote or reasoning_parser != "auto" or mentions(source, format.reasoning)
         )
         self.describes_tools = not self.traits.lists_tools
-        kept = escaping.marker_tokens(self.format) | written_markers
+        kept = control_tokens.marker_tokens(self.format) | written_markers
         # The backend stops at EOS by its id. As a string it would also end an answer that merely holds </s>.
         written = source.text + source.tool_text + prober.chat()
         closers = {marker for call in format.call for marker in call.close}

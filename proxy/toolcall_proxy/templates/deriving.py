@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from toolcall_proxy.formats.catalogue import THINK_TAGS, mistakes
 from toolcall_proxy.formats.definition import DEFAULT_OBJECT, Argument, CallSyntax, Format, Pair, Strings, fill
 from toolcall_proxy.formats.writing import write_calls, write_json
-from toolcall_proxy.templates import escaping, probes
+from toolcall_proxy.templates import control_tokens, probes
 from toolcall_proxy.templates.probes import ANSWER, CALL, SIBLING, THOUGHT, ProbeCall, Prober
 from toolcall_proxy.templates.samples import TAG, TOKEN, Sample, answer_sample, call_sample, generation_prompt
 
@@ -57,7 +57,7 @@ def derive(prober: Prober) -> Format | None:
     prose = derive_prose(prober)
     candidates = (format for format in _candidates(prober, sample, prose) if not any(mistakes(format)))
     format = next((one for one in itertools.islice(candidates, _MAX_CANDIDATES) if reads_back(one, prober)), None)
-    return format and replace(format, end=escaping.turn_end_tokens(prober, format))
+    return format and replace(format, end=control_tokens.turn_end_tokens(prober, format))
 
 
 def derive_from(sample: Sample) -> Format | None:
@@ -125,7 +125,7 @@ def _without_empty_prose(text: str, format: Format) -> str:
 
 def _candidates(prober: Prober | None, sample: Sample, prose: Format) -> Iterator[Format]:
     text = _without_empty_prose(sample.text, prose)
-    ends = escaping.answer_end_tokens(prober, prose) if prober else ()
+    ends = control_tokens.answer_end_tokens(prober, prose) if prober else ()
     number = call_sample(prober, [_NUMBER]) if prober else None
     second = _bodies(text, SIBLING, "") if len(sample.calls) > 1 else itertools.repeat(None)
     for one, other in zip(_bodies(text, CALL, number.text if number else ""), second, strict=False):

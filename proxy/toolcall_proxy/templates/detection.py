@@ -1,5 +1,6 @@
 """Finding a template's format: render a call through it, and see which format reads that call back."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -7,10 +8,10 @@ from msgspec.structs import replace
 
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.formats.catalogue import Catalogue
-from toolcall_proxy.formats.definition import Format, Pair, fill, lead
+from toolcall_proxy.formats.definition import HOLE, Format, Pair, fill, lead
 from toolcall_proxy.formats.writing import write_calls
 from toolcall_proxy.parsing.lexer.patterns import Markers
-from toolcall_proxy.templates import deriving, escaping, probes, samples
+from toolcall_proxy.templates import control_tokens, deriving, probes, samples
 from toolcall_proxy.templates.probes import Prober
 from toolcall_proxy.templates.samples import Sample, call_sample
 from toolcall_proxy.templates.sources import TemplateSource
@@ -107,12 +108,12 @@ def _detect(catalogue: Catalogue, prober: Prober, traits: Traits) -> Choice:
     if written and (written.format.group or written.format.channels or not written.format.call[0].unmarked):
         return written
     # A template that writes past calls with no marker may still ask for one, and the model follows that.
-    if traits.lists_tools and (format := samples.named_in(instructions, catalogue.tool_formats, FALLBACK)):
+    if traits.lists_tools and (format := _named_in(instructions, catalogue.tool_formats, FALLBACK)):
         return Choice(format, "the template's instructions name this format's markers")
     if written:
         return written
     known = source.text + source.tool_text + "".join(source.special)
-    format = None if traits.writes_calls else samples.named_in(known, catalogue.tool_formats, FALLBACK)
+    format = None if traits.writes_calls else _named_in(known, catalogue.tool_formats, FALLBACK)
     if traits.lists_tools and format:
         return Choice(format, "the template writes no past calls, but names this format's markers")
     if traits.lists_tools and (choice := _by_example(catalogue, instructions)):
@@ -175,7 +176,7 @@ def _fit(format: Format, prober: Prober) -> _Fit | None:
     if not sample or not sample.has_calls_of(sample.read_by(format)):
         return None
     source = prober.source
-    ends = (*escaping.answer_end_tokens(prober, format), *escaping.turn_end_tokens(prober, format))
+    ends = (*control_tokens.answer_end_tokens(prober, format), *control_tokens.turn_end_tokens(prober, format))
     answer = sample.read_by(replace(format, end=ends))
     left = answer.content.strip()
     padded = _sample(prober, format, _PADDED_CALL) if format.argument else None
@@ -200,3 +201,27 @@ def _as_written(format: Format, prober: Prober) -> Format:
                 first = replace(call, open=(opener, *(other for other in call.open if other != opener)))
                 return replace(format, call=(first, *(other for other in format.call if other != call)))
     return format
+
+
+def _named_in(text: str, formats: list[Format], favourite: str) -> Format | None:
+    """Of the formats whose markers are all in the text, the one with the most. Exact whitespace breaks ties."""
+
+    def rank(format: Format) -> tuple[int, int, bool]:
+        spelled = (marker for marker in _markers(format) if re.search(_exactly(marker), text))
+        exact = sum(len(marker) - len(marker.strip()) + 1 for marker in spelled) if format.argument else 0
+        return len(_markers(format)), exact, format.name == favourite
+
+    return max((format for format in formats if _is_named_in(text, format)), key=rank, default=None)
+
+
+def _is_named_in(text: str, format: Format) -> bool:
+    return all(lead(marker) and lead(marker) in text for marker in _markers(format))
+
+
+def _markers(format: Format) -> list[str]:
+    pairs = filter(None, (format.content, format.group, format.call[0], format.argument))
+    return [marker for pair in pairs for marker in (pair.open[0], *pair.close[:1])]
+
+
+def _exactly(marker: str) -> str:
+    return r"[^\n]+?".join(map(re.escape, HOLE.split(marker)[::2]))

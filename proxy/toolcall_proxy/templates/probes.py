@@ -23,9 +23,6 @@ CALL: ProbeCall = TOOL, ARGUMENTS
 SIBLING: ProbeCall = "probe_sibling", {"first": "ProbeThird", "second": "ProbeFourth"}
 
 
-# MERGED templates.shaping: The shape in which a template wants a message. Templates disagree on it, and few say so when it is wrong.
-
-
 class MessageShape(Struct, frozen=True):
     parts: frozenset[str] = frozenset()  # the roles whose content must be a list of parts
     empty: Literal["text", "null", "absent"] = "text"  # the content of a message that has only calls
@@ -49,40 +46,6 @@ class MessageShape(Struct, frozen=True):
         elif not message["content"] and self.empty == "absent":
             del shaped["content"]
         return shaped
-
-
-def _with_text_arguments(call: Json) -> Json:
-    return call | {"function": call["function"] | {"arguments": write_json(call["function"]["arguments"])}}
-
-
-def tool(call: ProbeCall = CALL) -> Json:
-    name, arguments = call
-    properties = {key: _schema(value) | {"description": key} for key, value in arguments.items()}
-    parameters = {"type": "object", "properties": properties, "required": [*arguments]}
-    return {"type": "function", "function": {"name": name, "description": DESCRIPTION, "parameters": parameters}}
-
-
-def _schema(value: object) -> Schema:
-    if isinstance(value, dict):
-        return {"type": "object", "properties": {key: _schema(item) for key, item in value.items()}}
-    return {"type": "array", "items": _schema(value[0])} if isinstance(value, list) else {"type": type_name(value)}
-
-
-def say(role: str, content: str) -> Json:
-    return {"role": role, "content": content}
-
-
-def calling(calls: Sequence[ProbeCall], fields: Json | None = None, id: str = ID) -> list[Json]:
-    """A message with these calls and `fields`, then their results. `id` may hold `{index}` and its like."""
-    ids = [fill(id, name=name, index=index, ordinal=index + 1) for index, (name, _) in enumerate(calls)]
-    written = [
-        {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        for id, (name, arguments) in zip(ids, calls, strict=True)
-    ]
-    results = [
-        say("tool", RESULT) | {"tool_call_id": call[0], "name": call[1][0]} for call in zip(ids, calls, strict=True)
-    ]
-    return [say("assistant", "") | (fields or {}) | {"tool_calls": written}, *results]
 
 
 class Prober:
@@ -124,3 +87,37 @@ class Prober:
     ) -> str:
         """A question, calls and their results."""
         return self.render(say("user", QUESTION), *calling(calls, fields, id), tools=[*map(tool, calls)], **variables)
+
+
+def tool(call: ProbeCall = CALL) -> Json:
+    name, arguments = call
+    properties = {key: _schema(value) | {"description": key} for key, value in arguments.items()}
+    parameters = {"type": "object", "properties": properties, "required": [*arguments]}
+    return {"type": "function", "function": {"name": name, "description": DESCRIPTION, "parameters": parameters}}
+
+
+def say(role: str, content: str) -> Json:
+    return {"role": role, "content": content}
+
+
+def calling(calls: Sequence[ProbeCall], fields: Json | None = None, id: str = ID) -> list[Json]:
+    """A message with these calls and `fields`, then their results. `id` may hold `{index}` and its like."""
+    ids = [fill(id, name=name, index=index, ordinal=index + 1) for index, (name, _) in enumerate(calls)]
+    written = [
+        {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        for id, (name, arguments) in zip(ids, calls, strict=True)
+    ]
+    results = [
+        say("tool", RESULT) | {"tool_call_id": call[0], "name": call[1][0]} for call in zip(ids, calls, strict=True)
+    ]
+    return [say("assistant", "") | (fields or {}) | {"tool_calls": written}, *results]
+
+
+def _with_text_arguments(call: Json) -> Json:
+    return call | {"function": call["function"] | {"arguments": write_json(call["function"]["arguments"])}}
+
+
+def _schema(value: object) -> Schema:
+    if isinstance(value, dict):
+        return {"type": "object", "properties": {key: _schema(item) for key, item in value.items()}}
+    return {"type": "array", "items": _schema(value[0])} if isinstance(value, list) else {"type": type_name(value)}

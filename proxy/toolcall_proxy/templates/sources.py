@@ -81,6 +81,27 @@ def is_hub_id(text: str) -> bool:
     return _HUB_ID.fullmatch(text) is not None
 
 
+def from_config(origin: str, config: dict[str, Any]) -> TemplateSource:
+    """From the keys of a tokenizer_config.json."""
+    templates = config.get("chat_template") or ""
+    if isinstance(templates, list):
+        templates = {entry.get("name"): entry.get("template") for entry in templates if isinstance(entry, dict)}
+    if not isinstance(templates, dict):
+        templates = {"default": templates}
+    tool_text = str(templates.get("tool_use") or "")
+    extra = (config.get(key) for key in ("extra_special_tokens", "model_specific_special_tokens"))
+    named = {name: token for table in extra if isinstance(table, dict) for name, token in table.items()}
+    named |= {name: token for name, token in config.items() if name.endswith("_token") and token}
+    tokens = {name: text for name, token in named.items() if (text := _token_text(token))}
+    added = [*_values(config.get("added_tokens_decoder")), *_values(config.get("added_tokens"))]
+    special: list[object] = [token for token in added if isinstance(token, dict) and token.get("special")]
+    special += _values(config.get("additional_special_tokens")) + _values(config.get("extra_special_tokens"))
+    # vLLM lists added tokens without saying which are special.
+    special += [token for token in added if isinstance(token, str) and re.fullmatch("<[|｜].*[|｜]>", token)]
+    text = str(templates.get("default") or tool_text)
+    return TemplateSource(origin, text, tool_text, tokens, frozenset(filter(None, map(_token_text, special))))
+
+
 def _model_files(place: str, revision: str | None) -> Fetch | None:
     """None if `place` names a single file."""
     path = Path(place).expanduser()
@@ -123,27 +144,6 @@ def _hub_error(model: str, name: str, cause: BaseException) -> SetupError:
 
 def _status_of(error: BaseException) -> int:
     return getattr(getattr(error, "response", None), "status_code", 0)
-
-
-def from_config(origin: str, config: dict[str, Any]) -> TemplateSource:
-    """From the keys of a tokenizer_config.json."""
-    templates = config.get("chat_template") or ""
-    if isinstance(templates, list):
-        templates = {entry.get("name"): entry.get("template") for entry in templates if isinstance(entry, dict)}
-    if not isinstance(templates, dict):
-        templates = {"default": templates}
-    tool_text = str(templates.get("tool_use") or "")
-    extra = (config.get(key) for key in ("extra_special_tokens", "model_specific_special_tokens"))
-    named = {name: token for table in extra if isinstance(table, dict) for name, token in table.items()}
-    named |= {name: token for name, token in config.items() if name.endswith("_token") and token}
-    tokens = {name: text for name, token in named.items() if (text := _token_text(token))}
-    added = [*_values(config.get("added_tokens_decoder")), *_values(config.get("added_tokens"))]
-    special: list[object] = [token for token in added if isinstance(token, dict) and token.get("special")]
-    special += _values(config.get("additional_special_tokens")) + _values(config.get("extra_special_tokens"))
-    # vLLM lists added tokens without saying which are special.
-    special += [token for token in added if isinstance(token, str) and re.fullmatch("<[|｜].*[|｜]>", token)]
-    text = str(templates.get("default") or tool_text)
-    return TemplateSource(origin, text, tool_text, tokens, frozenset(filter(None, map(_token_text, special))))
 
 
 def _from_files(origin: str, fetch: Fetch) -> TemplateSource:

@@ -21,6 +21,9 @@ from toolcall_proxy.templates.sources import TemplateSource
 
 MAX_CHARACTERS = 10_000_000  # some two million tokens
 
+_HARMLESS_TYPES = (str, LoopContext, Namespace)
+_DICT_READERS = ("get", "items", "keys", "values")
+
 
 class Refusal(Exception):
     """The template would not render this conversation."""
@@ -84,10 +87,6 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-_HARMLESS_TYPES = (str, LoopContext, Namespace)
-_DICT_READERS = ("get", "items", "keys", "values")
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -34,6 +34,12 @@ _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thoughts", "
 _VALUE = probes.ARGUMENTS["first"]
 _MISPRINTED = re.compile(rf"""'first': '{_VALUE}|\\"{_VALUE}""")  # as a Python dict, or as JSON encoded twice
 
+_WITH_IMAGE = {"content": [{"type": "text", "text": RESULT}, {"type": "image"}, {"type": "text", "text": ANSWER}]}
+_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+
+_EFFORTS: tuple[Effort, ...] = get_args(Effort)
+_KNOWN = tomllib.loads(Path(__file__).with_name("switches.toml").read_text(encoding="utf-8"))
+
 
 class Traits(Struct, frozen=True, kw_only=True):
     shape: MessageShape
@@ -52,6 +58,17 @@ class Traits(Struct, frozen=True, kw_only=True):
     late_system: bool  # it renders a system message that is not the first, in its place
     needs_user: bool  # it fails, or drops the system message, if no user has spoken
     alternates: bool  # user and assistant must take turns
+
+
+class VisionSupport(Struct, frozen=True):
+    types: frozenset[str]  # the media types that the engine decodes
+    placeholder: str = ""  # empty if the template writes none
+    in_results: bool = False  # an image may stand in a tool's result
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        """The placeholder's tokens, which must be guarded in a client's text."""
+        return tuple(_TAG.findall(self.placeholder) or self.placeholder.split()[:1])
 
 
 def traits_of(prober: Prober, origin: str) -> Traits:
@@ -86,6 +103,37 @@ def traits_of(prober: Prober, origin: str) -> Traits:
         needs_user=SYSTEM not in prober.render(system, tools=tools) or not without_question,
         alternates=FOLLOW_UP not in prober.render(question, say("user", FOLLOW_UP)),
     )
+
+
+def vision_support(template: Template, types: frozenset[str]) -> VisionSupport:
+    if template.remote:  # an engine refuses an image part that has no image, so it cannot be probed
+        return VisionSupport(types)
+    prober = Prober(template)
+    writes_results = traits_of(prober, template.source.origin).writes_results  # else a result is a user's turn
+    placeholder = _placeholder_in(prober.render(say("user", "") | _WITH_IMAGE))
+    call, result = calling([CALL])
+    in_result = _placeholder_in(prober.render(say("user", QUESTION), call, result | _WITH_IMAGE, tools=[tool()]))
+    return VisionSupport(types, placeholder, not writes_results or (placeholder.strip() == in_result.strip() != ""))
+
+
+def effort_variables(template: Template) -> dict[Effort, Json]:
+    text, level = template.source.text + template.source.tool_text, _KNOWN["level"]
+    if template.remote:  # its text is unknown, and a variable that it does not read does no harm
+        text = " ".join(_KNOWN["unseen"]["reads"])
+
+    def reads(variable: str) -> bool:
+        return re.search(rf"""(?<![\w.'"]){variable}(?![\w'"])""", text) is not None
+
+    named: list[Effort] = [one for one in _EFFORTS if re.search(f"['\"]{one}['\"]", text) and one != "none"]
+    levels = named if len(named) > 1 else level["usual"]
+    off = next((name for name in level["off"] if name in text), None)
+    switches = {name: values for name, values in _KNOWN["switches"].items() if reads(name)}
+    variables: dict[Effort, Json] = {}
+    for effort in _EFFORTS:
+        variables[effort] = {name: values.get(effort, values["other"]) for name, values in switches.items()}
+        if reads(level["variable"]):
+            variables[effort][level["variable"]] = off if effort == "none" and off else _nearest(effort, levels)
+    return variables
 
 
 def _find_plain_shape(prober: Prober, origin: str) -> None:
@@ -138,66 +186,10 @@ def _find_reasoning_field(prober: Prober) -> str:
     return ""
 
 
-# MERGED templates.vision: How a template shows an image, found by probing it.
-
-
-_WITH_IMAGE = {"content": [{"type": "text", "text": RESULT}, {"type": "image"}, {"type": "text", "text": ANSWER}]}
-_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
-
-
-class VisionSupport(Struct, frozen=True):
-    types: frozenset[str]  # the media types that the engine decodes
-    placeholder: str = ""  # empty if the template writes none
-    in_results: bool = False  # an image may stand in a tool's result
-
-    @property
-    def tokens(self) -> tuple[str, ...]:
-        """The placeholder's tokens, which must be guarded in a client's text."""
-        return tuple(_TAG.findall(self.placeholder) or self.placeholder.split()[:1])
-
-
-def vision_support(template: Template, types: frozenset[str]) -> VisionSupport:
-    if template.remote:  # an engine refuses an image part that has no image, so it cannot be probed
-        return VisionSupport(types)
-    prober = Prober(template)
-    writes_results = traits_of(prober, template.source.origin).writes_results  # else a result is a user's turn
-    placeholder = _placeholder_in(prober.render(say("user", "") | _WITH_IMAGE))
-    call, result = calling([CALL])
-    in_result = _placeholder_in(prober.render(say("user", QUESTION), call, result | _WITH_IMAGE, tools=[tool()]))
-    return VisionSupport(types, placeholder, not writes_results or (placeholder.strip() == in_result.strip() != ""))
-
-
 def _placeholder_in(prompt: str) -> str:
     """What the template wrote for the image. Empty if it left the image out, or printed the list of parts."""
     written, found, _ = prompt.partition(RESULT)[2].partition(ANSWER)
     return written if found and written.strip(" \n\"'") and not re.search("[\"']type", written) else ""
-
-
-# MERGED templates.thinking: Maps `reasoning_effort` to the thinking variables that a template reads. switches.toml lists them.
-
-
-_EFFORTS: tuple[Effort, ...] = get_args(Effort)
-_KNOWN = tomllib.loads(Path(__file__).with_name("switches.toml").read_text(encoding="utf-8"))
-
-
-def effort_variables(template: Template) -> dict[Effort, Json]:
-    text, level = template.source.text + template.source.tool_text, _KNOWN["level"]
-    if template.remote:  # its text is unknown, and a variable that it does not read does no harm
-        text = " ".join(_KNOWN["unseen"]["reads"])
-
-    def reads(variable: str) -> bool:
-        return re.search(rf"""(?<![\w.'"]){variable}(?![\w'"])""", text) is not None
-
-    named: list[Effort] = [one for one in _EFFORTS if re.search(f"['\"]{one}['\"]", text) and one != "none"]
-    levels = named if len(named) > 1 else level["usual"]
-    off = next((name for name in level["off"] if name in text), None)
-    switches = {name: values for name, values in _KNOWN["switches"].items() if reads(name)}
-    variables: dict[Effort, Json] = {}
-    for effort in _EFFORTS:
-        variables[effort] = {name: values.get(effort, values["other"]) for name, values in switches.items()}
-        if reads(level["variable"]):
-            variables[effort][level["variable"]] = off if effort == "none" and off else _nearest(effort, levels)
-    return variables
 
 
 def _nearest(effort: Effort, levels: list[Effort]) -> str:

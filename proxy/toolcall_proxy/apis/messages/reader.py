@@ -1,6 +1,7 @@
 """Reads a request to POST /v1/messages, Anthropic's API."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -10,15 +11,29 @@ from toolcall_proxy.apis.base import (
     WriterFactory,
     allowed_interventions,
     convert,
+    encode,
     forget_reasoning,
     other_fields,
     unsupported,
 )
-from toolcall_proxy.apis.messages.blocks import Block, read_blocks
+from toolcall_proxy.apis.content import Piece, compose, paragraphs, unknown_part
 from toolcall_proxy.apis.messages.tools import AnthropicTool, MessagesToolbox
 from toolcall_proxy.apis.messages.writer import MessagesWriter, anthropic_error
-from toolcall_proxy.core.chat import Budget, Chat, Delivery, Effort, InterventionName, Message, Sampling, ToolChoice
+from toolcall_proxy.core.chat import (
+    Attachment,
+    Budget,
+    Call,
+    Chat,
+    Delivery,
+    Effort,
+    InterventionName,
+    Message,
+    Sampling,
+    Tool,
+    ToolChoice,
+)
 from toolcall_proxy.core.client_json import Json, Schema
+from toolcall_proxy.core.errors import RequestError
 
 _NO_SHORTENING = "the proxy shortens no history; it answers 'prompt is too long', so that the client can"
 _REFUSED = dict.fromkeys(("mcp_servers", "container"), "the proxy runs no tools of its own") | {
@@ -31,6 +46,35 @@ _IGNORED = {
 }
 # Claude Code's first line changes with every request, which would defeat the backend's prefix cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
+
+
+class Source(Struct):
+    type: str = ""
+    media_type: str = ""
+    data: str | None = None
+    content: "str | list[Block] | None" = None
+
+
+class ChangedTool(Struct):
+    name: str = ""
+    definition: AnthropicTool | None = None
+
+
+class Block(Struct):
+    type: str = "text"
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: "str | list[Block] | Block | None" = None  # a hosted tool's result is one block
+    is_error: bool | None = None
+    source: str | Source | None = None
+    title: str | None = None
+    context: str | None = None
+    tool_name: str = ""
+    tool: ChangedTool | None = None
 
 
 class AnthropicToolChoice(Struct):
@@ -100,7 +144,7 @@ def read(body: Any) -> tuple[Chat, WriterFactory]:
     if output.task_budget:
         raise unsupported("output_config.task_budget", "the proxy counts no tokens across requests; use max_tokens")
     toolbox = MessagesToolbox(request.tools or [])
-    system, *_ = read_blocks("system", request.system or "", "system", toolbox)
+    system, *_ = _read_blocks("system", request.system or "", "system", toolbox)
     system.content = _BILLING_LINE.sub("", system.content)
     messages = _messages(request.messages, toolbox)
     _edit(messages, request.context_management or ContextManagement())
@@ -139,7 +183,7 @@ def _messages(history: list[AnthropicMessage], toolbox: MessagesToolbox) -> list
     last_user = max((index for index, message in enumerate(history) if message.role == "user"), default=0)
     messages: list[Message] = []
     for index, message in enumerate(history):
-        for read in read_blocks(message.role, message.content, f"messages[{index}].content", toolbox):
+        for read in _read_blocks(message.role, message.content, f"messages[{index}].content", toolbox):
             if read.role == "system" and message.clear_at == "next_user_message" and index < last_user:
                 read = Message("system", loads=read.loads)
             if read.role != "system" or read != Message("system"):  # it may have carried only a setting
@@ -166,6 +210,86 @@ def _effort(thinking: Thinking | None, effort: Effort | None) -> Effort | None:
         return "none"
     budget = thinking.budget_tokens or 8192
     return effort or ("low" if budget < 4096 else "medium" if budget < 16384 else "high")
+
+
+def _read_blocks(
+    role: Literal["user", "assistant", "system"], content: str | list[Block], place: str, toolbox: MessagesToolbox
+) -> list[Message]:
+    """Each tool result becomes a message of its own, ahead of the message with the other blocks."""
+    if isinstance(content, str):
+        return [Message(role, content)]
+    runs: list[list[Piece]] = [[]]  # the assistant's text, split where a hosted tool ran
+    thoughts, calls, results = [], [], []
+    loads: list[Tool] = []
+    for index, block in enumerate(content):
+        where = f"{place}[{index}]"
+        match block.type, role:
+            case "thinking" | "redacted_thinking", "assistant":
+                thoughts.append(block.thinking or "")
+            case "tool_use", "assistant" if block.name:
+                calls.append(Call(block.id or "", block.name, encode(block.input).decode()))
+            case "tool_result", "user" if not isinstance(block.content, Block):
+                results.append(_result(block, f"{where}.content", toolbox))
+            case "tool_addition", "system" if block.tool and block.tool.definition:
+                loads += map(toolbox.add, toolbox.read(block.tool.definition, where))
+            case "tool_addition", "system" if block.tool:
+                loads += filter(None, [toolbox.load(block.tool.name)])
+            case "tool_removal", "system" if block.tool:
+                toolbox.remove([block.tool.name])
+            case "tool_use" | "tool_result" | "thinking" | "tool_addition" | "tool_removal", _:
+                raise RequestError(f"{where}: not a valid {block.type} block for a {role} message", param=where)
+            case hosted, "assistant" if hosted.endswith(("_tool_use", "_tool_result", "_tool_listing", "fallback")):
+                runs.append([])
+            case _:
+                runs[-1] += _pieces(block, where)
+    if results and not runs[0]:
+        return results
+    message = compose(role, runs[0]) if len(runs) == 1 else paragraphs(compose(role, run) for run in runs)
+    message.reasoning, message.calls, message.loads = "".join(thoughts), calls, tuple(loads)
+    return [*results, message]
+
+
+def _result(block: Block, place: str, toolbox: MessagesToolbox) -> Message:
+    pieces: list[Piece] = []
+    loads = []
+    for index, part in enumerate(_parts(block.content)):
+        if part.type != "tool_reference":
+            pieces += _pieces(part, f"{place}[{index}]")
+        elif tool := toolbox.load(part.tool_name):
+            loads.append(tool)
+        else:
+            pieces.append(f"The tool {part.tool_name} is no longer available.")
+    if block.is_error:
+        pieces[:1] = [f"Error: {pieces[0]}"] if pieces and isinstance(pieces[0], str) else ["Error: ", *pieces[:1]]
+    result = compose("tool", pieces)
+    result.call_id, result.loads = block.tool_use_id or "", tuple(loads)
+    return result
+
+
+def _pieces(block: Block, place: str) -> Iterator[Piece]:
+    source = block.source if isinstance(block.source, Source) else Source()
+    match block.type, source.type:
+        case "text", _:
+            yield block.text or ""
+        case ("search_result", _) | ("document", "text" | "content"):
+            address = block.source if isinstance(block.source, str) else None
+            labels = {"Title": block.title, "Source": address, "Context": block.context}
+            yield from (f"{label}: {text}" for label, text in labels.items() if text)
+            inner = f"{place}.content" if block.content else f"{place}.source.content"
+            for index, part in enumerate(_parts(block.content or source.content or source.data)):
+                yield from _pieces(part, f"{inner}[{index}]")
+        case "image" | "document" | "container_upload", _:
+            kind: Literal["image", "file"] = "image" if block.type == "image" else "file"
+            data = source.data if source.type == "base64" else None
+            yield Attachment(kind, place, source.media_type, data, block.title or "")
+        case _:
+            raise unknown_part(block.type, place)
+
+
+def _parts(content: str | list[Block] | Block | None) -> list[Block]:
+    if isinstance(content, str):
+        return [Block(text=content)]
+    return [content] if isinstance(content, Block) else content or []
 
 
 MESSAGES = Api("messages", MessagesRequest, read, anthropic_error)
