@@ -1,1 +1,1 @@
-"""What particular coding agents need: their configuration, and answers that keep them working."""
+"""Support for particular coding agents: their configuration, and the responses that keep them running."""

@@ -1,7 +1,10 @@
-"""Decides when to report a context overflow or a cut answer as "interrupted".
+"""Reports a context overflow or a truncated answer as "interrupted", so that a coding agent continues its task.
 
-Codex and opencode end their task at either. But both ask again after an interrupted answer, and compact their history
-first if its usage fills their context. The proxy keeps no count, so the history alone must stop an endless loop.
+Codex and opencode end their task on an overflow or a truncated answer. After an interrupted answer they send another
+request instead, and first compact their history if the reported usage fills their context. The proxy keeps no count
+between requests, so it must prevent an endless loop from the history alone.
+
+Codex is recognised by its `client_metadata`. A chat completions client opts in with the field `interruptions`.
 """
 
 import itertools
@@ -26,37 +29,46 @@ INTERRUPTED = "interrupted"
 CUT_NOTE = (
     "Your last answer was cut by the length limit, and a call that it left open was not run. Go on in smaller steps."
 )
-MAX_CUTS = 2  # in a row
+MAX_CUTS = 2  # At most this many truncated answers in a row are continued.
 
-# An answer in this API is a single assistant message, so the note is appended to its content.
-_NOTE = f"\n\n[{CUT_NOTE}]"
+# A chat completion is a single assistant message, so the note is appended to its content.
+_CHAT_NOTE = f"\n\n[{CUT_NOTE}]"
 
-# More than any context. It goes in `total_tokens` alone, which Codex compacts by and does not count as spent.
+# This exceeds any context window. It is reported only in `total_tokens`, which makes Codex compact, and which Codex
+# does not count as tokens spent.
 _FULL_CONTEXT = 1 << 30
 
 
 def read_request(api: Api, body: Any, history: Sequence[Json] = ()) -> tuple[Chat, WriterFactory]:
-    """`history` holds the stored items that a Responses request names with `previous_response_id`."""
+    """Read a request of any API, and pick the writer that its client needs.
+
+    `history` holds the stored items that a Responses request refers to with `previous_response_id`.
+    """
     if api is responses.RESPONSES:
         chat, make_writer = responses.read(body, history, CodexWriter if is_codex(body) else ResponsesWriter)
     else:
         chat, make_writer = api.read(body)
-    if api is CHAT and (asked := body.get("interruptions")) is not None:
-        chat, make_writer = allow_interruptions(chat, asked.get("context_window"))
+    if api is CHAT and (options := body.get("interruptions")) is not None:
+        chat, make_writer = allow_interruptions(chat, options.get("context_window"))
     return chat, make_writer
 
 
 def should_compact(chat: Chat, error: RequestError) -> bool:
-    """Whether the error is an overflow that compacting can help. That needs an assistant message in the history."""
+    """Whether the error is a context overflow that compacting can fix, which needs an assistant message to compact."""
     compactable = any(message.role == "assistant" for message in chat.messages)
     return _is_agent_step(chat) and error.code == OVERFLOW and compactable
 
 
 def should_continue(chat: Chat, finish: Finish) -> bool:
-    """Whether to go on after a cut. The writer then adds CUT_NOTE, which comes back as a system message."""
+    """Whether the agent should continue after an answer that hit the length limit.
+
+    If so, the writer adds CUT_NOTE, which the next request brings back as a system message.
+    """
     if not _is_agent_step(chat) or finish.reason != "length" or not finish.usage.completion:
         return False
-    since_progress = itertools.takewhile(lambda one: one.role in ("assistant", "system"), reversed(chat.messages))
+    since_progress = itertools.takewhile(
+        lambda message: message.role in ("assistant", "system"), reversed(chat.messages)
+    )
     return sum(message.content == CUT_NOTE for message in since_progress) < MAX_CUTS
 
 
@@ -68,6 +80,8 @@ def allow_interruptions(chat: Chat, context_window: int | None) -> tuple[Chat, W
 
 
 class InterruptingWriter(ChatWriter):
+    """Writes chat completions for a client that has set the field `interruptions`."""
+
     def __init__(self, context_window: int | None, chat: Chat, model: str, settings: ModelSettings) -> None:
         super().__init__(chat, model, settings)
         self._chat, self._window = chat, context_window
@@ -78,12 +92,12 @@ class InterruptingWriter(ChatWriter):
 
     def write(self, choice: int, events: list[Event]) -> bytes:
         if events and isinstance(finish := events[-1], Finish) and should_continue(self._chat, finish):
-            return super().write(choice, [*events[:-1], Text(_NOTE)]) + self._finish(choice, finish, INTERRUPTED)
+            return super().write(choice, [*events[:-1], Text(_CHAT_NOTE)]) + self._finish(choice, finish, INTERRUPTED)
         return super().write(choice, events)
 
     def fail(self, error: RequestError) -> bytes:
         if self._window and should_compact(self._chat, error):
-            self._wants_usage = True  # the usage is what makes the client compact, so it is sent even if unasked
+            self._wants_usage = True  # The usage makes the client compact, so it is sent even if not requested.
             return self._finish(0, Finish("length", Usage(prompt=self._window)), INTERRUPTED) + self.end()
         return super().fail(error)
 
@@ -94,6 +108,8 @@ def is_codex(body: object) -> bool:
 
 
 class CodexWriter(ResponsesWriter):
+    """Writes responses for Codex, with "interrupted" as the reason why a response is incomplete."""
+
     @property
     def streams_overflow(self) -> bool:
         return self._chat.agent_mode
@@ -116,14 +132,17 @@ class CodexWriter(ResponsesWriter):
 
 
 def _is_agent_step(chat: Chat) -> bool:
-    """False for a request for a summary, which has no tools. It needs the plain error, so that Codex trims it."""
+    """Whether this is a normal step of an agent, and not a request for a summary, which has no tools.
+
+    A request for a summary needs the plain overflow error, because that makes Codex trim the request.
+    """
     return chat.agent_mode and bool(chat.tools)
 
 
 def _split_off_notes(messages: Iterable[Message]) -> Iterator[Message]:
     for message in messages:
-        if message.role == "assistant" and message.content.endswith(_NOTE.lstrip()):
-            yield replace(message, content=message.content.removesuffix(_NOTE.lstrip()).removesuffix("\n\n"))
+        if message.role == "assistant" and message.content.endswith(_CHAT_NOTE.lstrip()):
+            yield replace(message, content=message.content.removesuffix(_CHAT_NOTE.lstrip()).removesuffix("\n\n"))
             yield Message("system", CUT_NOTE)
         else:
             yield message

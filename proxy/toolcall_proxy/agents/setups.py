@@ -1,4 +1,4 @@
-"""The configuration that each coding agent needs. `make test-agents` runs the agents with exactly this."""
+"""Builds the configuration that each coding agent needs to use the proxy. `make test-agents` runs them with it."""
 
 import json
 from collections.abc import Callable
@@ -10,22 +10,23 @@ from toolcall_proxy.agents.interruptions import CUT_NOTE, MAX_CUTS
 from toolcall_proxy.core.client_json import Json
 
 _PROVIDER = "toolcall-proxy"
-# Files name the key's variable and not the key, which some agents would expand or even run as a command.
+# Configuration files name this variable instead of containing the API key, because some agents would expand the key or
+# even run it as a command.
 _KEY_VARIABLE = "TOOLCALL_PROXY_KEY"
 _MAX_OUTPUT = 32_000
 _CLAUDE_MIN_CONTEXT = 49_152
-# A model in Codex's catalogue brings its own system prompt.
+# A model in Codex's catalogue must supply its own system prompt.
 _CODEX_INSTRUCTIONS = """\
 You are a coding agent. You work in the user's project, through the tools that you are given.
 
 - Keep going until the task is done. Ask only when you cannot go on without an answer.
 - Read the code before you change it, and follow its style and any AGENTS.md. Search with rg.
 - Edit files with apply_patch. Make the smallest change that solves the problem at its root.
-- Run the relevant tests or build afterwards, and mend what you broke.
+- Run the relevant tests or build afterwards, and fix what you broke.
 - Never undo changes that are not yours. Do not commit, or run a destructive command, unless asked.
 - End with a short account of what you changed, what you checked and what is left.
 """
-# pi takes an answer that the length limit cut for the end of its task.
+# pi ends its task when an answer hits the length limit. This extension makes it continue.
 _PI_EXTENSION = f"""\
 export default function (pi) {{
   let cuts = 0;
@@ -40,7 +41,9 @@ export default function (pi) {{
 
 
 class Target(NamedTuple):
-    url: str  # ends with /agent
+    """The proxy and the model that an agent is to use."""
+
+    url: str  # This ends with /agent.
     model: str
     context: int | None
     images: bool
@@ -52,7 +55,7 @@ class Target(NamedTuple):
 
     @property
     def output(self) -> int:
-        """The limit of one answer. Agents keep this much of the context free."""
+        """The token limit of one answer. Agents keep this much of the context free."""
         return min(self.context // 4, _MAX_OUTPUT) if self.context else _MAX_OUTPUT
 
     @property
@@ -61,6 +64,8 @@ class Target(NamedTuple):
 
 
 class Setup(Struct):
+    """The command that starts an agent, the files and environment that it needs, and notes for the user."""
+
     command: list[str]
     files: dict[str, str] = {}
     environment: dict[str, str] = {}
@@ -107,7 +112,7 @@ def _claude(target: Target) -> Setup:
         "ANTHROPIC_BASE_URL": target.url,
         "ANTHROPIC_AUTH_TOKEN": target.key or "unused",
         "ANTHROPIC_MODEL": target.model,
-        # Subagents and side requests ask for these by their size.
+        # Subagents and side requests ask for a model by these size names.
         **{f"ANTHROPIC_DEFAULT_{size}_MODEL": target.model for size in ("OPUS", "SONNET", "HAIKU")},
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.output),
         "ENABLE_TOOL_SEARCH": "true",
@@ -123,7 +128,7 @@ def _claude(target: Target) -> Setup:
 def _opencode(target: Target) -> Setup:
     model: Json = {
         "modalities": {"input": target.modalities, "output": ["text"]},
-        "options": {"interruptions": {"context_window": target.context}},  # it sends these with each request
+        "options": {"interruptions": {"context_window": target.context}},  # opencode sends these with each request.
     }
     if target.context:
         model["limit"] = {"context": target.context, "output": target.output}
@@ -156,7 +161,7 @@ def _pi(target: Target) -> Setup:
     settings: Json = {"defaultProvider": _PROVIDER, "defaultModel": target.model}
     if target.context:
         model["contextWindow"] = target.context
-        # Its own figures are fixed, and leave a small context no room.
+        # pi's defaults are fixed token counts, which leave no room in a small context.
         settings["compaction"] = {"reserveTokens": target.output, "keepRecentTokens": target.output // 2}
     provider = {
         "baseUrl": f"{target.url}/v1",
@@ -177,7 +182,7 @@ def _json(value: Json) -> str:
 
 
 def _toml(**values: str | bool) -> str:
-    """TOML writes printable strings and booleans as JSON does."""
+    """Write TOML assignments. TOML spells printable strings and booleans as JSON does."""
     return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items())
 
 

@@ -1,1 +1,1 @@
-"""One package for each client API: a reader from its request to a Chat, and a writer from events to its answer."""
+"""One package for each client API: a reader turns its request into a Chat, and a writer turns events into output."""

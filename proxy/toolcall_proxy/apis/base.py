@@ -1,4 +1,4 @@
-"""What a dialect is, and the pieces that the dialects share."""
+"""The interface that each client API implements, and the helpers that the APIs' readers and writers share."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -19,13 +19,18 @@ from toolcall_proxy.settings import ModelSettings
 T = TypeVar("T", bound=Struct)
 
 encode = msgspec.json.Encoder().encode
+# Errors with these codes persist until an operator acts, so retrying the request cannot help.
 _NEEDS_OPERATOR = ("backend_unauthorized", "backend_refused", WITHHELD)
 
 
 class Writer(ABC):
-    """Writes one answer. A stream is `begin`, any number of `write` and `keep_alive`, then `end` or `fail`."""
+    """Writes one answer in an API's wire format.
 
-    id: str  # of the answer
+    A stream is `begin`, any number of `write` and `keep_alive`, and then `end` or `fail`. Each returns the bytes to
+    send.
+    """
+
+    id: str  # The id of the answer.
 
     @property
     def streams_overflow(self) -> bool:
@@ -43,15 +48,19 @@ class Writer(ABC):
     @abstractmethod
     def fail(self, error: RequestError) -> bytes: ...
     @abstractmethod
-    def whole(self, choices: list[list[Event]]) -> Json: ...
+    def whole(self, choices: list[list[Event]]) -> Json:
+        """Return the non-streaming response, given all events of each choice."""
 
 
-# Is given the resolved request, the name of the model or adapter that answers, and that model's settings.
+# A factory is called with the resolved request, the name of the model or adapter that answers, and the model's
+# settings.
 WriterFactory = Callable[[Chat, str, ModelSettings], Writer]
 
 
 @dataclass(frozen=True)
 class Api:
+    """A client API: the type of its request body, its reader, and the function that builds its error body."""
+
     name: str
     request: type[Struct]
     read: Callable[[Any], tuple[Chat, WriterFactory]]
@@ -59,13 +68,19 @@ class Api:
 
 
 class Toolbox:
+    """Tracks which tools are available while a request's history loads, adds and removes them."""
+
     def __init__(self) -> None:
+        # These are the types of the offered tools that only their vendor's servers can run.
         self.hosted: list[str] = []
         self._known: dict[str, Tool] = {}
         self._available: dict[str, Tool] = {}
 
     def offer(self, tools: Iterable[Tool]) -> None:
-        """Set the request's own tools. A hosted tool search never runs here, so beside one no tool is deferred."""
+        """Set the request's own tools.
+
+        If the request relies on a hosted tool search, no tool is deferred, because the proxy never runs that search.
+        """
         self._known = {tool.name: tool for tool in tools}
         if any(name.startswith("tool_search") for name in self.hosted):
             self._known = {name: replace(tool, deferred=False) for name, tool in self._known.items()}
@@ -79,7 +94,7 @@ class Toolbox:
         return tool
 
     def load(self, name: str) -> Tool | None:
-        """Make a deferred tool available. An unknown one gives None and no error, since its MCP server may be gone."""
+        """Make a deferred tool available. An unknown name returns None and is no error: its MCP server may be gone."""
         if tool := self._known.get(name):
             self._available[name] = tool
         return tool
@@ -89,14 +104,17 @@ class Toolbox:
             self._available.pop(name, None)
 
     def available(self, choice: ToolChoice) -> list[Tool]:
-        """The tools after the whole history. A deferred tool that `choice` names is loaded too."""
+        """Return the tools that are available at the end of the history, plus any deferred tool that `choice` names."""
         named = (self._known.get(name) for name in choice.names or () if name not in self._available)
         late = {tool.name: replace(tool, deferred=False) for tool in named if tool and tool.deferred}
         return [*self._available.values(), *late.values()]
 
 
 def convert(body: object, kind: type[T], *, refused: Mapping[str, str]) -> T:
-    """Validate a request body. `refused` maps each unsupported field that would change the answer to the reason."""
+    """Validate a request body.
+
+    `refused` lists the unsupported fields that would change the answer, each with the reason for rejecting it.
+    """
     try:
         request = msgspec.convert(body, kind)
     except msgspec.ValidationError as error:
@@ -111,7 +129,7 @@ def convert(body: object, kind: type[T], *, refused: Mapping[str, str]) -> T:
 
 
 def other_fields(body: Json, request: Struct, ignored: Collection[str]) -> Json:
-    """The fields that the API does not know, but an engine may."""
+    """Return the fields that the API does not define, but that an engine may understand."""
     names = body.keys() - request.__struct_fields__
     return {name: body[name] for name in names if name not in ignored and body[name] is not None}
 
@@ -121,7 +139,7 @@ def unsupported(place: str, reason: str) -> RequestError:
 
 
 def forget_reasoning(messages: list[Message], turns_kept: int) -> None:
-    """Drop the reasoning of all but the last turns that have any. Here only a user message ends a turn."""
+    """Drop past reasoning, except in the last `turns_kept` turns that have any. Only a user message ends a turn."""
     counted = False
     for message in reversed(messages):
         if message.role == "user":
@@ -146,18 +164,16 @@ def allowed_interventions(
 
 
 def answer_schema(type: str, schema: Json | None, place: str) -> Json | None:
-    """The schema that an OpenAI response format asks for, or None for plain text."""
+    """Return the schema that an OpenAI response format asks for, or None for plain text."""
     if type == "json_schema" and schema is None:
         raise RequestError(f"{place}: json_schema needs a schema", param=place)
     return {"json_object": {"type": "object"}, "json_schema": schema}.get(type)
 
 
 def receipts_field(*finishes: Finish) -> Json:
-    """The field that tells a client about the interventions in its answer. It is left out if there were none."""
-    intervention_records = [intervention for finish in finishes for intervention in finish.interventions]
-    return (
-        {"toolcall_proxy": {"interventions": msgspec.to_builtins(intervention_records)}} if intervention_records else {}
-    )
+    """Return the response field that lists the answer's interventions, or an empty dict if there were none."""
+    records = [record for finish in finishes for record in finish.interventions]
+    return {"toolcall_proxy": {"interventions": msgspec.to_builtins(records)}} if records else {}
 
 
 def new_id(prefix: str) -> str:
@@ -165,6 +181,7 @@ def new_id(prefix: str) -> str:
 
 
 def named_event(data: Json) -> bytes:
+    """Encode a server-sent event whose name is the `type` of its data."""
     return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), encode(data))
 
 
@@ -174,7 +191,10 @@ def is_transient(error: RequestError) -> bool:
 
 
 def error_message(error: RequestError) -> str:
-    """An error in a stream has no status, so agents decide by its words whether to retry or to compact."""
+    """Return the error's message, with the phrases that agents search for.
+
+    An error in a stream has no HTTP status, so agents decide from its text whether to retry or to compact.
+    """
     if error.code == OVERFLOW:
         return f"prompt is too long: it exceeds the context window (context_length_exceeded). {error.message}"
     if is_transient(error):
@@ -193,8 +213,10 @@ def computer_use_error(type: str, place: str) -> RequestError:
 
 
 def object_of(required: Iterable[str], **properties: Schema) -> Schema:
+    """Return the JSON Schema of an object with these properties."""
     return {"type": "object", "properties": properties, "required": [*required]}
 
 
 def string(description: str) -> Schema:
+    """Return the JSON Schema of a string with this description."""
     return {"type": "string", "description": description}

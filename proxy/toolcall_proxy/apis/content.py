@@ -1,4 +1,4 @@
-"""A message's content: its text, with each image or file kept as data at its place."""
+"""Reads a message's content parts into one text, and keeps each image or file as an attachment with its offset."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 
@@ -39,7 +39,7 @@ class Audio(Struct):
 
 
 class Part(File):
-    """A piece of content in either of OpenAI's APIs. Chat completions nest a file's fields; Responses do not."""
+    """A content part in either of OpenAI's APIs. Chat completions nest a file's fields, and Responses do not."""
 
     type: str = "text"
     text: str | None = None
@@ -52,6 +52,10 @@ class Part(File):
 
 
 def pieces_of(content: str | Sequence[Part] | None, place: str, without: Container[str] = ()) -> Iterator[Piece]:
+    """Yield the text or attachment of each part.
+
+    `place` is the content's path in the request, for error messages. Parts whose type is in `without` are skipped.
+    """
     if content is None or isinstance(content, str):
         yield content or ""
         return
@@ -69,7 +73,10 @@ def unknown_part(type: str, place: str) -> RequestError:
 
 
 def compose(role: Role, pieces: Iterable[Piece]) -> Message:
-    """Join the pieces with newlines. An assistant's are joined with nothing, since clients split its text anywhere."""
+    """Join the pieces into one message, with newlines between them.
+
+    An assistant's pieces are joined without a separator, because clients split its text at arbitrary points.
+    """
     separator = "" if role == "assistant" else "\n"
     texts, attachments, offset = [], [], 0
     for piece in pieces:
@@ -82,7 +89,7 @@ def compose(role: Role, pieces: Iterable[Piece]) -> Message:
 
 
 def paragraphs(parts: Iterable[Message]) -> Message:
-    """Join the contents into one assistant message, with a blank line wherever two would run together."""
+    """Join the messages into one assistant message, with a blank line wherever two texts would run together."""
     pieces: list[Piece] = []
     ending = ""
     for part in parts:
@@ -108,4 +115,4 @@ def _attachment(part: Part, place: str) -> Attachment:
     header, comma, _ = url[:_MAX_URL_HEADER].lower().partition(",")
     if comma and header.startswith("data:") and header.endswith(";base64"):
         return Attachment(kind, place, header[5:].partition(";")[0], url[url.index(",") + 1 :], name)
-    return Attachment(kind, place, "", file.file_data, name)  # a file's base64 may come bare
+    return Attachment(kind, place, "", file.file_data, name)  # A file's data may be plain base64, without a data URL.

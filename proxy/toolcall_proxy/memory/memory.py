@@ -1,4 +1,4 @@
-"""Typed values in the store that --store names. A store that fails never holds a request up for long."""
+"""Reads and writes typed values in the store that --store names. A failing store delays a request only briefly."""
 
 import asyncio
 import logging
@@ -15,25 +15,29 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 3.0
-_PAUSE_SECONDS = 2.0  # After a failure the store is left alone, so that not every request waits for its timeout.
+# After a failure the store is not used for this long, so that not every request has to wait for the timeout.
+_PAUSE_SECONDS = 2.0
 _THREADS = 8
 
 
-def open_store(place: str, lifetime: float, max_bytes: int) -> Store | None:
-    """`place` is the setting `store`."""
-    if place == "off":
+def open_store(location: str, lifetime: float, max_bytes: int) -> Store | None:
+    """Open the store at `location`, which is the value of the setting `store`. Return None if that is "off"."""
+    if location == "off":
         return None
-    if place.startswith(shared.SCHEME):
-        return shared.ParentsStore(place)
-    if place.startswith(("redis://", "rediss://")):
+    if location.startswith(shared.SCHEME):
+        return shared.ParentStoreClient(location)
+    if location.startswith(("redis://", "rediss://")):
         from toolcall_proxy.memory.valkey import Valkey  # Importing its client costs start-up time and memory.
 
-        return Valkey(place, lifetime)
-    return Sqlite(IN_PROCESS if place == "memory" else place, lifetime, max_bytes)
+        return Valkey(location, lifetime)
+    return Sqlite(IN_PROCESS if location == "memory" else location, lifetime, max_bytes)
 
 
 class Memory:
-    """`owner` stands for the API key. Reading and deleting may raise StoreDown."""
+    """An asynchronous front for a Store, which adds encoding, a timeout, and a pause after each failure.
+
+    In every method, `owner` stands for the API key. Reading and deleting may raise StoreDown.
+    """
 
     def __init__(
         self,
@@ -42,10 +46,10 @@ class Memory:
         on_evictions: Callable[[int], object] = lambda count: None,
     ) -> None:
         self._store, self._on_failure, self._on_evictions = store, on_failure, on_evictions
-        # A store in this process waits for nothing, and a thread would cost more than its work does.
+        # A store in this process never waits for I/O, and using a thread would cost more than the operation itself.
         in_process = isinstance(store, Sqlite) and store.path == IN_PROCESS
         self._threads = None if in_process else ThreadPoolExecutor(_THREADS, "store")
-        # The end of each pause, and its cause. They are kept by operation, since a full disk can still be read.
+        # Each operation has its own pause, as an end time and a cause, because a full disk can still be read.
         self._pauses: dict[str, tuple[float, str]] = {}
 
     @property
@@ -53,14 +57,14 @@ class Memory:
         return self._store is not None
 
     async def read(self, owner: str, keys: Sequence[str], kind: type[T]) -> list[T | None]:
-        """None for what is unknown, has expired or is damaged."""
+        """Return each key's value, or None if it is unknown, expired or damaged."""
         if not (store := self._store) or not keys:
             return [None] * len(keys)
         found = await self._run("read", lambda: store.get(owner, keys))
         return [None if entry is None else unpack(entry, kind) for entry in found]
 
     async def write(self, owner: str, group: str, values: Mapping[str, object]) -> bool:
-        """Gives whether they are stored."""
+        """Store the values in one group, and return whether that succeeded."""
         if not (store := self._store):
             return False
         entries = {key: pack(value) for key, value in values.items()}
@@ -75,7 +79,7 @@ class Memory:
         return True
 
     async def delete(self, owner: str, keys: Sequence[str]) -> bool:
-        """Gives whether any was there."""
+        """Delete these entries with their groups, and return whether any of them existed."""
         if not (store := self._store):
             return False
         return await self._run("delete", lambda: store.delete(owner, keys))

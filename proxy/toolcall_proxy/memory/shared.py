@@ -1,4 +1,4 @@
-"""The `memory` store of several workers. Their parent process holds it, so users' text never reaches a disk."""
+"""Shares the `memory` store between workers. Their parent process holds it, so users' text never reaches a disk."""
 
 import contextlib
 import threading
@@ -13,14 +13,17 @@ SCHEME = "parent://"
 
 @contextlib.contextmanager
 def offered(store: Store, socket_path: str) -> Iterator[str]:
-    """Gives the `store` setting by which workers reach the store. The socket's folder must be private."""
+    """Serve the store on a Unix socket, and yield the `store` setting with which workers reach it.
+
+    The socket's folder must be private.
+    """
 
     def accept() -> None:
         with contextlib.suppress(OSError):
             while True:
-                threading.Thread(target=answer, args=[listener.accept()], daemon=True).start()
+                threading.Thread(target=serve_worker, args=[listener.accept()], daemon=True).start()
 
-    def answer(worker: Connection) -> None:
+    def serve_worker(worker: Connection) -> None:
         with worker, contextlib.suppress(OSError, EOFError):
             while True:
                 method, arguments = worker.recv()
@@ -34,9 +37,11 @@ def offered(store: Store, socket_path: str) -> Iterator[str]:
         yield SCHEME + socket_path
 
 
-class ParentsStore:
-    def __init__(self, place: str) -> None:
-        self._path, self._idle = place.removeprefix(SCHEME), list[Connection]()
+class ParentStoreClient:
+    """A worker's Store, which forwards each call to the parent process over a pooled connection."""
+
+    def __init__(self, location: str) -> None:
+        self._path, self._idle = location.removeprefix(SCHEME), list[Connection]()
 
     def get(self, owner: str, keys: Sequence[str]) -> list[bytes | None]:
         return list(self._call("get", owner, keys))

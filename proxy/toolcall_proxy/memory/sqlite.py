@@ -1,4 +1,4 @@
-"""A store in SQLite: in this process, or in a file that several processes may share."""
+"""A store in SQLite, either in this process's memory or in a file that several processes may share."""
 
 import contextlib
 import json
@@ -31,8 +31,8 @@ _SWEEP_SECONDS = 5
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _TEMPORARY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 
-# Each request reads its whole conversation, so renewing all that is read would write quadratically. A group is renewed
-# only after its grace period, or once its owner has written a sixteenth of what it holds.
+# Each request reads its entire conversation, so renewing every group that is read would make writes grow quadratically.
+# A group is renewed only after its grace period, or once its owner has since written a sixteenth of the bytes it holds.
 _READ = """
     SELECT entries.key, entries.value, groups.id, used < :stale OR written_then < written - owners.bytes / 16
     FROM json_each(:keys) AS wanted
@@ -54,7 +54,7 @@ _DELETE_EXPIRED = "DELETE FROM groups WHERE owner IN (SELECT name FROM owners) A
 _APPLICATION = int.from_bytes(b"tcpx")
 _VERSION = 2
 _SCHEMA = (
-    # `written` counts all that the owner has ever stored, and `written_then` is its value at a group's last renewal.
+    # `written` counts all bytes that the owner has ever stored. `written_then` is its value at a group's last renewal.
     "CREATE TABLE owners (name TEXT PRIMARY KEY, bytes INTEGER, written INTEGER)",
     """CREATE TABLE groups (
         id INTEGER PRIMARY KEY, owner TEXT, name TEXT, bytes INTEGER, used REAL, written_then INTEGER,
@@ -83,6 +83,8 @@ _ADD_TO_GROUP = """
 
 
 class Sqlite:
+    """Implements Store. One lock protects the connection, and a background thread erases expired groups."""
+
     def __init__(self, path: str, lifetime: float, max_bytes: int) -> None:
         self.path, self._lifetime, self._max_bytes = path, lifetime, max_bytes
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -140,13 +142,15 @@ class Sqlite:
 
     def _sweep_until_closed(self) -> None:
         while not self._closed.wait(min(_SWEEP_SECONDS, max(self._lifetime / 4, 0.1))):
-            with contextlib.suppress(StoreDown), self._connection() as database:  # Requests report a failing store.
+            # A failure is ignored here, because requests report a failing store.
+            with contextlib.suppress(StoreDown), self._connection() as database:
                 with database:
                     database.execute(_DELETE_EXPIRED, (_cutoff(self._lifetime),))
                 _empty_journal(database)
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
+        """Lock and yield the connection, opening it first if necessary. Any failure is raised as StoreDown."""
         try:
             with self._lock:
                 self._database = self._database or self._connect()
@@ -158,13 +162,14 @@ class Sqlite:
 
     def _connect(self) -> sqlite3.Connection:
         if self.path != IN_PROCESS and not Path(self.path).exists():
-            Path(self.path).touch(0o600)  # It will hold users' text.
+            Path(self.path).touch(0o600)  # The file will contain users' text.
         with contextlib.ExitStack() as on_error:
             database = sqlite3.connect(self.path, _BUSY_MILLISECONDS / 1000, check_same_thread=False)
             on_error.callback(database.close)
             database.isolation_level = "IMMEDIATE"
             _prepare(database, self.path)
-            with database:  # What has expired under the last start's lifetime must not come back under a longer one.
+            # Entries that expired under the previous run's lifetime must not come back under a longer one.
+            with database:
                 last = database.execute("SELECT seconds FROM lifetime").fetchone() or [self._lifetime]
                 database.execute(_DELETE_EXPIRED, (_cutoff(min(last[0], self._lifetime)),))
                 database.execute("REPLACE INTO lifetime (rowid, seconds) VALUES (1, ?)", (self._lifetime,))
@@ -181,16 +186,20 @@ class Sqlite:
 
 
 def _cutoff(lifetime: float) -> float:
-    """A group that was last renewed at this time, or earlier, has expired."""
+    """Return the time at or before which a group must have been last renewed to count as expired."""
     return time.time() - lifetime * (1 + GRACE)
 
 
 def _code(error: Exception) -> int:
+    """Return SQLite's primary result code for the error, or 0 if it has none."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def _empty_journal(database: sqlite3.Connection) -> None:
-    """The write-ahead log keeps erased text in old pages. If a reader is in the way, the next sweep tries again."""
+    """Truncate the write-ahead log, whose old pages keep erased text.
+
+    If a reader blocks that, the next sweep retries.
+    """
     database.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_MILLISECONDS}")
     with contextlib.suppress(sqlite3.OperationalError):
         database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
@@ -198,7 +207,7 @@ def _empty_journal(database: sqlite3.Connection) -> None:
 
 
 def _prepare(database: sqlite3.Connection, path: str) -> None:
-    """Bring the database to this version. One that is not ours, or is damaged, is left as it is."""
+    """Create or upgrade the tables. A database that is damaged, newer or another program's is rejected unchanged."""
     application, version, tables = database.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     ).fetchone()
@@ -208,11 +217,14 @@ def _prepare(database: sqlite3.Connection, path: str) -> None:
         raise SetupError(f"store: {path} has version {version}, and this release reads up to version {_VERSION}")
     if database.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]:
         raise SetupError(f"store: {path} is damaged; move it away to begin an empty store, or name another")
-    # A commit then survives the death of the process without waiting for the disk, and deleted text is overwritten.
+    # With these settings, a commit survives a crash of the process without waiting for the disk, and deleted text is
+    # overwritten.
     database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON;")
     with database:
         database.execute("BEGIN IMMEDIATE")
-        (version,) = database.execute("PRAGMA user_version").fetchone()  # Another process may have been quicker.
+        # Read the version again under the write lock, since another process may have just created or upgraded the
+        # tables.
+        (version,) = database.execute("PRAGMA user_version").fetchone()
         if version == 0:
             _create(database)
         elif version == 1:
@@ -222,7 +234,7 @@ def _prepare(database: sqlite3.Connection, path: str) -> None:
 def _insert(
     database: sqlite3.Connection, owner: str, group: str, entries: Mapping[str, bytes], size: int, used: float
 ) -> int:
-    """Add the entries to the group, and give its id."""
+    """Add the entries to the group, and return the group's id."""
     parameters = {"owner": owner, "group": group, "size": size, "used": used}
     database.execute(_ADD_TO_OWNER, parameters)
     database.execute(_ADD_TO_GROUP, parameters)
@@ -238,17 +250,18 @@ def _create(database: sqlite3.Connection) -> None:
 
 
 def _upgrade(database: sqlite3.Connection) -> None:
-    """Version 1 had the same keys and values, but no groups."""
+    """Upgrade from version 1, which had the same keys and values, but no groups."""
     database.execute("DROP TRIGGER forget")
     database.execute("ALTER TABLE entries RENAME TO old_entries")
     _create(database)
     groups: dict[str, str] = {}
-    # In descending order, an owner's `response:` and `link:` come before the `item:` keys that they name.
+    # In descending order, an owner's `response:` and `link:` keys come before the `item:` keys that they refer to.
     uses = database.execute("SELECT key, at FROM uses JOIN old_entries USING (key) ORDER BY key DESC").fetchall()
-    for whole_key, used in uses:
-        (value,) = database.execute("SELECT value FROM old_entries WHERE key = ?", (whole_key,)).fetchone()
-        database.execute("DELETE FROM old_entries WHERE key = ?", (whole_key,))  # so that its pages are used again
-        owner, key = whole_key.split(":", 1)
+    for full_key, used in uses:
+        (value,) = database.execute("SELECT value FROM old_entries WHERE key = ?", (full_key,)).fetchone()
+        # Deleting each row now lets SQLite reuse its pages.
+        database.execute("DELETE FROM old_entries WHERE key = ?", (full_key,))
+        owner, key = full_key.split(":", 1)
         kind, id, *_ = key.split(":")
         if kind == "turn":
             groups[key] = turn_group([id])

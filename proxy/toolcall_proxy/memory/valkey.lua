@@ -38,7 +38,7 @@ local function renew(keys)
   for _, key in ipairs({index(owner), uses(owner), sizes}) do call("PEXPIRE", key, with_grace) end
 end
 
--- Takes expired groups out of the accounts, a few at a time, and gives the bytes that all owners hold.
+-- Removes expired groups from the index and the sizes, a few at a time. Returns the bytes that all owners hold.
 local function sweep()
   local total = 0
   for _, whose in ipairs(call("ZRANGE", sizes, 0, -1)) do
@@ -53,7 +53,7 @@ end
 
 local operations = {}
 
--- Takes keys, and gives their values.
+-- Takes keys, and returns their values.
 function operations.get()
   local values = {}
   for at = FIRST_ARGUMENT, #ARGV do
@@ -63,7 +63,7 @@ function operations.get()
     if value then
       local name = call("HGET", index(owner), "key " .. key)
       if call("PTTL", entry(owner, key)) < lifetime then renew((read_group(owner, name) or {keys = {key}}).keys) end
-      -- This may fail on a server that is full, which can still be read.
+      -- A failure is ignored, because a full server rejects writes but can still be read.
       if name then redis.pcall("ZADD", uses(owner), now, name) end
     end
   end
@@ -71,7 +71,7 @@ function operations.get()
 end
 
 -- Takes a group's name, the entries' size, the store's size or 0 for none, and pairs of a key and a value.
--- Gives the number of groups that were evicted, or -1 if the new one was among them.
+-- Returns the number of groups that were evicted, or -1 if the new one was among them.
 function operations.put()
   local name, size, limit = ARGV[FIRST_ARGUMENT], ARGV[FIRST_ARGUMENT + 1], tonumber(ARGV[FIRST_ARGUMENT + 2])
   local group = read_group(owner, name) or {size = 0, keys = {}}
@@ -97,7 +97,7 @@ function operations.put()
   return evicted
 end
 
--- Takes keys, and gives how many of them were there.
+-- Takes keys, and returns how many of them existed.
 function operations.delete()
   local found = 0
   for at = FIRST_ARGUMENT, #ARGV do

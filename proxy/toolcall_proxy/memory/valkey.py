@@ -1,4 +1,4 @@
-"""A store in Valkey or Redis, for several replicas. valkey.lua has its layout and its operations."""
+"""A store in Valkey or Redis, which several replicas can share. valkey.lua defines its keys and its operations."""
 
 import contextlib
 import itertools
@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 1.0
 _INFO_SECONDS = 60
-# We evict before the server does, since it knows neither owners nor groups. The rest is for its own overhead.
+# The proxy evicts before the server does, because the server knows nothing of owners and groups. The rest of
+# `maxmemory` is left for the server's own overhead.
 _SHARE_OF_MAXMEMORY = 2 / 3
 _OPTIONS = {"db", "username", "password", "client_name", "protocol", "health_check_interval"}
 _OPTIONS |= {"socket_timeout", "socket_connect_timeout", "socket_keepalive"}
@@ -33,11 +34,13 @@ _CLUSTER = "it is a cluster, which is not supported; use a server without cluste
 
 
 class Valkey:
+    """Implements Store. Each operation is one call of the Lua script."""
+
     def __init__(self, url: str, lifetime: float) -> None:
         self._client = _client(url)
         self._script = self._client.register_script(files("toolcall_proxy.memory").joinpath("valkey.lua").read_text())
         self._lifetimes = [math.ceil(seconds * 1000) for seconds in (lifetime, lifetime * (1 + GRACE))]
-        self._max_bytes, self._info_until = 0, 0.0
+        self._max_bytes, self._info_expires = 0, 0.0
         try:
             self._read_info()
             self.get("", [])
@@ -50,9 +53,9 @@ class Valkey:
         return list(self._run("get", owner, *keys))
 
     def put(self, owner: str, group: str, entries: Mapping[str, bytes]) -> int:
-        if time.monotonic() > self._info_until:
+        if time.monotonic() > self._info_expires:
             self._read_info()
-        # The server counts a command's bytes too, and would begin to evict by itself for a larger one.
+        # The server also counts a command's own bytes as used memory, so a larger write would make it evict keys.
         size = stored_size(entries, at_most=self._max_bytes / 8 or math.inf)
         evicted: int = self._run("put", owner, group, size, self._max_bytes, *itertools.chain(*entries.items()))
         if evicted < 0:
@@ -66,12 +69,13 @@ class Valkey:
         self._client.close()
 
     def _read_info(self) -> None:
+        """Take the store's size from the server's `maxmemory`, and reject a cluster."""
         with _as_store_down(), contextlib.suppress(NoPermissionError):  # Without INFO, eviction is left to the server.
             info: Any = self._client.info()
             if info.get("cluster_enabled"):
                 raise StoreDown(_CLUSTER)
             self._max_bytes = int(info.get("maxmemory", 0) * _SHARE_OF_MAXMEMORY)
-        self._info_until = time.monotonic() + _INFO_SECONDS
+        self._info_expires = time.monotonic() + _INFO_SECONDS
 
     def _run(self, operation: str, owner: str, *arguments: Any) -> Any:
         with _as_store_down():
@@ -79,7 +83,10 @@ class Valkey:
 
 
 def _client(url: str) -> Redis:
-    """The client takes any URL, and then ignores a mistake or fails at its first use. No error shows the URL."""
+    """Validate the URL and create a client. No error message shows the URL, which may contain a password.
+
+    redis-py accepts any URL, and then either ignores a mistake or fails on first use.
+    """
     try:
         parts = urlsplit(url)
         if not parts.hostname or parts.fragment or not re.fullmatch(r"/?\d*/?", parts.path):
@@ -106,5 +113,6 @@ def _client(url: str) -> Redis:
 def _as_store_down() -> Iterator[None]:
     try:
         yield
-    except (RedisError, OSError) as error:  # Its message may quote the address, or a command with users' text.
+    # Only the error's type is reported, since its message may quote the address or a command with users' text.
+    except (RedisError, OSError) as error:
         raise StoreDown(type(error).__name__) from error

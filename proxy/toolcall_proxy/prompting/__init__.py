@@ -1,1 +1,1 @@
-"""What is done for each request: from a Chat to its prompt and its Plan."""
+"""Work that is done for each request: turning a Chat into a prompt and a CompletionRequest."""

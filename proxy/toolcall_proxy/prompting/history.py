@@ -1,6 +1,6 @@
-"""Turns any history that a client sends into one that the template renders whole.
+"""Converts any history that a client sends into one that the template renders without failing or dropping text.
 
-Each repair looks only at a message and its neighbours, so a turn's prompt extends the last one's.
+Each repair depends only on a message and its neighbours, so that a turn's prompt extends the previous turn's.
 """
 
 import hashlib
@@ -15,12 +15,15 @@ from toolcall_proxy.formats.writing import write_calls
 from toolcall_proxy.templates.control_tokens import RESULT_CLOSER, RESULT_OPENER
 from toolcall_proxy.templates.traits import Traits
 
-# The text of a turn that is added only because the template wants roles to alternate.
+# This is the content of a message that is added only because the template requires roles to alternate.
 _FILLER = "..."
 
 
 def to_messages(history: list[Message], traits: Traits, format: Format) -> list[Json]:
-    """The messages as templates read them: arguments decoded, ids in the model's form, each result after its call."""
+    """Convert the history to the dicts that templates read.
+
+    Arguments are decoded, ids take the form that the model expects, and results follow their calls in the same order.
+    """
     messages: list[Json] = []
     numbers = itertools.count()
     for turn in _turns(history):
@@ -37,8 +40,8 @@ def to_messages(history: list[Message], traits: Traits, format: Format) -> list[
 
 
 def repair(messages: list[Json], instructions: list[str], traits: Traits, format: Format) -> list[Json]:
-    """The messages in an order that the template accepts. The proxy's `instructions` join the system message."""
-    messages = [_result_as_user(one["content"]) if _answers_no_call(one) else one for one in messages]
+    """Rearrange the messages so that the template accepts them, and add `instructions` to the system message."""
+    messages = [_result_as_user(message["content"]) if _answers_no_call(message) else message for message in messages]
     leading = list(itertools.takewhile(_is_system_text, messages))
     system = _join(message["content"] for message in leading + [{"content": text} for text in instructions])
     body = list(_repair_calls(messages[len(leading) :], traits, format))
@@ -55,8 +58,10 @@ def repair(messages: list[Json], instructions: list[str], traits: Traits, format
         return body
     if traits.has_system and (traits.system_before_results or not users or body[-1]["role"] != "tool"):
         return [{"role": "system", "content": system}, *body]
-    host = users[-1 if traits.has_system else 0]  # where such a template puts the system text when it does keep it
-    body[host] = body[host] | {"content": _join([system, body[host]["content"]])}
+    # The system text goes into a user message. A template that drops it only after a tool result would have put it in
+    # the last user message, so the same is done here. Without a system role, it goes into the first.
+    target = users[-1 if traits.has_system else 0]
+    body[target] = body[target] | {"content": _join([system, body[target]["content"]])}
     return body
 
 
@@ -69,12 +74,12 @@ def _is_system_text(message: Json) -> bool:
 
 
 def _is_question(message: Json) -> bool:
-    """Templates that look for the user's last question skip tool results that are written as user text."""
+    """Whether this is a real user message. Templates that search for one skip tool results written as user text."""
     return bool(message["role"] == "user" and not message["content"].lstrip().startswith(RESULT_OPENER))
 
 
 def _turns(history: list[Message]) -> Iterator[list[Message]]:
-    """Each assistant message with all that follows it, up to the next."""
+    """Split the history before each assistant message."""
     turn = history[:1]
     for message in history[1:]:
         if message.role == "assistant":
@@ -85,21 +90,24 @@ def _turns(history: list[Message]) -> Iterator[list[Message]]:
 
 
 def _results(turn: list[Message]) -> dict[int, int]:
-    """Maps each call's position to its result's. Results with unknown ids answer the calls that are left."""
+    """Map each call's index to its result's index in the turn. Results with unknown ids go to the remaining calls."""
     waiting: dict[str, list[int]] = {}
     for position, call in reversed([*enumerate(turn[0].calls)]):
         waiting.setdefault(call.id, []).append(position)
-    found, strays = {}, []
+    found, unmatched = {}, []
     for position, message in enumerate(turn):
         if message.role == "tool" and waiting.get(message.call_id):
             found[waiting[message.call_id].pop()] = position
         elif message.role == "tool":
-            strays.append(position)
-    return found | dict(zip(sorted(itertools.chain(*waiting.values())), strays, strict=False)) if strays else found
+            unmatched.append(position)
+    return (
+        found | dict(zip(sorted(itertools.chain(*waiting.values())), unmatched, strict=False)) if unmatched else found
+    )
 
 
 def _message(message: Message, ids: list[str], traits: Traits) -> Json:
-    if message.role == "tool":  # It answers no call. `repair` wraps it, once its text has been escaped as a result's.
+    # This result answers no call. `repair` makes it a user message, after its text has been escaped as a result.
+    if message.role == "tool":
         return {"role": "tool", "content": message.content}
     written: Json = {"role": message.role, "content": message.content}
     if message.name:
@@ -117,7 +125,10 @@ def _message(message: Message, ids: list[str], traits: Traits) -> Json:
 
 
 def _arguments(text: str) -> Json:
-    """Clients send a model's broken arguments back, and refusing them would block the conversation for good."""
+    """Decode a past call's arguments, and wrap invalid ones in `raw_arguments`.
+
+    Clients send a model's malformed arguments back, so rejecting them would block the conversation for good.
+    """
     try:
         value = decode_json(text.strip() or "null")
         value = decode_json(value) if isinstance(value, str) else value
@@ -135,6 +146,7 @@ def _call_id(call: Call, number: int, traits: Traits, format: Format) -> str:
 
 
 def _repair_calls(messages: list[Json], traits: Traits, format: Format) -> Iterator[Json]:
+    """Rewrite the calls and results that the template cannot render as they are."""
     position = 0
     while position < len(messages):
         message, start = messages[position], position + 1
@@ -153,18 +165,19 @@ def _repair_calls(messages: list[Json], traits: Traits, format: Format) -> Itera
 
 
 def _split(message: Json, results: list[Json], traits: Traits) -> Iterator[tuple[Json, list[Json]]]:
-    """Makes a turn of each call, if the template takes only one call in a turn."""
+    """Make a separate turn of each call and its result, if the template renders only one call in a message."""
     if traits.parallel_calls or not traits.writes_calls:
         yield message, results
         return
-    left = results[::-1]
+    remaining = results[::-1]
     for call in message["tool_calls"]:
-        answered = left and left[-1]["tool_call_id"] == call["id"]
-        yield message | {"tool_calls": [call]}, [left.pop()] if answered else []
+        answered = remaining and remaining[-1]["tool_call_id"] == call["id"]
+        yield message | {"tool_calls": [call]}, [remaining.pop()] if answered else []
         message = {"role": "assistant", "content": ""}
 
 
 def _write_calls(message: Json, traits: Traits, format: Format) -> Iterator[Json]:
+    """Write the calls as text if the template renders none, or else move any content that it would drop or reject."""
     text, calls = message["content"], message["tool_calls"]
     if not traits.writes_calls:
         written = write_calls(format, [(call["function"]["name"], call["function"]["arguments"]) for call in calls])
@@ -184,15 +197,15 @@ def _result_as_user(*results: str) -> Json:
 
 
 def _alternate(messages: list[Json]) -> Iterator[Json]:
-    """Makes user and assistant alternate, beginning with the user. Calls and their results do not count as a turn."""
-    due = "user"
+    """Make user and assistant alternate, beginning with the user. Calls and their results do not count as a turn."""
+    expected_role = "user"
     for role, group in itertools.groupby(messages, lambda message: message["role"]):
         run = list(group)
         if role not in ("user", "assistant"):
             yield from run
             continue
-        if role != due:
-            yield {"role": due, "content": _FILLER}
+        if role != expected_role:
+            yield {"role": expected_role, "content": _FILLER}
         texts: list[str] = []
         for message in run:
             texts.append(message["content"])
@@ -201,7 +214,7 @@ def _alternate(messages: list[Json]) -> Iterator[Json]:
                 texts = []
         if texts:
             yield run[-1] | {"content": _join(texts) or _FILLER}
-        due = "user" if role == "assistant" and texts else "assistant"
+        expected_role = "user" if role == "assistant" and texts else "assistant"
 
 
 def _join(texts: Iterable[str]) -> str:

@@ -1,9 +1,11 @@
-"""Makes a tool loop's next prompt from its last one, by rendering only what is new.
+"""Builds a tool loop's next prompt from its previous one, by rendering only the new turns.
 
-A short window of the history is rendered twice: without the new turns, and with them. If the first rendering ends as
-the last prompt did, and the new turns changed nothing before that end, then the second rendering's end replaces it.
-Otherwise the whole history is rendered. So it is after every user message, since templates then write earlier turns
-differently.
+A short window of the history is rendered twice: without the new turns, and with them. The end of the first rendering
+must match the end of the previous prompt, and the new turns must change nothing before that part. If so, the end of the
+second rendering replaces that part of the previous prompt.
+
+Otherwise the entire history is rendered. That also happens after every user message, because templates then render
+earlier turns differently.
 """
 
 import datetime
@@ -24,14 +26,17 @@ from toolcall_proxy.templates.capabilities import TemplateCapabilities
 from toolcall_proxy.templates.escaping import new_mark
 from toolcall_proxy.templates.template import MAX_CHARACTERS
 
-MIN_MESSAGES = 12  # a shorter history costs less than two windows
+MIN_MESSAGES = 12  # Rendering a shorter history costs less than rendering two windows.
 _CACHE_BYTES = 64 << 20
-_MESSAGE_BYTES = 200  # without its texts
+_MESSAGE_BYTES = 200  # This is the size of a Message without its strings.
+# This mark replaces the window's earliest tool results. The text after it is the end that is compared and replaced.
 _WINDOW_START = new_mark()
 
 
 class _LastPrompt(NamedTuple):
-    inputs: bytes  # all that the prompt depends on besides the messages
+    """A conversation's previous prompt, and the inputs from which it was rendered."""
+
+    inputs: bytes  # Everything except the messages that the prompt depends on.
     messages: list[Message]
     message_bytes: int
     text: str
@@ -44,28 +49,29 @@ _cache = caches.text_cache(_CACHE_BYTES, _LastPrompt.size)
 
 
 def render_incrementally(capabilities: TemplateCapabilities, chat: Chat) -> str:
+    """Render the chat, reusing the conversation's previous prompt where that gives the same text."""
     messages = chat.messages
     open_ended = chat.add_generation_prompt and not chat.continue_final_message
     if len(messages) < MIN_MESSAGES or messages[-1].role != "tool" or not open_ended or capabilities.template.remote:
         return render_with_replay(capabilities, chat)
-    key = capabilities, hash(tuple((one.content, one.call_id) for one in messages[:MIN_MESSAGES]))
-    others = (
+    key = capabilities, hash(tuple((message.content, message.call_id) for message in messages[:MIN_MESSAGES]))
+    other_inputs = (
         chat.tools,
         chat.choice.mode == "none",
         chat.documents,
         chat.answer_schema,
         variables_of(capabilities, chat),
     )
-    inputs = msgspec.json.encode([*others, datetime.date.today()])
+    inputs = msgspec.json.encode([*other_inputs, datetime.date.today()])
     with caches.lock:
         last = _cache.get(key)
     text, known, known_bytes = None, 0, 0
     if last and last.inputs == inputs and last.messages == messages[: len(last.messages)]:
         known, known_bytes = len(last.messages), last.message_bytes
-        text = _extended(capabilities, chat, known, last.text) if is_local(capabilities, chat) else None
+        text = _extended(capabilities, chat, known, last.text) if renders_incrementally(capabilities, chat) else None
     if text is None or len(text) > MAX_CHARACTERS:
         text = render_with_replay(capabilities, chat)
-    entry = _LastPrompt(inputs, messages, known_bytes + sum(map(_bytes_of, messages[known:])), text)
+    entry = _LastPrompt(inputs, messages, known_bytes + sum(map(_size_in_memory, messages[known:])), text)
     if entry.size() < _CACHE_BYTES / 4:
         with caches.lock:
             _cache[key] = entry
@@ -73,8 +79,11 @@ def render_incrementally(capabilities: TemplateCapabilities, chat: Chat) -> str:
 
 
 @cached_probe
-def is_local(capabilities: TemplateCapabilities, chat: Chat) -> bool:
-    """Whether the template renders the turns before the window the same, whatever turns follow."""
+def renders_incrementally(capabilities: TemplateCapabilities, chat: Chat) -> bool:
+    """Probe whether extending a prompt gives the same text as rendering it in full.
+
+    That is so if the template renders the turns before the window in the same way, whatever turns follow them.
+    """
     messages = [Message("user", probes.QUESTION)]
     for number in range(MIN_MESSAGES + 1):
         call = Call(f"probe{number:04}", probes.TOOL, f'{{"first": "{number}"}}')
@@ -82,17 +91,17 @@ def is_local(capabilities: TemplateCapabilities, chat: Chat) -> bool:
             Message("assistant", probes.ANSWER, probes.THOUGHT, [call]),
             Message("tool", probes.RESULT, call_id=call.id),
         )
-    shorter, longer = (sample(capabilities, chat, some, [PROBE_TOOL]) for some in (messages[:-2], messages))
+    shorter, longer = (sample(capabilities, chat, history, [PROBE_TOOL]) for history in (messages[:-2], messages))
     try:
-        return _extended(
-            capabilities, longer, len(shorter.messages), render_with_replay(capabilities, shorter)
-        ) == render_with_replay(capabilities, longer)
+        previous = render_with_replay(capabilities, shorter)
+        extended = _extended(capabilities, longer, len(shorter.messages), previous)
+        return extended == render_with_replay(capabilities, longer)
     except RequestError:
         return False
 
 
-def _bytes_of(message: Message) -> int:
-    """Counted in bytes, since one emoji makes Python store a whole string at four bytes a character."""
+def _size_in_memory(message: Message) -> int:
+    """Measure in bytes, not characters: one emoji makes Python store an entire string at four bytes a character."""
     texts = [message.content, message.reasoning, message.call_id, message.name]
     texts += (text for call in message.calls for text in (call.id, call.name, call.arguments))
     if message.written:
@@ -101,7 +110,10 @@ def _bytes_of(message: Message) -> int:
 
 
 def _is_tool_loop(messages: list[Message]) -> bool:
-    """Whether these are only calls and their results. A result that answers no call is rendered as a user message."""
+    """Whether the messages are only calls and their results.
+
+    A result that answers no call does not qualify, because it is rendered as a user message.
+    """
     unanswered = 0
     for message in messages:
         unanswered = unanswered - 1 if message.role == "tool" else len(message.calls) or -1
@@ -111,7 +123,7 @@ def _is_tool_loop(messages: list[Message]) -> bool:
 
 
 def _extended(capabilities: TemplateCapabilities, chat: Chat, known: int, text: str) -> str | None:
-    """`text` is the prompt of the first `known` messages. Returns None if the whole history must be rendered."""
+    """Extend `text`, the prompt of the first `known` messages. Return None if the entire history must be rendered."""
     old, new = chat.messages[:known], chat.messages[known:]
     if not new:
         return text
@@ -124,20 +136,25 @@ def _extended(capabilities: TemplateCapabilities, chat: Chat, known: int, text: 
         return None
     earlier = old[turns[1] : turns[0]]
     earlier[1:] = (replace(result, content=_WINDOW_START) for result in earlier[1:])
-    window = [*itertools.takewhile(lambda one: one.role == "system", old), old[question], *earlier, *old[turns[0] :]]
-    called = {call.name for one in window + new for call in one.calls}
+    window = [
+        *itertools.takewhile(lambda message: message.role == "system", old),
+        old[question],
+        *earlier,
+        *old[turns[0] :],
+    ]
+    called = {call.name for message in window + new for call in message.calls}
     tools = [tool for at, tool in enumerate(chat.tools) if tool.name in called or not at]
     choice = ToolChoice("auto" if chat.offered_tools else "none")
+
+    def render(messages: list[Message]) -> str:
+        return render_with_replay(capabilities, replace(chat, messages=messages, tools=tools, choice=choice))
+
     try:
-        (head, found, before), (new_head, _, after) = (
-            render_with_replay(capabilities, replace(chat, messages=messages, tools=tools, choice=choice)).rpartition(
-                _WINDOW_START
-            )
-            for messages in (window, window + new)
-        )
+        head, found, before = render(window).rpartition(_WINDOW_START)
+        new_head, _, after = render(window + new).rpartition(_WINDOW_START)
     except RequestError:
         return None
     if not (found and head == new_head and text.endswith(before)):
         return None
-    # The last prompt nearly always stays whole, and appending to it saves a copy.
+    # The previous prompt is nearly always a prefix of the new one, and appending to it saves a copy.
     return text + after[len(before) :] if after.startswith(before) else text.removesuffix(before) + after

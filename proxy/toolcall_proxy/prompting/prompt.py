@@ -1,4 +1,9 @@
-"""From a Chat to a Plan."""
+"""Turns a Chat into the CompletionRequest that is sent to the backend.
+
+First, attachments and deferred tools are turned into text. Then three layers, each calling the next, render the prompt:
+`incremental` picks the messages that need rendering, `replay` puts the model's raw text back for remembered turns, and
+`rendering` runs the template.
+"""
 
 import itertools
 from typing import NamedTuple
@@ -14,26 +19,31 @@ from toolcall_proxy.parsing.parser import start_of
 from toolcall_proxy.prompting.attachments import ImageSlots, place_attachments
 from toolcall_proxy.prompting.incremental import render_incrementally
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
-from toolcall_proxy.templates.escaping import JOINER, RequestGuard
+from toolcall_proxy.templates.escaping import JOINER, RequestEscaper
 from toolcall_proxy.templates.traits import VisionSupport
 
 
 class RenderedChat(NamedTuple):
+    """A prompt, and the state in which the parser starts reading the model's output."""
+
     text: str
     start: Start
-    escaped: bool  # the guard may have escaped a control token, which the model may then copy
+    escaped: bool  # A control token may have been escaped, and the model may copy it in that form.
 
 
 def build_completion_request(
     chat: Chat, capabilities: TemplateCapabilities, support: Support, vision: VisionSupport | None = None
 ) -> CompletionRequest:
+    """Render the prompt, and add its images, constraint and sampling options. Without `vision`, no image is sent."""
     if chat.agent_mode and chat.hosted_tools and not chat.tools:
-        # An agent sends such a request to run a web search, and would take the model's prose for search results.
+        # An agent sends such a request to run a web search, and would mistake the model's answer for search results.
         names = ", ".join(dict.fromkeys(chat.hosted_tools))[:500]
         message = f"tools: the proxy runs no tools of its own, and so cannot serve {names}"
         raise RequestError(message, code="unsupported_parameter", param="tools")
     slots = ImageSlots(vision) if vision and any(message.attachments for message in chat.messages) else None
-    placed = place_tools(place_attachments(chat, slots), in_system_messages=capabilities.traits.tools_in_system)
+    placed = _place_deferred_tools(
+        place_attachments(chat, slots), in_system_messages=capabilities.traits.tools_in_system
+    )
     prompt = render(capabilities, placed)
     text, images = slots.fill(prompt.text, capabilities.escaper) if slots else (prompt.text, ())
     constraint = constrain(chat, capabilities.format, prompt.start, capabilities.thinks, support)
@@ -51,24 +61,31 @@ def build_completion_request(
 
 
 def render(capabilities: TemplateCapabilities, chat: Chat) -> RenderedChat:
+    """Render a chat whose attachments and deferred tools have already been turned into text."""
     text, last = render_incrementally(capabilities, chat), chat.messages[-1]
     continued = (last.content or last.reasoning) if chat.continue_final_message else ""
-    continued = continued and capabilities.escaper.sealed(RequestGuard(capabilities.escaper)(continued))
+    continued = continued and capabilities.escaper.finish(RequestEscaper(capabilities.escaper)(continued))
     return RenderedChat(text, start_of(capabilities.format, text, continued), JOINER in text)
 
 
-def place_tools(chat: Chat, *, in_system_messages: bool) -> Chat:
-    """The chat as the template is to see it, in which `tools` is only the list at the top.
+def _place_deferred_tools(chat: Chat, *, in_system_messages: bool) -> Chat:
+    """Describe each tool that is loaded in the middle of a conversation in the message that loaded it.
 
-    `in_system_messages` says that the template renders a system message's own tools. Only those stay in `loads`.
+    Templates list tools at the top of the prompt, where a change would invalidate the backend's prefix cache. In the
+    returned chat, `tools` is only that list, which therefore stays the same from turn to turn.
+
+    `in_system_messages` says that the template can render a system message's own tools. Only such tools stay in a
+    message's `loads`.
     """
     if not any(message.loads for message in chat.messages):
         return chat
 
-    def stays(message: Message) -> bool:
+    def rendered_in_place(message: Message) -> bool:
         return in_system_messages and message.role == "system"
 
-    listed = _listed(chat, [replace(one, loads=()) if stays(one) else one for one in chat.messages])
+    listed = _top_level_tools(
+        chat, [replace(message, loads=()) if rendered_in_place(message) else message for message in chat.messages]
+    )
     offered = {tool.name for tool in chat.offered_tools}
     described = {tool.name: tool for tool in listed}
     messages: list[Message] = []
@@ -79,29 +96,36 @@ def place_tools(chat: Chat, *, in_system_messages: bool) -> Chat:
         loads = {tool.name: tool for tool in message.loads}
         new = [tool for tool in loads.values() if tool.name in offered and described.get(tool.name) != tool]
         described |= loads
-        # A search must have a result, even if it found nothing new.
+        # A tool search needs a result, even if it found no new tool.
         known = [*loads] if message.role == "tool" and not new else []
-        if content := "\n".join(filter(None, [message.content, "" if stays(message) else _announcement(new, known)])):
+        if content := "\n".join(
+            filter(None, [message.content, "" if rendered_in_place(message) else _announcement(new, known)])
+        ):
             messages.append(replace(message, content=content, loads=()))
-        if new and stays(message):  # a message of their own, since templates drop the text beside them
+        # The tools get a message of their own, because templates drop any text beside them.
+        if new and rendered_in_place(message):
             messages.append(Message("system", loads=tuple(new)))
     return replace(chat, messages=messages or [Message("system")], tools=listed, choice=ToolChoice())
 
 
-def _listed(chat: Chat, messages: list[Message]) -> list[Tool]:
-    """The tools for the list at the top: those that are not deferred, and those loaded before the first answer.
+def _top_level_tools(chat: Chat, messages: list[Message]) -> list[Tool]:
+    """Return the tools for the top of the prompt: those not deferred, and those loaded before the first answer.
 
-    If that leaves none, the first that were loaded are listed, since a template explains calls only beside its list.
+    If there are none, return the first tools that were loaded, because a template explains the call syntax only when it
+    has tools to list.
     """
     opening = itertools.takewhile(lambda message: message.role != "assistant", messages)
     early = {tool.name for message in opening for tool in message.loads}
     offered = {tool.name: tool for tool in chat.offered_tools}
     listed = [tool for tool in offered.values() if not tool.deferred or tool.name in early]
-    batches = ({tool.name: offered[tool.name] for tool in one.loads if tool.name in offered} for one in messages)
-    return listed or [*next(filter(None, batches), {}).values()]
+    loaded_together = (
+        {tool.name: offered[tool.name] for tool in message.loads if tool.name in offered} for message in messages
+    )
+    return listed or [*next(filter(None, loaded_together), {}).values()]
 
 
 def _announcement(new: list[Tool], known: list[str]) -> str:
+    """Return the text that describes newly loaded tools, or else names the tools that a search found again."""
     if not new:
         return f"Tools found: {', '.join(known)}" if known else ""
     definitions = ({"name": tool.name, "description": tool.description, "parameters": tool.parameters} for tool in new)

@@ -1,4 +1,4 @@
-"""One pass of a Chat through the template: its texts are guarded, its history is repaired, and it is rendered."""
+"""Runs a Chat through its template once: escapes its text, repairs its history, adds instructions and renders it."""
 
 import hashlib
 import re
@@ -20,7 +20,7 @@ from toolcall_proxy.prompting import history
 from toolcall_proxy.prompting.tool_schemas import shown_whole
 from toolcall_proxy.templates import probes, schema_probes
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
-from toolcall_proxy.templates.escaping import RequestGuard, new_mark
+from toolcall_proxy.templates.escaping import RequestEscaper, new_mark
 from toolcall_proxy.templates.template import Refusal
 from toolcall_proxy.templates.traits import Traits
 
@@ -28,27 +28,30 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 PROBE_TOOL = Tool(**probes.tool()["function"])
-# Put at the end of a message that is to be continued, to show where to cut the prompt.
+# This is appended to a message that the model is to continue. The rendered prompt is cut off where it appears.
 _CUT_HERE = "\ue000CONTINUE\ue000"
+# This mark, followed by a number, shows where to put back content that the template would have dropped.
 _TEXT_HERE = new_mark()
 _TEXT_MARKS = re.compile(rf"{_TEXT_HERE}(\d{{7}})")
 _TOOL_CACHE_BYTES = 8 << 20
 
 
 def render_once(capabilities: TemplateCapabilities, chat: Chat) -> str:
-    traits, escaper = capabilities.traits, RequestGuard(capabilities.escaper)
+    """Render every message of the chat from its fields, without replaying raw text or reusing an earlier prompt."""
+    traits, escaper = capabilities.traits, RequestEscaper(capabilities.escaper)
     messages = [
-        _escaped(capabilities, one, escaper) for one in history.to_messages(chat.messages, traits, capabilities.format)
+        _escaped_message(capabilities, message, escaper)
+        for message in history.to_messages(chat.messages, traits, capabilities.format)
     ]
-    tools = _tools(capabilities, chat, chat.offered_tools, escaper)
+    tools = _template_tools(capabilities, chat, chat.offered_tools, escaper)
     for message in messages:
         if "tools" in message:
-            message["tools"] = _tools(capabilities, chat, message["tools"], escaper)
+            message["tools"] = _template_tools(capabilities, chat, message["tools"], escaper)
     documents, answer_schema = escaper([chat.documents, chat.answer_schema])
 
     instructions = tool_instructions(capabilities, tools)
     if answer_schema is not None:
-        instructions.append(describe_answer(answer_schema))
+        instructions.append(_describe_answer(answer_schema))
     if chat.continue_final_message:
         _mark_cut(messages[-1], traits)
     messages = history.repair(messages, instructions, traits, capabilities.format)
@@ -60,7 +63,7 @@ def render_once(capabilities: TemplateCapabilities, chat: Chat) -> str:
         variables["documents"] = documents
     listed = tools if tools and not capabilities.describes_tools else [] if traits.needs_tool_list else None
     try:
-        text = capabilities.template.render([*map(traits.shape.given, messages)], listed, variables)
+        text = capabilities.template.render([*map(traits.shape.apply, messages)], listed, variables)
     except Refusal as refusal:
         raise RequestError(f"The chat template refused the request: {refusal}", code="template_error") from refusal
     if dropped_texts:
@@ -69,41 +72,42 @@ def render_once(capabilities: TemplateCapabilities, chat: Chat) -> str:
         text, found, _ = text.rpartition(_CUT_HERE)
         if not found:
             raise RequestError("The chat template leaves the last message out", param="continue_final_message")
-    return capabilities.result_escaper.sealed(capabilities.escaper.sealed(text))
+    return capabilities.result_escaper.finish(capabilities.escaper.finish(text))
 
 
 def variables_of(capabilities: TemplateCapabilities, chat: Chat) -> Json:
+    """Return the template variables: the model's defaults, overridden by the effort's and then by the request's."""
     return chat.default_variables | (capabilities.efforts[chat.effort] if chat.effort else {}) | chat.template_variables
 
 
 def sample(capabilities: TemplateCapabilities, chat: Chat, messages: list[Message], tools: Sequence[Tool] = ()) -> Chat:
-    """A conversation of the proxy's own, with the template variables of `chat`. It is guarded like any other."""
+    """Return a chat of the proxy's own messages, with the template variables of `chat`. It is escaped as usual."""
     return Chat(messages=messages, tools=[*tools], default_variables=variables_of(capabilities, chat))
 
 
 def cached_probe(
     probe: Callable[Concatenate[TemplateCapabilities, Chat, P], T],
 ) -> Callable[Concatenate[TemplateCapabilities, Chat, P], T]:
-    """Caches what a probe has shown of a template, under a request's template variables."""
+    """Cache a probe's result for each template, set of template variables and further arguments."""
     return cached(LRUCache(256), _cache_key, threading.Lock())(probe)
 
 
 def hidden_schema_kinds(capabilities: TemplateCapabilities, chat: Chat) -> list[str]:
-    """The kinds of schema that the template alone would not show whole."""
+    """Return the kinds of schema of which the template would hide a part, if the proxy did not rewrite them."""
     return (
         [] if capabilities.describes_tools else schema_probes.hidden_samples(partial(_render_tools, capabilities, chat))
     )
 
 
 def tool_instructions(capabilities: TemplateCapabilities, tools: list[Json]) -> list[str]:
-    """What the proxy must tell the model about these tools, because the template does not."""
+    """Return the instructions about these tools that the proxy must add, because the template does not give them."""
     if tools and capabilities.describes_tools:
         listing = "\n".join(write_json(tool["function"]) for tool in tools)
-        return [f"You can call these tools:\n{listing}\n\n{describe_calls(capabilities.format)}"]
-    return [describe_calls(capabilities.format)] if tools and not capabilities.choice.explained else []
+        return [f"You can call these tools:\n{listing}\n\n{_describe_calls(capabilities.format)}"]
+    return [_describe_calls(capabilities.format)] if tools and not capabilities.choice.explained else []
 
 
-def describe_calls(format: Format) -> str:
+def _describe_calls(format: Format) -> str:
     example = write_calls(format, [("tool_name", {"parameter_name": "value"})]).strip()
     return (
         f"To call a tool, write exactly this, with the tool's name and parameters:\n{example}\n\n"
@@ -111,7 +115,7 @@ def describe_calls(format: Format) -> str:
     )
 
 
-def describe_answer(schema: Schema) -> str:
+def _describe_answer(schema: Schema) -> str:
     if schema == {"type": "object"}:
         return "Give your answer as one JSON object, and nothing else."
     return f"Give your answer as JSON that follows this schema, and nothing else:\n{write_json(schema)}"
@@ -121,24 +125,33 @@ def _cache_key(capabilities: TemplateCapabilities, chat: Chat, *others: object) 
     return capabilities, hashlib.blake2b(msgspec.json.encode([variables_of(capabilities, chat), others])).digest()
 
 
-def _escaped(capabilities: TemplateCapabilities, message: Json, escaper: RequestGuard) -> Json:
-    """The role and the keys are the proxy's own, and stay unmarked because a template may make a token of them."""
-    apart = ("role", "content", "tool_calls", "tools")
-    escaped = {key: value if key in apart else escaper(value) for key, value in message.items()}
+def _escaped_message(capabilities: TemplateCapabilities, message: Json, escaper: RequestEscaper) -> Json:
+    """Mark the client's text in one message. Its `tools` are left to the caller.
+
+    The role and the keys come from the proxy. They stay unmarked, because a template may build a token from them.
+    """
+    not_marked_here = ("role", "content", "tool_calls", "tools")
+    escaped = {key: value if key in not_marked_here else escaper(value) for key, value in message.items()}
     content_escaper = capabilities.result_escaper if message["role"] == "tool" else capabilities.escaper
-    escaped["content"] = escaper.marked_by(content_escaper, message["content"])
+    escaped["content"] = escaper.mark_with(content_escaper, message["content"])
     for call in escaped.get("tool_calls", ()):
-        call["id"], call["function"] = escaper(call["id"]), {key: escaper(one) for key, one in call["function"].items()}
+        call["id"], call["function"] = (
+            escaper(call["id"]),
+            {key: escaper(value) for key, value in call["function"].items()},
+        )
     return escaped
 
 
-def _tools(capabilities: TemplateCapabilities, chat: Chat, tools: list[Tool], escaper: RequestGuard) -> list[Json]:
+def _template_tools(
+    capabilities: TemplateCapabilities, chat: Chat, tools: list[Tool], escaper: RequestEscaper
+) -> list[Json]:
+    """Return the tool definitions for the template. A schema is rewritten if the template would hide a part of it."""
     if not tools or capabilities.describes_tools or _prints_json(capabilities, chat):
         return [_escaped_tool(tool, escaper) for tool in tools]
-    return [_escaped_tool(_replacement(capabilities, chat, tool) or tool, escaper) for tool in tools]
+    return [_escaped_tool(_rewritten_tool(capabilities, chat, tool) or tool, escaper) for tool in tools]
 
 
-def _escaped_tool(tool: Tool, escaper: RequestGuard) -> Json:
+def _escaped_tool(tool: Tool, escaper: RequestEscaper) -> Json:
     function = {
         "name": escaper(tool.name),
         "description": escaper(tool.description),
@@ -157,23 +170,25 @@ def _size_in_memory(tool: Tool | None) -> int:
 
 
 @cached(caches.text_cache(_TOOL_CACHE_BYTES, _size_in_memory), _cache_key, caches.lock)
-def _replacement(capabilities: TemplateCapabilities, chat: Chat, tool: Tool) -> Tool | None:
-    """None if the template shows the tool whole as it is. Cached, since each request brings the same tools."""
+def _rewritten_tool(capabilities: TemplateCapabilities, chat: Chat, tool: Tool) -> Tool | None:
+    """Return the tool with a schema that the template shows completely, or None if it needs no change.
+
+    The result is cached, because each request of a conversation brings the same tools.
+    """
     shown = shown_whole(tool, partial(_render_tools, capabilities, chat))
     return None if shown is tool else shown
 
 
 def _render_tools(capabilities: TemplateCapabilities, chat: Chat, tools: list[Tool]) -> str | None:
-    escaper, question = (
-        RequestGuard(capabilities.escaper),
-        capabilities.traits.shape.given(probes.say("user", probes.QUESTION)),
-    )
+    """Render a probe question with these tools. Return None if the template raises an error."""
+    escaper = RequestEscaper(capabilities.escaper)
+    question = capabilities.traits.shape.apply(probes.say("user", probes.QUESTION))
     variables = variables_of(capabilities, chat) | {"add_generation_prompt": True}
     try:
         prompt = capabilities.template.render([question], [_escaped_tool(tool, escaper) for tool in tools], variables)
     except Refusal:
         return None
-    return capabilities.escaper.sealed(prompt)
+    return capabilities.escaper.finish(prompt)
 
 
 def _mark_cut(message: Json, traits: Traits) -> None:
@@ -182,9 +197,10 @@ def _mark_cut(message: Json, traits: Traits) -> None:
 
 
 def _mark_texts_beside_calls(messages: list[Json]) -> list[str]:
-    """Takes out the texts that the template would drop, and puts each one's number before its first call's name.
+    """Remove and return the content that the template would drop from messages with calls.
 
-    Repair leaves such a text in place only where roles must alternate, so that it cannot be a message of its own.
+    A numbered mark before the first call's name records where each text belongs. History repair leaves such content in
+    place only if roles must alternate, because then it cannot become a message of its own.
     """
     texts: list[str] = []
     for message in messages:
@@ -197,7 +213,7 @@ def _mark_texts_beside_calls(messages: list[Json]) -> list[str]:
 
 
 def _with_texts_before_calls(prompt: str, texts: list[str], format: Format) -> str:
-    """Puts each text where the model wrote it, before the marker that opens its turn's calls."""
+    """Put each removed text back where the model wrote it, before the marker that opens its turn's calls."""
     opener = re.match(r"[^\s{]*", write_calls(format, [probes.CALL]).partition(probes.TOOL)[0].lstrip())
     first, *rest = _TEXT_MARKS.split(prompt)
     pieces = [first]

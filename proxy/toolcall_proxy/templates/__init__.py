@@ -1,1 +1,1 @@
-"""What is found once for each model: its chat template, and what probes show of it."""
+"""Work that is done once for each model: loading its chat template, and probing what the template can do."""

@@ -1,4 +1,4 @@
-"""What a model's template shows of it: its format, its control tokens, and what it can render."""
+"""Collects all that the proxy learns from a model's chat template into one object."""
 
 from msgspec.structs import replace
 
@@ -10,12 +10,16 @@ from toolcall_proxy.templates.probes import Prober
 from toolcall_proxy.templates.template import Template
 from toolcall_proxy.templates.traits import effort_variables, traits_of
 
-# vLLM and TGI take no more stop strings.
+# vLLM and TGI accept at most this many stop strings.
 _MAX_STOPS = 4
 
 
 class TemplateCapabilities:
-    """All that is found once for a model. `hazards` are further texts to guard, which the backend acts on."""
+    """A model's tool call format, its control tokens, and the histories that its template can render.
+
+    They are found once, by rendering probes. `parser` and `reasoning_parser` are each a name or "auto".
+    `reserved_strings` are further strings that the backend acts on, so they are escaped like control tokens.
+    """
 
     def __init__(
         self,
@@ -39,22 +43,26 @@ class TemplateCapabilities:
         if detected:
             self.format = format = with_shown_reasoning(format, prober)
         written_markers = control_tokens.written_marker_tokens(prober, self.format)
-        escaped_tokens = (control_tokens.forgeable(prober, source, self.format) - written_markers).union(
-            reserved_strings
-        )
+        forgeable = control_tokens.forgeable_tokens(prober, source, self.format) - written_markers
+        escaped_tokens = forgeable.union(reserved_strings)
         result_tags = control_tokens.result_tags(prober, self.format)
         self.escaper = TokenEscaper(escaped_tokens, also_restored=result_tags)
-        self.result_escaper = TokenEscaper(escaped_tokens | result_tags)  # for the content of tool results
+        self.result_escaper = TokenEscaper(escaped_tokens | result_tags)  # For the content of tool results.
         self.thinks = bool(format.reasoning) and (
             template.remote or reasoning_parser != "auto" or mentions(source, format.reasoning)
         )
+        # If the template does not list the tools, the proxy describes them in the system message.
         self.describes_tools = not self.traits.lists_tools
-        kept = control_tokens.marker_tokens(self.format) | written_markers
-        # The backend stops at EOS by its id. As a string it would also end an answer that merely holds </s>.
-        written = source.text + source.tool_text + prober.chat()
+        marker_tokens = control_tokens.marker_tokens(self.format) | written_markers
+        # The backend already stops at EOS by its token id. As a stop string, EOS would also end an answer that merely
+        # contains the text </s>.
+        template_text = source.text + source.tool_text + prober.chat()
         closers = {marker for call in format.call for marker in call.close}
         stops = (
-            end for end in self.format.end if end in written and end not in (source.tokens.get("eos_token"), *closers)
+            end
+            for end in self.format.end
+            if end in template_text and end not in (source.tokens.get("eos_token"), *closers)
         )
         self.stops = tuple(stops)[:_MAX_STOPS]
-        self.preserved = tuple(sorted(kept.union(self.stops)))
+        # These are the special tokens that the backend must keep in its output, because the parser needs them.
+        self.preserved = tuple(sorted(marker_tokens.union(self.stops)))

@@ -1,9 +1,12 @@
-"""Deriving a format from the way a template writes past turns. It knows no model's markers.
+"""Derives a tool call format from the way a template renders past turns, without knowing any model's markers.
 
-Two calls are written as head, body, gap, body, tail. The gap holds a call's closer, which also begins the tail, and
-its opener, which also ends the head; what is left outside is the section. Two arguments give their markers in the
-same way. Where a gap can be split in several places, each split is a candidate, and the first that reads back other
-probes than these is the format.
+A turn with two calls is split into five parts: head, first body, gap, second body and tail. The gap contains a call's
+closer, which also begins the tail, and a call's opener, which also ends the head. The rest of the head and the tail are
+the markers of the section around all calls. The markers of arguments are found in the same way, from a call with two
+arguments.
+
+If the gap can be split in several places, each split gives a candidate format. The result is the first candidate that
+also parses probes which it was not derived from.
 """
 
 import itertools
@@ -22,7 +25,7 @@ from toolcall_proxy.templates.probes import ANSWER, CALL, SIBLING, THOUGHT, Prob
 from toolcall_proxy.templates.samples import TAG, TOKEN, Sample, answer_sample, call_sample, generation_prompt
 
 NAME = "derived"
-_MAX_CANDIDATES = 12  # each has its markers compiled
+_MAX_CANDIDATES = 12  # The number is limited because each candidate's markers must be compiled.
 _NUMBER: ProbeCall = probes.TOOL, {"first": "ProbeValue", "second": 86420}
 _AWKWARD: ProbeCall = (
     "probe_check",
@@ -36,12 +39,12 @@ _AWKWARD: ProbeCall = (
     },
 )
 _EMPTY: ProbeCall = "probe_empty", {}
-# A marker of prose: a tag, with the word and the tag that some add to it.
+# A marker around reasoning or an answer is a tag. Some models follow it with a word, and a second tag or a newline.
 _MARKER = re.compile(rf"\s*(?:{TAG})(?:[a-z_]+(?:{TAG}|\n))?")
 
 
 class _Body(NamedTuple):
-    """Where one call's body stands in a text, and what it shows of the format."""
+    """The position of one call's body in a text, and the parts of the format that the body reveals."""
 
     start: int
     end: int
@@ -51,58 +54,74 @@ class _Body(NamedTuple):
 
 
 def derive(prober: Prober) -> Format | None:
+    """Derive a format from the template's past calls. Return None if no candidate parses them correctly."""
     sample = call_sample(prober, [CALL, SIBLING]) or call_sample(prober)
     if not sample:
         return None
     prose = derive_prose(prober)
     candidates = (format for format in _candidates(prober, sample, prose) if not any(mistakes(format)))
-    format = next((one for one in itertools.islice(candidates, _MAX_CANDIDATES) if reads_back(one, prober)), None)
+    format = next(
+        (candidate for candidate in itertools.islice(candidates, _MAX_CANDIDATES) if _round_trips(candidate, prober)),
+        None,
+    )
     return format and replace(format, end=control_tokens.turn_end_tokens(prober, format))
 
 
 def derive_from(sample: Sample) -> Format | None:
-    """The format of one sample of calls, which it must read back."""
+    """Derive a format from a single sample. Return None if no candidate parses that sample correctly."""
     formats = _candidates(None, sample, Format(names=(NAME,), reasoning=THINK_TAGS))
-    return next((one for one in formats if not any(mistakes(one)) and sample.has_calls_of(sample.read_by(one))), None)
+    return next(
+        (
+            candidate
+            for candidate in formats
+            if not any(mistakes(candidate)) and sample.calls_match(sample.parse_with(candidate))
+        ),
+        None,
+    )
 
 
-def reads_back(format: Format, prober: Prober) -> bool:
-    """Whether it reads turns that it was not derived from, as far as the template shows them."""
+def _round_trips(format: Format, prober: Prober) -> bool:
+    """Whether the format parses turns that it was not derived from, as far as the template can render them."""
     samples = [call_sample(prober, calls) for calls in ([_AWKWARD], [_EMPTY], [SIBLING, _AWKWARD])]
     for sample in filter(None, samples):
-        answer = sample.read_by(format)
-        if not sample.has_calls_of(answer) or answer.content.strip() or answer.reasoning.strip():
+        answer = sample.parse_with(format)
+        if not sample.calls_match(answer) or answer.content.strip() or answer.reasoning.strip():
             return False
-    return bool(samples[0]) and reads_thought(format, prober)
+    return bool(samples[0]) and parses_reasoning(format, prober)
 
 
-def reads_thought(format: Format, prober: Prober) -> bool:
+def parses_reasoning(format: Format, prober: Prober) -> bool:
+    """Whether the format parses past reasoning as the template renders it. True if the template renders none."""
     sample = call_sample(prober, [SIBLING], prober.thought) if prober.thought else None
     if not sample:
         return True
-    answer = sample.read_by(format)
+    answer = sample.parse_with(format)
     return answer.reasoning.strip() == THOUGHT and not answer.content.strip()
 
 
 def derive_prose(prober: Prober) -> Format:
-    """A format with no call syntax yet. It has the markers of reasoning, of the answer and of a message's start."""
+    """Derive the markers of reasoning, of the answer and of a message's start. The result has no call syntax yet."""
     answer = answer_sample(prober)
     thought = call_sample(prober, fields=prober.thought) if prober.thought else None
     later = "".join(sample.text for sample in (thought, call_sample(prober, [CALL, SIBLING])) if sample)
-    start = _MARKER.sub("", generation_prompt(prober), count=1).strip()  # without the end of the user's turn
+    # The first marker is removed, because it ends the user's turn.
+    start = _MARKER.sub("", generation_prompt(prober), count=1).strip()
     start = start if re.search(TAG, start) and start in later else ""
     reasoning = thought and _around(THOUGHT, thought)
     format = Format(names=(NAME,), reasoning=(reasoning,) if reasoning else THINK_TAGS, message_start=start)
     content = _around(ANSWER, answer._replace(text=_without_empty_prose(answer.text, format)))
     beside = call_sample(prober, fields={"content": ANSWER})
-    # Some templates wrap only the text that stands beside calls.
+    # Some templates wrap the content only in a message that also has calls.
     if not content and beside and probes.TOOL in beside.text.partition(ANSWER)[2]:
         content = _around(ANSWER, beside._replace(text=_without_empty_prose(beside.text, format)))
     return replace(format, content=content)
 
 
 def _around(mark: str, sample: Sample) -> Pair | None:
-    """The markers around the probe's reasoning or answer. Those of reasoning may be words, or stand in the header."""
+    """Return the markers around the probe's reasoning or answer.
+
+    Reasoning markers may be plain words, and the opener may be in the sample's header.
+    """
     before, found, after = sample.text.partition(mark)
     closer = _MARKER.match(after)
     if mark == THOUGHT:
@@ -115,7 +134,7 @@ def _around(mark: str, sample: Sample) -> Pair | None:
 
 
 def _without_empty_prose(text: str, format: Format) -> str:
-    """The text without the markers of empty reasoning and an empty answer at its start."""
+    """Remove the markers of empty reasoning and of an empty answer from the start of the text."""
     pairs = [*format.reasoning, *([format.content] if format.content and not format.channels else [])]
     for marker in (marker.strip() for pair in pairs for marker in (pair.open[0], pair.close[0])):
         if text.lstrip().startswith(marker):
@@ -124,18 +143,28 @@ def _without_empty_prose(text: str, format: Format) -> str:
 
 
 def _candidates(prober: Prober | None, sample: Sample, prose: Format) -> Iterator[Format]:
+    """Yield the formats that could have produced the sample. `prose` supplies the markers that are not about calls."""
     text = _without_empty_prose(sample.text, prose)
     ends = control_tokens.answer_end_tokens(prober, prose) if prober else ()
     number = call_sample(prober, [_NUMBER]) if prober else None
-    second = _bodies(text, SIBLING, "") if len(sample.calls) > 1 else itertools.repeat(None)
-    for one, other in zip(_bodies(text, CALL, number.text if number else ""), second, strict=False):
-        head, gap, tail = text[: one.start], text[one.end : other.start] if other else None, text[(other or one).end :]
+    second_bodies = _bodies(text, SIBLING, "") if len(sample.calls) > 1 else itertools.repeat(None)
+    for first_body, second_body in zip(_bodies(text, CALL, number.text if number else ""), second_bodies, strict=False):
+        head, gap, tail = (
+            text[: first_body.start],
+            text[first_body.end : second_body.start] if second_body else None,
+            text[(second_body or first_body).end :],
+        )
         head, gap, tail = _with_holes(head, gap, tail)
         cut = min((at for end in ends if (at := tail.find(end)) >= 0), default=len(tail))
-        format = replace(prose, argument=one.argument, strings=one.strings)
-        if one.argument and prober and (awkward := call_sample(prober, [_AWKWARD])) and "<![CDATA[" in awkward.text:
-            format = replace(format, argument=replace(one.argument, cdata=True))
-        for call, section, rest in _frames(one.call, head, gap, tail[:cut], prose):
+        format = replace(prose, argument=first_body.argument, strings=first_body.strings)
+        if (
+            first_body.argument
+            and prober
+            and (awkward := call_sample(prober, [_AWKWARD]))
+            and "<![CDATA[" in awkward.text
+        ):
+            format = replace(format, argument=replace(first_body.argument, cdata=True))
+        for call, section, rest in _frames(first_body.call, head, gap, tail[:cut], prose):
             end = _MARKER.match(rest)
             framed = replace(format, call=(call,), section=section, end=(*ends, *([end[0].strip()] if end else [])))
             framed = _with_wrapper(framed)
@@ -143,7 +172,7 @@ def _candidates(prober: Prober | None, sample: Sample, prose: Format) -> Iterato
 
 
 def _with_holes(head: str, gap: str | None, tail: str) -> tuple[str, str | None, str]:
-    """The texts around the bodies, with holes for what differs from call to call."""
+    """Replace the parts that differ between calls (name, id and number) by holes such as `{name}`."""
 
     def general(text: str) -> str:
         text = re.sub(f"{CALL[0]}|{SIBLING[0]}", "{name}", text)
@@ -160,8 +189,8 @@ def _with_holes(head: str, gap: str | None, tail: str) -> tuple[str, str | None,
 def _frames(
     call: CallSyntax, head: str, gap: str | None, tail: str, prose: Format
 ) -> Iterator[tuple[CallSyntax, Pair | None, str]]:
-    """The call with its markers, the section if there is one, and what is left of the tail."""
-    if "{name}" not in head and (gap is None or not gap.strip(",; \n")):  # the calls share one opener
+    """Yield each way to frame a call: its syntax with markers, the section if any, and the unused rest of the tail."""
+    if "{name}" not in head and (gap is None or not gap.strip(",; \n")):  # All calls share one opener.
         bracket, end = re.search(r"\[\s*\Z", head), re.match(r"\s*\]", tail)
         listing = "{calls}"
         if bracket and end:
@@ -169,31 +198,32 @@ def _frames(
         closer, rest = _closer_for(head, tail)
         if gap is not None or listing != "{calls}":
             call = replace(call, list=listing, separator=gap or ", ")
-        yield _marked(call, head, closer, prose), None, rest
+        yield _with_markers(call, head, closer, prose), None, rest
     elif gap is None:
         closer, rest = _closer_for(head, tail)
-        yield _marked(call, head, closer, prose), None, rest
+        yield _with_markers(call, head, closer, prose), None, rest
     else:
         for closer, separator, opener in _splits(head, gap, tail):
             outer, rest = _without_end(head, opener), _without_start(tail, closer)
             if outer.isspace():
                 outer, opener, separator = "", outer + opener, separator.removesuffix(outer)
             section_closer, rest = _closer_for(outer, rest)
-            marked = _marked(replace(call, separator=separator), opener, closer, prose)
+            marked = _with_markers(replace(call, separator=separator), opener, closer, prose)
             if section_closer.strip():
                 yield marked, Pair((outer,), (section_closer,)), rest
-            else:  # what has no closer is no section, only a longer opener for the first call
+            else:  # Without a closer there is no section, only a longer opener for the first call.
                 yield replace(marked, open=tuple(dict.fromkeys((outer + opener, opener)))), None, rest
 
 
-def _marked(call: CallSyntax, opener: str, closer: str, prose: Format) -> CallSyntax:
-    bare = not re.search(r"[<\[]", opener) and not prose.channels  # an opener of plain words must name an offered tool
+def _with_markers(call: CallSyntax, opener: str, closer: str, prose: Format) -> CallSyntax:
+    # If the opener is plain words, a call is recognised only when it names an offered tool.
+    bare = not re.search(r"[<\[]", opener) and not prose.channels
     call = replace(call, separator=call.separator or prose.message_start)
     return replace(call, open=(opener,), close=(closer,) if closer.strip() else (), bare=bare)
 
 
 def _closer_for(opener: str, tail: str) -> tuple[str, str]:
-    """As much of the tail as can close this opener, and the rest, which may be a token that ends a turn of calls."""
+    """Split the tail into the closer for this opener and the rest, which may be a token that ends a turn of calls."""
     if not opener.strip():
         return "", tail
     tags = [*re.finditer(TAG, tail)]
@@ -204,10 +234,10 @@ def _closer_for(opener: str, tail: str) -> tuple[str, str]:
 
 
 def _splits(head: str, gap: str, tail: str) -> list[tuple[str, str, str]]:
-    """The ways to split the gap into closer, separator and opener, with the likeliest first."""
+    """Return the ways to split the gap into closer, separator and opener, with the likeliest first."""
     parts, before, after = ([token for token in TOKEN.finditer(text) if token[0].strip()] for text in (gap, head, tail))
-    closing = _shared(parts, after)
-    opening = len(parts) - _shared(parts[::-1], before[::-1])
+    closing = _shared_count(parts, after)
+    opening = len(parts) - _shared_count(parts[::-1], before[::-1])
     offsets = [token.start() for token in parts] + [len(gap)]
     if closing < opening:
         end = parts[closing - 1].end() if closing else 0
@@ -216,8 +246,8 @@ def _splits(head: str, gap: str, tail: str) -> list[tuple[str, str, str]]:
 
     def likelihood(cut: int) -> tuple[bool, ...]:
         closer, opener = gap[: offsets[cut]], gap[offsets[cut] :]
-        whole = not closer or closer.rstrip().endswith((">", "]", "}"))
-        return bool(opener), whole, closer.endswith("\n"), bool(opener) and parts[cut][0] in firsts
+        closer_is_complete = not closer or closer.rstrip().endswith((">", "]", "}"))
+        return bool(opener), closer_is_complete, closer.endswith("\n"), bool(opener) and parts[cut][0] in firsts
 
     cuts = sorted(range(closing, opening - 1, -1), key=likelihood, reverse=True)
     return [
@@ -225,24 +255,24 @@ def _splits(head: str, gap: str, tail: str) -> list[tuple[str, str, str]]:
     ]
 
 
-def _shared(ours: list[re.Match[str]], theirs: list[re.Match[str]]) -> int:
+def _shared_count(ours: list[re.Match[str]], theirs: list[re.Match[str]]) -> int:
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0][0] == pair[1][0], zip(ours, theirs, strict=False)))
 
 
-def _loosely(marker: str) -> str:
+def _whitespace_tolerant(marker: str) -> str:
     return r"\s*".join(re.escape(token) for token in TOKEN.findall(marker) if token.strip())
 
 
 def _without_end(text: str, marker: str) -> str:
-    return re.sub(rf"{_loosely(marker)}\s*\Z", "", text, count=1)
+    return re.sub(rf"{_whitespace_tolerant(marker)}\s*\Z", "", text, count=1)
 
 
 def _without_start(text: str, marker: str) -> str:
-    return re.sub(rf"\A\s*{_loosely(marker)}", "", text, count=1) if marker.strip() else text
+    return re.sub(rf"\A\s*{_whitespace_tolerant(marker)}", "", text, count=1) if marker.strip() else text
 
 
 def _with_wrapper(format: Format) -> Format:
-    """An element around each call becomes a wrapper, so that a call is also read without it."""
+    """Turn an outer element around each call into the format's wrapper, so that a call is also parsed without it."""
     call = format.call[0]
     outer = re.match(r"<([^<>\s{}]+)>\s*(?=<)", call.open[0])
     closer = outer and call.close and re.search(rf"(?<=>)\s*</{re.escape(outer[1])}>\Z", call.close[0])
@@ -253,7 +283,10 @@ def _with_wrapper(format: Format) -> Format:
 
 
 def _bodies(text: str, call: ProbeCall, with_number: str) -> Iterator[_Body]:
-    """The possible readings of one call's body. `with_number` is a turn whose second argument is a number."""
+    """Yield the possible readings of one call's body.
+
+    `with_number` is a turn whose second argument is a number. It shows whether the syntax depends on a value's type.
+    """
     name, arguments = call
     first, second = arguments.values()
     objects = [*_json_objects(text)]
@@ -271,6 +304,7 @@ def _bodies(text: str, call: ProbeCall, with_number: str) -> Iterator[_Body]:
 
 
 def _tagged_bodies(text: str, call: ProbeCall, with_number: str) -> Iterator[_Body]:
+    """Yield the readings of a body in which each argument has markers of its own, as in XML."""
     name, arguments = call
     first, second = arguments.values()
     at = text.rindex(name, 0, text.index(first)) + len(name)
@@ -297,11 +331,15 @@ def _end_of(text: str, mark: str) -> int:
 
 
 def _with_type_hole(of_string: str, of_number: str) -> str:
-    ours, theirs = (re.split(r"(\w+)", text) for text in (of_string, of_number))
-    if len(ours) != len(theirs):
+    """Compare the markers of a string and of a number, and put a hole wherever a word depends on the type."""
+    string_parts, number_parts = (re.split(r"(\w+)", text) for text in (of_string, of_number))
+    if len(string_parts) != len(number_parts):
         return of_string
     holes = {"true": "{is_string}"}
-    return "".join(one if one == other else holes.get(one, "{type}") for one, other in zip(ours, theirs, strict=True))
+    return "".join(
+        string_part if string_part == number_part else holes.get(string_part, "{type}")
+        for string_part, number_part in zip(string_parts, number_parts, strict=True)
+    )
 
 
 def _json_objects(text: str) -> Iterator[tuple[int, int, Any]]:
@@ -314,7 +352,10 @@ def _json_objects(text: str) -> Iterator[tuple[int, int, Any]]:
 
 
 def _object_spelling(holder: dict[str, Any], call: ProbeCall) -> str:
-    """The call's object with holes, and with the arguments last, since they stream. Its `id` is left out."""
+    """Return the pattern of the JSON object that holds a call, or an empty string if it is the default pattern.
+
+    The arguments go last, because they are streamed. The `id` is left out.
+    """
     name, arguments = call
     members = []
     for key, value in sorted(holder.items(), key=lambda item: item[1] == arguments):

@@ -1,4 +1,4 @@
-"""Finding a template's format: render a call through it, and see which format reads that call back."""
+"""Detects a template's tool call format: it renders a probe call, and picks the format that parses the call back."""
 
 import re
 from collections.abc import Iterable
@@ -19,42 +19,46 @@ from toolcall_proxy.templates.template import Template
 from toolcall_proxy.templates.traits import Traits, traits_of
 
 FALLBACK = "hermes"
-# Tells apart the formats that differ only in how they trim a value.
+# This call tells apart the formats that differ only in how they trim a value.
 _PADDED_CALL: probes.ProbeCall = probes.TOOL, {"first": "\n ProbeValue \n", "second": "007"}
 _DERIVED = "no built-in format fits, so this one was derived from the template; `formats --derive` prints it"
 
 
 class Choice(NamedTuple):
+    """The chosen format, with the reason and any warning for the log."""
+
     format: Format
     reason: str
     warning: str = ""
-    explained: bool = True  # the model knows this syntax, from its training or from the template's instructions
+    # The model knows this syntax, from its training or from the template's instructions. If not, the proxy explains it.
+    explained: bool = True
 
 
 class _Fit(NamedTuple):
-    """How well a format reads the probe's call. A greater value is a better fit."""
+    """How well a format parses the probe's call. Fits are compared as tuples, and the greater is the better."""
 
-    clean: bool  # with no repair, and no text left over
-    exact: bool  # no value is changed
-    whole: bool  # no text is left before the call, which would reach the client with every one
+    clean: bool  # No repair was needed, and no text was left over.
+    exact: bool  # No argument value was changed.
+    no_leading_text: bool  # No text was left before the call. Such text would reach the client with every call.
     rank: tuple[int, ...]
 
 
 def choose_format(name: str, catalogue: Catalogue, prober: Prober, traits: Traits) -> Choice:
+    """Detect the format if `name` is "auto". Otherwise use the named one, and warn if the template disagrees."""
     if name == "auto":
         return _detect(catalogue, prober, traits)
     format = catalogue.find(name)
     if not traits.writes_calls:
         return Choice(format, "named")
-    fit, best = _fit(format, prober), _best(catalogue.tool_formats, prober)
+    fit, best = _fit(format, prober), _best_fit(catalogue.tool_formats, prober)
     if fit and (fit.clean or not best or not best[0].clean):
-        return Choice(_as_written(format, prober), "named")
+        return Choice(_with_template_spelling(format, prober), "named")
     hint = f"{best[1].name} does" if best else f"it writes {_written_call(prober)!r}"
     return Choice(format, "named", f"the parser {name} does not read the calls that the template writes; {hint}")
 
 
 def mentions(source: TemplateSource, pairs: Iterable[Pair | None]) -> bool:
-    """Whether the template or its tokenizer knows one of these markers."""
+    """Whether any of these markers occurs in the template's text or among the special tokens."""
     markers = [fill(marker).strip() for pair in pairs if pair for marker in pair.open + pair.close]
     return any(
         marker in source.text or marker in source.tool_text or marker in source.special for marker in markers if marker
@@ -62,26 +66,28 @@ def mentions(source: TemplateSource, pairs: Iterable[Pair | None]) -> bool:
 
 
 def detect_reasoning(format: Format, catalogue: Catalogue, source: TemplateSource) -> str:
-    """The name of the reasoning markers that the template shows, if they are not the format's own. Else auto."""
+    """Return the reasoning parser whose markers the template uses, or "auto" to keep the format's own markers."""
     if format.channels or mentions(source, format.reasoning):
         return "auto"
-    others = (one for one in catalogue.formats if one.reasoning_names and not one.channels)
+    others = (other for other in catalogue.formats if other.reasoning_names and not other.channels)
     shown = min(
-        (one for one in others if mentions(source, one.reasoning)), key=lambda one: bool(one.call), default=None
+        (other for other in others if mentions(source, other.reasoning)),
+        key=lambda other: bool(other.call),
+        default=None,
     )
     return shown.reasoning_names[0] if shown else "auto"
 
 
 def with_shown_reasoning(format: Format, prober: Prober) -> Format:
-    """The format with the markers that the template puts around past reasoning, if its own do not read them."""
-    if format.channels or deriving.reads_thought(format, prober):
+    """Add the markers that the template puts around past reasoning, if the format cannot parse that reasoning."""
+    if format.channels or deriving.parses_reasoning(format, prober):
         return format
     shown = replace(format, reasoning=deriving.derive_prose(prober).reasoning + format.reasoning)
-    return shown if deriving.reads_thought(shown, prober) else format
+    return shown if deriving.parses_reasoning(shown, prober) else format
 
 
 def derived_format(template: Template) -> Format:
-    """The format that the template implies, whether or not a known one fits."""
+    """Derive a format from the template, even if a built-in format fits."""
     prober = Prober(template)
     if traits_of(prober, template.source.origin).writes_calls:
         if format := deriving.derive(prober):
@@ -103,11 +109,13 @@ def _underivable(prober: Prober) -> SetupError:
 
 
 def _detect(catalogue: Catalogue, prober: Prober, traits: Traits) -> Choice:
+    """Try each kind of evidence in turn: past calls, markers in the instructions or the template, then an example."""
     written = _by_past_calls(catalogue, prober) if traits.writes_calls else None
     instructions, source = prober.with_tool(), prober.source
     if written and (written.format.group or written.format.channels or not written.format.call[0].unmarked):
         return written
-    # A template that writes past calls with no marker may still ask for one, and the model follows that.
+    # A template may render past calls without a marker, although its instructions ask for one. The model follows the
+    # instructions.
     if traits.lists_tools and (format := _named_in(instructions, catalogue.tool_formats, FALLBACK)):
         return Choice(format, "the template's instructions name this format's markers")
     if written:
@@ -125,39 +133,50 @@ def _detect(catalogue: Catalogue, prober: Prober, traits: Traits) -> Choice:
 
 
 def _by_past_calls(catalogue: Catalogue, prober: Prober) -> Choice | None:
-    """A known format has more spellings than a derived one, so it wins unless it reads the template worse."""
-    fit, format = _best(catalogue.tool_formats, prober) or (None, None)
+    """Choose the format by the template's past calls.
+
+    A known format accepts more spellings than a derived one, so it wins unless it parses the probe less well.
+    """
+    fit, format = _best_fit(catalogue.tool_formats, prober) or (None, None)
     if not (fit and fit.clean and fit.exact) and (derived := deriving.derive(prober)):
-        own = _fit(derived, prober)
-        if not fit or (own and own[:2] > fit[:2]):
+        derived_fit = _fit(derived, prober)
+        if not fit or (derived_fit and derived_fit[:2] > fit[:2]):
             return Choice(derived, _DERIVED)
-    if not fit or not format or not fit.whole:
+    if not fit or not format or not fit.no_leading_text:
         return None
-    return Choice(_as_written(format, prober), "it reads back the call that the template writes")
+    return Choice(_with_template_spelling(format, prober), "it reads back the call that the template writes")
 
 
 def _by_example(catalogue: Catalogue, instructions: str) -> Choice | None:
+    """Choose the format by the example call in the template's instructions."""
     if not (example := samples.example_in(instructions)):
         return None
-    if format := next((one for one in _likely(catalogue.tool_formats, example.text) if _reads(one, example)), None):
+    if format := next(
+        (known for known in _likely_formats(catalogue.tool_formats, example.text) if _parses_cleanly(known, example)),
+        None,
+    ):
         return Choice(format, "it reads the example in the template's instructions")
     derived = deriving.derive_from(example)
     return Choice(derived, _DERIVED) if derived else None
 
 
-def _reads(format: Format, sample: Sample) -> bool:
-    answer = sample.read_by(format)
-    return sample.has_calls_of(answer) and not answer.repairs and not answer.content.strip()
+def _parses_cleanly(format: Format, sample: Sample) -> bool:
+    answer = sample.parse_with(format)
+    return sample.calls_match(answer) and not answer.repairs and not answer.content.strip()
 
 
-def _likely(formats: list[Format], text: str) -> Iterable[Format]:
-    """The formats whose openers are in the text. Compiling every format's markers would take seconds."""
-    likely = (one for one in formats if any(lead(marker) in text for call in one.call for marker in call.open))
-    return (one for one in likely if not one.group or any(lead(marker) in text for marker in one.group.open))
+def _likely_formats(formats: list[Format], text: str) -> Iterable[Format]:
+    """Return only the formats whose openers are in the text, since compiling every format would take seconds."""
+    likely = (format for format in formats if any(lead(marker) in text for call in format.call for marker in call.open))
+    return (
+        format for format in likely if not format.group or any(lead(marker) in text for marker in format.group.open)
+    )
 
 
-def _best(formats: list[Format], prober: Prober) -> tuple[_Fit, Format] | None:
-    fits = [(fit, format) for format in _likely(formats, _written_call(prober)) if (fit := _fit(format, prober))]
+def _best_fit(formats: list[Format], prober: Prober) -> tuple[_Fit, Format] | None:
+    fits = [
+        (fit, format) for format in _likely_formats(formats, _written_call(prober)) if (fit := _fit(format, prober))
+    ]
     return max(fits, key=lambda pair: pair[0], default=None)
 
 
@@ -171,28 +190,29 @@ def _sample(prober: Prober, format: Format, call: probes.ProbeCall = probes.CALL
 
 
 def _fit(format: Format, prober: Prober) -> _Fit | None:
-    """None unless the format reads the probe's call."""
+    """Rate how well the format parses the probe's call. Return None if it does not find that call."""
     sample = _sample(prober, format)
-    if not sample or not sample.has_calls_of(sample.read_by(format)):
+    if not sample or not sample.calls_match(sample.parse_with(format)):
         return None
     source = prober.source
     ends = (*control_tokens.answer_end_tokens(prober, format), *control_tokens.turn_end_tokens(prober, format))
-    answer = sample.read_by(replace(format, end=ends))
-    left = answer.content.strip()
+    answer = sample.parse_with(replace(format, end=ends))
+    leftover = answer.content.strip()
     padded = _sample(prober, format, _PADDED_CALL) if format.argument else None
-    exact = not padded or padded.has_calls_of(padded.read_by(format))
+    exact = not padded or padded.calls_match(padded.parse_with(format))
     wrapped = 0 if not format.content else 1 if mentions(source, [format.content]) else -1
     canonical = write_calls(format, [probes.CALL]).strip() in sample.text
     evidence = {"example": 0, "template": 1, "fixtures": 1}[format.checked]
-    rank = -len(answer.repairs), -len(left), wrapped, canonical + evidence, canonical
-    whole = not left or left in sample.text.partition(probes.ARGUMENTS["second"])[2]
-    return _Fit(not answer.repairs and not left, exact, whole, rank)
+    rank = -len(answer.repairs), -len(leftover), wrapped, canonical + evidence, canonical
+    no_leading_text = not leftover or leftover in sample.text.partition(probes.ARGUMENTS["second"])[2]
+    return _Fit(not answer.repairs and not leftover, exact, no_leading_text, rank)
 
 
-def _as_written(format: Format, prober: Prober) -> Format:
-    """The format with this template's spelling first, so that forced calls are ones that the model knows."""
+def _with_template_spelling(format: Format, prober: Prober) -> Format:
+    """Put the template's spelling of the opener first, so that a forced call is spelled as the model expects."""
     sample = _sample(prober, format)
-    if format.channels or not sample:  # in channel formats, templates write a call's header differently from models
+    # In channel formats, the template and the model write a call's header differently.
+    if format.channels or not sample:
         return format
     for call in format.call:
         for opener in filter(str.strip, call.open):
@@ -204,10 +224,13 @@ def _as_written(format: Format, prober: Prober) -> Format:
 
 
 def _named_in(text: str, formats: list[Format], favourite: str) -> Format | None:
-    """Of the formats whose markers are all in the text, the one with the most. Exact whitespace breaks ties."""
+    """Of the formats whose markers all occur in the text, return the one with the most markers.
+
+    Ties are broken by exactly matching whitespace, and then in favour of the format named `favourite`.
+    """
 
     def rank(format: Format) -> tuple[int, int, bool]:
-        spelled = (marker for marker in _markers(format) if re.search(_exactly(marker), text))
+        spelled = (marker for marker in _markers(format) if re.search(_exact_pattern(marker), text))
         exact = sum(len(marker) - len(marker.strip()) + 1 for marker in spelled) if format.argument else 0
         return len(_markers(format)), exact, format.name == favourite
 
@@ -223,5 +246,5 @@ def _markers(format: Format) -> list[str]:
     return [marker for pair in pairs for marker in (pair.open[0], *pair.close[:1])]
 
 
-def _exactly(marker: str) -> str:
+def _exact_pattern(marker: str) -> str:
     return r"[^\n]+?".join(map(re.escape, HOLE.split(marker)[::2]))

@@ -1,4 +1,7 @@
-"""Probes: small test conversations, whose telltale words show what a template does with each part of a history."""
+"""Probes are small test conversations that show what a template does with each part of a history.
+
+Each part holds a unique word, such as "ProbeAnswer", which can then be searched for in the rendered prompt.
+"""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -15,22 +18,25 @@ SYSTEM, QUESTION, ANSWER, FOLLOW_UP = "ProbeSystem", "ProbeQuestion", "ProbeAnsw
 THOUGHT, RESULT, DESCRIPTION = "ProbeThought", "ProbeResult", "ProbeDescription"
 TOOL = "probe_tool"
 ARGUMENTS = {"first": "ProbeValue", "second": "ProbeOther"}
-ID = "probe000{ordinal}"  # nine letters and digits, which the strictest templates take
+ID = "probe000{ordinal}"  # Once filled in, this is nine letters and digits, which the strictest templates require.
 SHORT_ID = fill(ID, ordinal=1)
 
+# A tool's name and its arguments.
 ProbeCall = tuple[str, Json]
 CALL: ProbeCall = TOOL, ARGUMENTS
 SIBLING: ProbeCall = "probe_sibling", {"first": "ProbeThird", "second": "ProbeFourth"}
 
 
 class MessageShape(Struct, frozen=True):
-    parts: frozenset[str] = frozenset()  # the roles whose content must be a list of parts
-    empty: Literal["text", "null", "absent"] = "text"  # the content of a message that has only calls
-    string_arguments: bool = False
-    required_field: str = ""  # a reasoning field that every assistant's message must have
+    """The shape in which a template expects messages. Templates differ, and few raise an error on the wrong shape."""
 
-    def given(self, message: Json) -> Json:
-        """`message` has its content as text, and its calls' arguments as objects."""
+    parts: frozenset[str] = frozenset()  # The roles whose content must be a list of parts.
+    empty: Literal["text", "null", "absent"] = "text"  # The content of a message that has only tool calls.
+    string_arguments: bool = False
+    required_field: str = ""  # A reasoning field that every assistant message must have.
+
+    def apply(self, message: Json) -> Json:
+        """Convert a message to this shape. It must have its content as text, and its calls' arguments as objects."""
         role = message["role"]
         if role != "assistant" and role not in self.parts:
             return message
@@ -49,22 +55,24 @@ class MessageShape(Struct, frozen=True):
 
 
 class Prober:
-    """Renders probes. `traits_of` sets its fields to what the template wants."""
+    """Renders probes through one template. `traits_of` sets its attributes to the inputs that the template expects."""
 
     def __init__(self, template: Template) -> None:
         self.template = template
         self.source = template.source
-        self.refusal = ""  # the message of the last refusal
+        self.last_refusal = ""
         self.shape = MessageShape(string_arguments=template.remote)
+        # The value of `tools` when there are none. Some templates fail on None.
         self.no_tools: list[Json] | None = None
-        self.thought: Json = {}  # the field that shows past reasoning, if any does
-        self.thinking: Json = {}  # the template variables that are needed to show it
-        self._rendered: dict[str, str] = {}  # a backend that renders takes a round trip for each
+        self.thought: Json = {}  # The message field that makes the template render past reasoning, if any.
+        self.thinking: Json = {}  # The template variables that are needed to render past reasoning.
+        # Results are cached, because each probe costs a round trip if the backend renders.
+        self._rendered: dict[str, str] = {}
 
     def render(self, *messages: Json, tools: list[Json] | None = None, **variables: object) -> str:
-        """The prompt, or an empty string if the template refuses."""
+        """Return the prompt, or an empty string if the template raises an error."""
         inputs = (
-            [*map(self.shape.given, messages)],
+            [*map(self.shape.apply, messages)],
             tools or self.no_tools,
             {"add_generation_prompt": True, **variables},
         )
@@ -72,24 +80,26 @@ class Prober:
             try:
                 self._rendered[key] = self.template.render(*inputs)
             except Refusal as refusal:
-                self.refusal, self._rendered[key] = str(refusal), ""
+                self.last_refusal, self._rendered[key] = str(refusal), ""
         return self._rendered[key]
 
     def chat(self, tools: list[Json] | None = None) -> str:
+        """Render a question, its answer and a follow-up question."""
         return self.render(say("user", QUESTION), say("assistant", ANSWER), say("user", FOLLOW_UP), tools=tools)
 
     def with_tool(self) -> str:
-        """A question with a tool on offer, which shows the template's own instructions."""
+        """Render a question with one tool offered, which shows the template's own instructions for calling tools."""
         return self.render(say("user", QUESTION), tools=[tool()])
 
     def tool_turn(
         self, fields: Json | None = None, *, calls: Sequence[ProbeCall] = (CALL,), id: str = ID, **variables: object
     ) -> str:
-        """A question, calls and their results."""
+        """Render a question, an assistant message with these calls, and their results."""
         return self.render(say("user", QUESTION), *calling(calls, fields, id), tools=[*map(tool, calls)], **variables)
 
 
 def tool(call: ProbeCall = CALL) -> Json:
+    """Return the definition of a tool whose schema fits this call."""
     name, arguments = call
     properties = {key: _schema(value) | {"description": key} for key, value in arguments.items()}
     parameters = {"type": "object", "properties": properties, "required": [*arguments]}
@@ -101,14 +111,17 @@ def say(role: str, content: str) -> Json:
 
 
 def calling(calls: Sequence[ProbeCall], fields: Json | None = None, id: str = ID) -> list[Json]:
-    """A message with these calls and `fields`, then their results. `id` may hold `{index}` and its like."""
+    """Return an assistant message with these calls and `fields`, followed by the calls' results.
+
+    `id` is a pattern for the calls' ids, and may contain `{name}`, `{index}` and `{ordinal}`.
+    """
     ids = [fill(id, name=name, index=index, ordinal=index + 1) for index, (name, _) in enumerate(calls)]
     written = [
         {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
         for id, (name, arguments) in zip(ids, calls, strict=True)
     ]
     results = [
-        say("tool", RESULT) | {"tool_call_id": call[0], "name": call[1][0]} for call in zip(ids, calls, strict=True)
+        say("tool", RESULT) | {"tool_call_id": id, "name": name} for id, (name, _) in zip(ids, calls, strict=True)
     ]
     return [say("assistant", "") | (fields or {}) | {"tool_calls": written}, *results]
 

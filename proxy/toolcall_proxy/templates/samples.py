@@ -1,4 +1,8 @@
-"""Samples of what a model writes. Each is the assistant's turn, cut out of a rendered probe."""
+"""Makes samples of a model's output from its chat template, for detecting and deriving the tool call format.
+
+A sample is the assistant's turn, cut out of a rendered probe. If the template renders no past calls, a sample is built
+from the example in its instructions instead.
+"""
 
 import json
 import re
@@ -16,7 +20,7 @@ from toolcall_proxy.templates.probes import ANSWER, FOLLOW_UP, QUESTION, RESULT,
 TAG = r"<[^<>\s]{1,64}>|\[/?[A-Z_]{3,32}\]|\[\|\w{1,32}\|\]"
 # Texts are compared token by token, since <tool_call> and </tool_call> have too many characters in common.
 TOKEN = re.compile(rf"{TAG}|\w+|\s+|.", re.DOTALL)
-_ENDING = 20
+_COMPARED_ENDING = 20
 
 _KEY = r"""["'](name|arguments|parameters)["']\s*:"""
 _JSON_CALL = re.compile(
@@ -27,12 +31,14 @@ _OPENER = re.compile(rf"""(?P<opener>{TAG}|```\w*|\{{\s*"\w+"\s*:)?\s*(?P<list>\
 
 
 class Sample(NamedTuple):
-    header: str  # what the template writes from the question to the model's first word
-    text: str  # from there to the end of the turn, or a little further
+    """An assistant turn as the model would generate it, and the calls that a parser should find in it."""
+
+    header: str  # The text between the user's question and the first text that the model generates.
+    text: str  # The rest of the turn, possibly with some of the text that follows it.
     calls: Sequence[ProbeCall] = ()
 
-    def read_by(self, format: Format) -> Answer:
-        """Parses the text with this format, up to the first of its end tokens that follows all calls."""
+    def parse_with(self, format: Format) -> Answer:
+        """Parse the text with this format, up to the first of the format's end tokens that follows all calls."""
         header, text = self.header, self.text
         if format.channels and format.message_start in header:
             header, text = "", header.rpartition(format.message_start)[2] + text
@@ -42,42 +48,49 @@ class Sample(NamedTuple):
         parser = FormatParser(format, tools, start_of(format, header))
         return fold(parser.feed(text) + parser.finish("stop"))
 
-    def has_calls_of(self, answer: Answer) -> bool:
-        """A format that finds the calls only by guessing at other markers than its own does not count."""
+    def calls_match(self, answer: Answer) -> bool:
+        """Whether the parsed answer has exactly this sample's calls.
+
+        Calls do not count if the parser recovered them from another format's markers or from a garbled opener.
+        """
         if not {"foreign_call", "garbled_opener"}.isdisjoint(answer.repairs):
             return False
         return [(call.name, json.loads(call.arguments)) for call in answer.calls] == [*self.calls]
 
 
 def answer_sample(prober: Prober) -> Sample:
-    return _cut(prober, _between(prober.chat([probes.tool()]) or prober.chat(), FOLLOW_UP), [probes.CALL])
+    """Return a sample of a plain answer, without tool calls."""
+    return _split_header(
+        prober, _after_question(prober.chat([probes.tool()]) or prober.chat(), FOLLOW_UP), [probes.CALL]
+    )
 
 
 def call_sample(
     prober: Prober, calls: Sequence[ProbeCall] = (probes.CALL,), fields: Json | None = None, id: str = probes.ID
 ) -> Sample | None:
-    """A turn with these calls and message fields. None if the template leaves any of them out."""
+    """Return a sample with these calls and message fields, or None if the template leaves any of them out."""
     variables = prober.thinking if fields == prober.thought else {}
-    turn = _between(prober.tool_turn(fields, calls=calls, id=id, **variables), RESULT)
+    turn = _after_question(prober.tool_turn(fields, calls=calls, id=id, **variables), RESULT)
     marks = [*(fields or {}).values(), *(key for _, arguments in calls for key in arguments)]
     if not turn or any(turn.count(mark) < marks.count(mark) for mark in marks):
         return None
-    # The turn ends where the same rendering without results ends. What follows is the result's header.
+    # The same conversation without results shows where the turn ends. Any further text is the result's header.
     messages, tools = [say("user", QUESTION), calling(calls, fields, id)[0]], [*map(probes.tool, calls)]
-    last = _between(prober.render(*messages, tools=tools, add_generation_prompt=False, **variables), RESULT)
+    last = _after_question(prober.render(*messages, tools=tools, add_generation_prompt=False, **variables), RESULT)
     own = turn[: _shared_length(turn, last)]
-    if last.rstrip().endswith(own[-_ENDING:]) and calls[-1][0] in own:
+    if last.rstrip().endswith(own[-_COMPARED_ENDING:]) and calls[-1][0] in own:
         turn = own
-    return _cut(prober, _without_misprints(turn, calls), calls)._replace(calls=calls)
+    return _split_header(prober, _without_misprints(turn, calls), calls)._replace(calls=calls)
 
 
 def generation_prompt(prober: Prober, calls: Sequence[ProbeCall] = (probes.CALL,)) -> str:
+    """Return the text that the template writes after the user's question to start the model's turn."""
     question = say("user", QUESTION)
-    return _between(prober.render(question, tools=[*map(probes.tool, calls)]) or prober.render(question), RESULT)
+    return _after_question(prober.render(question, tools=[*map(probes.tool, calls)]) or prober.render(question), RESULT)
 
 
 def example_in(instructions: str) -> Sample | None:
-    """The probe's call, in the syntax of the JSON or Python example that the instructions give."""
+    """Find a JSON or Python call in a template's instructions, and return the probe's call in the same syntax."""
     if example := _JSON_CALL.search(instructions):
         key = next((key for key in example.groups() if key != "name"), "arguments")
         call, start = write_json({"name": probes.TOOL, key: probes.ARGUMENTS}), example.start()
@@ -95,31 +108,33 @@ def example_in(instructions: str) -> Sample | None:
     return Sample("", "\n".join(filter(None, (opener, body, closer))), [probes.CALL])
 
 
-def _between(prompt: str, end: str) -> str:
+def _after_question(prompt: str, end: str) -> str:
     return prompt.rpartition(QUESTION)[2].partition(end)[0]
 
 
-def _cut(prober: Prober, turn: str, calls: Sequence[ProbeCall]) -> Sample:
-    """Splits a turn into header and text. The header is the beginning that it shares with the generation prompt."""
+def _split_header(prober: Prober, turn: str, calls: Sequence[ProbeCall]) -> Sample:
+    """Split a turn into header and text. The header is the prefix that the turn shares with the generation prompt."""
     prompt = generation_prompt(prober, calls)
     length = _shared_length(turn, prompt)
-    answer = _between(prober.chat([*map(probes.tool, calls)]), ANSWER)
-    # Some templates write no generation prompt, or one unlike their past turns. Then two past turns show the header.
+    answer = _after_question(prober.chat([*map(probes.tool, calls)]), ANSWER)
+    # Some templates write no generation prompt, or one that differs from the start of their past turns. The header is
+    # then the prefix that two past turns share.
     if not re.search(rf"{TAG}|\w", prompt[_shared_length(prompt, _user_end(prober)) : _shared_length(prompt, turn)]):
         length = max(length, _shared_length(turn, answer) if ANSWER not in turn else 0)
-    # One marker may be a tag, a word and a tag. If the two texts differ within it, the header ends before it.
+    # A single marker may consist of a tag, a word and a tag. If the two texts first differ inside such a marker, the
+    # header ends before the marker.
     if prompt[_shared_length(prompt, turn) :][:1].isalpha() and (tag := re.search(rf"(?:{TAG})\Z", turn[:length])):
         length = tag.start()
     return Sample(turn[:length], turn[length:])
 
 
 def _user_end(prober: Prober) -> str:
-    return _between(prober.render(say("user", QUESTION), add_generation_prompt=False), RESULT)
+    return _after_question(prober.render(say("user", QUESTION), add_generation_prompt=False), RESULT)
 
 
 def _shared_length(text: str, other: str) -> int:
-    """The length in `text` of the beginning that both texts share, ignoring whitespace."""
-    ours, theirs = ([token for token in TOKEN.finditer(one) if token[0].strip()] for one in (text, other))
+    """Return the length, in `text`, of the prefix that both texts share. Whitespace is ignored."""
+    ours, theirs = ([token for token in TOKEN.finditer(side) if token[0].strip()] for side in (text, other))
     length = 0
     for token, other_token in zip(ours, theirs, strict=False):
         if token[0] != other_token[0]:
@@ -129,7 +144,10 @@ def _shared_length(text: str, other: str) -> int:
 
 
 def _without_misprints(turn: str, calls: Sequence[ProbeCall]) -> str:
-    """Corrects arguments that a template prints as a Python dict, or without quotes or commas. No model does so."""
+    """Correct arguments that the template prints in a way in which no model generates them.
+
+    Templates print a Python dict or twice-encoded JSON in place of JSON, or a Python call without quotes or commas.
+    """
     for (name, arguments), following in zip(calls, [*calls[1:], None], strict=True):
         if arguments:
             turn = turn.replace(repr(arguments), write_json(arguments)) if f"{name}(" not in turn else turn

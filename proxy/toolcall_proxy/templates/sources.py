@@ -1,4 +1,4 @@
-"""Where a chat template comes from: a file, a model folder, the Hugging Face Hub, or a backend's description."""
+"""Loads a chat template and its special tokens from a file, a model folder, the Hugging Face Hub or a backend."""
 
 import json
 import re
@@ -15,15 +15,16 @@ from toolcall_proxy.core.files import convert, read_text
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SETS_EOS = re.compile(r"\bset\s+eos_token\b")
-# What any engine takes from a generation_config.json.
+# These are the keys of a generation_config.json that every engine accepts.
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_CONFIG = "tokenizer_config.json"  # the first file that is fetched
+_CONFIG = "tokenizer_config.json"  # This file is fetched first.
 
+# Takes the name of one of a model's files, and returns its local path, or None if the model has no such file.
 Fetch = Callable[[str], Path | None]
 
 
 class HubOutage(SetupError):
-    """The Hub is failing, or failed after it had served a part of the model, so a later try may succeed."""
+    """The Hub is failing, or failed after serving some of the model's files, so a later attempt may succeed."""
 
 
 class TemplateSource(Struct, frozen=True):
@@ -31,16 +32,17 @@ class TemplateSource(Struct, frozen=True):
 
     origin: str
     text: str = ""
-    tool_text: str = ""  # a second template, for requests with tools
-    tokens: dict[str, str] = {}  # bos_token and its like
+    tool_text: str = ""  # An optional second template, for requests with tools.
+    tokens: dict[str, str] = {}  # The named tokens, such as `bos_token`, which the template gets as variables.
     special: frozenset[str] = frozenset()
 
     @property
     def lacks_eos(self) -> bool:
-        """Whether the template writes `eos_token` without knowing its text, so that past turns would not end."""
+        """Whether the template uses `eos_token` although its text is unknown, so that past turns would not end."""
         return "eos_token" not in self.tokens and "eos_token" in self.text and not _SETS_EOS.search(self.text)
 
     def completed_by(self, other: "TemplateSource | None") -> "TemplateSource":
+        """Return this source with the tokens of `other` added. This source's own tokens take precedence."""
         if not other:
             return self
         return TemplateSource(
@@ -48,28 +50,30 @@ class TemplateSource(Struct, frozen=True):
         )
 
 
-def load(place: str, revision: str | None = None) -> TemplateSource:
-    """`place` is a Hub id, a model folder, a tokenizer_config.json or a Jinja file."""
-    path = Path(place).expanduser()
-    if fetch := _model_files(place, revision):
-        source = _from_files(place, fetch)
-        if source == TemplateSource(place) and not path.is_dir():
-            raise SetupError(f"{place}: no such file, and no such model on the Hugging Face Hub or in its local cache")
+def load(location: str, revision: str | None = None) -> TemplateSource:
+    """Load the template at `location`: a Hub id, a model folder, a tokenizer_config.json or a Jinja file."""
+    path = Path(location).expanduser()
+    if fetch := _model_files(location, revision):
+        source = _from_files(location, fetch)
+        if source == TemplateSource(location) and not path.is_dir():
+            raise SetupError(
+                f"{location}: no such file, and no such model on the Hugging Face Hub or in its local cache"
+            )
     elif path.suffix.lower() == ".json":
-        source = from_config(place, _read_json(path))
+        source = from_config(location, _read_json(path))
         if not source.text and (path.parent / "chat_template.jinja").is_file():
             source = load(str(path.parent))
     else:
-        source = TemplateSource(place, _read_template(path))
+        source = TemplateSource(location, _read_template(path))
     if not re.search(r"\{[{%]", source.text):
         remedy = "name a .jinja file, or serve with --chat-template backend"
-        raise SetupError(f"{place}: holds no Jinja chat template; {remedy}")
+        raise SetupError(f"{location}: holds no Jinja chat template; {remedy}")
     return source
 
 
-def sampling_defaults(place: str, revision: str | None = None) -> dict[str, Any] | None:
-    """From the generation_config.json of a model folder or a Hub id. None if `place` has no such file."""
-    fetch = _model_files(place, revision)
+def sampling_defaults(location: str, revision: str | None = None) -> dict[str, Any] | None:
+    """Read the generation_config.json of a model folder or a Hub id. Return None if there is no such file."""
+    fetch = _model_files(location, revision)
     if not fetch or not (file := fetch("generation_config.json")):
         return None
     return convert(
@@ -82,7 +86,7 @@ def is_hub_id(text: str) -> bool:
 
 
 def from_config(origin: str, config: dict[str, Any]) -> TemplateSource:
-    """From the keys of a tokenizer_config.json."""
+    """Build a source from the keys of a tokenizer_config.json."""
     templates = config.get("chat_template") or ""
     if isinstance(templates, list):
         templates = {entry.get("name"): entry.get("template") for entry in templates if isinstance(entry, dict)}
@@ -102,19 +106,19 @@ def from_config(origin: str, config: dict[str, Any]) -> TemplateSource:
     return TemplateSource(origin, text, tool_text, tokens, frozenset(filter(None, map(_token_text, special))))
 
 
-def _model_files(place: str, revision: str | None) -> Fetch | None:
-    """None if `place` names a single file."""
-    path = Path(place).expanduser()
+def _model_files(location: str, revision: str | None) -> Fetch | None:
+    """Return a function that fetches the model's files, or None if `location` names a single file."""
+    path = Path(location).expanduser()
     if path.is_dir():
         return lambda name: path / name if (path / name).is_file() else None
-    if is_hub_id(place) and not path.exists() and path.suffix.lower() not in (".json", ".jinja", ".j2", ".jinja2"):
-        return partial(_from_hub, place, revision)
+    if is_hub_id(location) and not path.exists() and path.suffix.lower() not in (".json", ".jinja", ".j2", ".jinja2"):
+        return partial(_from_hub, location, revision)
     return None
 
 
 def _from_hub(model: str, revision: str | None, name: str) -> Path | None:
-    """Returns None only if the model has no such file. A file that could not be fetched is an error."""
-    # Imported here: it costs start-up time and memory that a local template does not need.
+    """Download one file. Return None only if the model has no such file, and raise if the download fails."""
+    # The import is late because it costs start-up time and memory, which a local template does not need.
     from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
 
     try:
@@ -122,19 +126,19 @@ def _from_hub(model: str, revision: str | None, name: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.LocalEntryNotFoundError as error:
-        # This wraps every failure that the cache could not make up for. A mirror's plain 404 is among them.
+        # The Hub's client raises this for every failure on a file that is not cached, including a mirror's plain 404.
         cause = error.__cause__ or error
         known_absent = try_to_load_from_cache(model, name, revision=revision) is not None
         if known_absent or _status_of(cause) == 404 or is_offline_mode():
             return None
         raise _hub_error(model, name, cause) from error
-    except Exception as error:  # the Hub's client lets its HTTP library's errors through
+    except Exception as error:  # The Hub's client does not wrap the errors of its HTTP library.
         raise _hub_error(model, name, error) from error
 
 
 def _hub_error(model: str, name: str, cause: BaseException) -> SetupError:
-    status, words = _status_of(cause), str(cause).strip().partition("\n")[0]
-    problem = f"{model}: {name} could not be fetched from the Hugging Face Hub: {words}"
+    status, summary = _status_of(cause), str(cause).strip().partition("\n")[0]
+    problem = f"{model}: {name} could not be fetched from the Hugging Face Hub: {summary}"
     if status in (401, 403, 404):
         message = f"{problem}; check the path or id, and set HF_TOKEN for a gated or private model"
     else:
@@ -154,7 +158,7 @@ def _from_files(origin: str, fetch: Fetch) -> TemplateSource:
         config["chat_template"] = {"default": _read_template(file), "tool_use": tool_file and _read_template(tool_file)}
     elif not config.get("chat_template") and (file := fetch("chat_template.json")):
         config |= _read_json(file)
-    if config and "added_tokens_decoder" not in config:  # then transformers looks in these two as well
+    if config and "added_tokens_decoder" not in config:  # In this case transformers reads these two files as well.
         if file := fetch("special_tokens_map.json"):
             config |= _read_json(file)
         if file := fetch("tokenizer.json"):
@@ -163,7 +167,7 @@ def _from_files(origin: str, fetch: Fetch) -> TemplateSource:
 
 
 def _read_template(path: Path) -> str:
-    """Without the blank lines that an editor leaves after the last tag, which would end up in every prompt."""
+    """Read a template file. Blank lines after the last tag are dropped, or they would end up in every prompt."""
     text = read_text(path)
     return text.rstrip() if text.rstrip().endswith(("%}", "}}", "#}")) else text
 

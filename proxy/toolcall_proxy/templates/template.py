@@ -1,4 +1,4 @@
-"""Rendering a chat template in a sandbox, with the filters and settings that transformers gives it."""
+"""Renders a Jinja chat template in a sandbox, with the same filters and settings as transformers."""
 
 import functools
 import json
@@ -19,24 +19,29 @@ from toolcall_proxy.core.cpu_budget import checkpoint
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.templates.sources import TemplateSource
 
-MAX_CHARACTERS = 10_000_000  # some two million tokens
+MAX_CHARACTERS = 10_000_000  # This is about two million tokens.
 
 _HARMLESS_TYPES = (str, LoopContext, Namespace)
 _DICT_READERS = ("get", "items", "keys", "values")
 
 
 class Refusal(Exception):
-    """The template would not render this conversation."""
+    """The template raised an error instead of rendering this conversation."""
 
 
 class Template(Protocol):
+    """A chat template, which either the proxy or the backend applies."""
+
     source: TemplateSource
-    remote: bool  # the backend renders, so `render` blocks and the messages keep OpenAI's shape
+    # If true, the backend renders. Then `render` blocks on a request, and the messages keep OpenAI's shape.
+    remote: bool
 
     def render(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str: ...
 
 
 class JinjaTemplate:
+    """A chat template that the proxy renders itself."""
+
     remote = False
 
     def __init__(self, source: TemplateSource) -> None:
@@ -49,13 +54,13 @@ class JinjaTemplate:
 
     def render(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
         template = self._with_tools if tools else self._plain
-        # A template with a macro leaves a reference cycle that holds its inputs until the next garbage collection.
-        # So it gets copies, which are emptied afterwards.
+        # A template with a macro leaves a reference cycle that keeps its inputs alive until the next garbage
+        # collection. The template therefore gets shallow copies, which are emptied afterwards.
         messages, tools = [*map(dict.copy, messages)], tools and [*map(dict.copy, tools)]
         try:
             given = {"documents": None, **self.source.tokens, **variables, "messages": messages, "tools": tools}
             return template.render(given)
-        except Exception as error:  # a template is foreign code: it fails with whatever its expressions raise
+        except Exception as error:  # A template is third-party code, and its expressions may raise anything.
             raise Refusal(str(error)) from error
         finally:
             for copy in messages + (tools or []):
@@ -73,7 +78,7 @@ class _LoopCheckpoints(NodeTransformer):
         return node
 
 
-@jinja2.pass_context  # this keeps the compiler from folding the filter away on a constant list
+@jinja2.pass_context  # This keeps Jinja's compiler from optimising the filter away on a constant list.
 def _checkpoint(context: Context, items: Any) -> Any:
     checkpoint()
     return items
@@ -93,13 +98,13 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """Overrides only the two hooks that Jinja documents for a sandbox's policy."""
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        # The inherited test allows these too, but is a large part of a long history's rendering time.
+        # The inherited check allows these too, but it takes a large part of a long history's rendering time.
         if type(obj) in _HARMLESS_TYPES or (type(obj) is dict and attr in _DICT_READERS):
             return not attr.startswith("_")
         return super().is_safe_attribute(obj, attr, value)
 
     def is_safe_callable(self, obj: Any) -> bool:
-        if type(obj) is Macro:  # one that calls itself can run for long without a loop
+        if type(obj) is Macro:  # A recursive macro can run for a long time without any loop.
             checkpoint()
             return True
         return super().is_safe_callable(obj)
@@ -117,11 +122,12 @@ def _json_encoder(ensure_ascii: bool, indent: Any, separators: Any, sort_keys: b
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
+    """The `tojson` filter of transformers. Unlike Jinja's own, it does not escape HTML or sort keys by default."""
     encoder = _json_encoder(ensure_ascii, indent, separators and tuple(separators), sort_keys)
     if not indent:
         return encoder.encode(value)
     pieces, length = [], 0
-    for piece in encoder.iterencode(value):  # indented, a deeply nested value grows a hundredfold
+    for piece in encoder.iterencode(value):  # Indentation can make a deeply nested value a hundred times as large.
         pieces.append(piece)
         if (length := length + len(piece)) > MAX_CHARACTERS:
             raise OverflowError(f"a value takes more than {MAX_CHARACTERS:,} characters as JSON")

@@ -1,4 +1,7 @@
-"""What a template can render, found by probing it. A history is repaired only where its template needs it."""
+"""Finds out which histories, images and thinking variables a template supports, mostly by rendering probes.
+
+With these traits, the proxy repairs a history only where its template needs that.
+"""
 
 import itertools
 import re
@@ -32,47 +35,52 @@ from toolcall_proxy.templates.template import Template
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thoughts", "thought", "think", "tool_plan")
 _VALUE = probes.ARGUMENTS["first"]
-_MISPRINTED = re.compile(rf"""'first': '{_VALUE}|\\"{_VALUE}""")  # as a Python dict, or as JSON encoded twice
+# This matches arguments that are printed as a Python dict, or as JSON that was encoded twice.
+_MISPRINTED = re.compile(rf"""'first': '{_VALUE}|\\"{_VALUE}""")
 
 _WITH_IMAGE = {"content": [{"type": "text", "text": RESULT}, {"type": "image"}, {"type": "text", "text": ANSWER}]}
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
-_KNOWN = tomllib.loads(Path(__file__).with_name("switches.toml").read_text(encoding="utf-8"))
+_SWITCHES = tomllib.loads(Path(__file__).with_name("switches.toml").read_text(encoding="utf-8"))
 
 
 class Traits(Struct, frozen=True, kw_only=True):
+    """What a template can render, and what it requires of a history."""
+
     shape: MessageShape
-    needs_tool_list: bool  # it fails when `tools` is null
-    lists_tools: bool
-    tools_in_system: bool  # it lists the `tools` of a later system message, in that message's place
-    writes_calls: bool
-    writes_results: bool
-    short_ids: bool  # a call's id must be nine letters or digits
-    parallel_calls: bool
-    text_beside_calls: bool
-    text_beside_reasoning: bool
-    reasoning_field: str
-    has_system: bool
-    system_before_results: bool  # it keeps the system message when the history ends in a tool's result
-    late_system: bool  # it renders a system message that is not the first, in its place
-    needs_user: bool  # it fails, or drops the system message, if no user has spoken
-    alternates: bool  # user and assistant must take turns
+    needs_tool_list: bool  # It fails when `tools` is null.
+    lists_tools: bool  # It shows the tool definitions to the model.
+    tools_in_system: bool  # It lists the `tools` of a later system message, in that message's place.
+    writes_calls: bool  # It renders past tool calls.
+    writes_results: bool  # It renders messages with the role "tool".
+    short_ids: bool  # A call's id must be nine letters or digits.
+    parallel_calls: bool  # It renders several calls in one message.
+    text_beside_calls: bool  # It renders both the content and the calls of one message.
+    text_beside_reasoning: bool  # It accepts content and reasoning together in a message with calls.
+    reasoning_field: str  # The message field from which it reads past reasoning.
+    has_system: bool  # It renders a leading system message.
+    system_before_results: bool  # It keeps the system message when the history ends in a tool result.
+    late_system: bool  # It renders a system message that is not the first, and leaves it in place.
+    needs_user: bool  # It fails, or drops the system message, if there is no user message.
+    alternates: bool  # User and assistant messages must alternate.
 
 
 class VisionSupport(Struct, frozen=True):
-    types: frozenset[str]  # the media types that the engine decodes
-    placeholder: str = ""  # empty if the template writes none
-    in_results: bool = False  # an image may stand in a tool's result
+    """The images that a model accepts, and how its template renders an image."""
+
+    types: frozenset[str]  # The media types that the engine decodes.
+    placeholder: str = ""  # The text that the template writes for an image, if any.
+    in_results: bool = False  # A tool result may contain an image.
 
     @property
     def tokens(self) -> tuple[str, ...]:
-        """The placeholder's tokens, which must be guarded in a client's text."""
+        """The placeholder's tokens, which must be escaped in a client's text."""
         return tuple(_TAG.findall(self.placeholder) or self.placeholder.split()[:1])
 
 
 def traits_of(prober: Prober, origin: str) -> Traits:
-    """Also leaves `prober` with the message shape that this template accepts."""
+    """Probe the template. This also sets `prober` to the message shape that the template accepts."""
     question, system = say("user", QUESTION), say("system", SYSTEM)
     _find_plain_shape(prober, origin)
     _find_call_shape(prober)
@@ -89,7 +97,7 @@ def traits_of(prober: Prober, origin: str) -> Traits:
         lists_tools=lists_tools,
         tools_in_system=lists_tools and probes.DESCRIPTION in added.partition(ANSWER)[2],
         writes_calls=_VALUE in turn,
-        # A template that knows no tools may print any role, but its model has never seen this one.
+        # A template without tool support may print any role, but its model was not trained on the role "tool".
         writes_results=RESULT in turn and (lists_tools or _VALUE in turn),
         short_ids=bool(turn) and not prober.tool_turn(id="call_with_a_long_id"),
         parallel_calls=probes.SIBLING[1]["first"] in prober.tool_turn(calls=[probes.CALL, probes.SIBLING]),
@@ -106,10 +114,12 @@ def traits_of(prober: Prober, origin: str) -> Traits:
 
 
 def vision_support(template: Template, types: frozenset[str]) -> VisionSupport:
-    if template.remote:  # an engine refuses an image part that has no image, so it cannot be probed
+    """Probe how the template renders an image in a user message and in a tool result."""
+    if template.remote:  # An engine rejects an image part without image data, so its template cannot be probed.
         return VisionSupport(types)
     prober = Prober(template)
-    writes_results = traits_of(prober, template.source.origin).writes_results  # else a result is a user's turn
+    # If the template writes no results, they become user messages, which can contain images.
+    writes_results = traits_of(prober, template.source.origin).writes_results
     placeholder = _placeholder_in(prober.render(say("user", "") | _WITH_IMAGE))
     call, result = calling([CALL])
     in_result = _placeholder_in(prober.render(say("user", QUESTION), call, result | _WITH_IMAGE, tools=[tool()]))
@@ -117,17 +127,18 @@ def vision_support(template: Template, types: frozenset[str]) -> VisionSupport:
 
 
 def effort_variables(template: Template) -> dict[Effort, Json]:
-    text, level = template.source.text + template.source.tool_text, _KNOWN["level"]
-    if template.remote:  # its text is unknown, and a variable that it does not read does no harm
-        text = " ".join(_KNOWN["unseen"]["reads"])
+    """Map each `reasoning_effort` to the thinking variables that the template reads. switches.toml lists them."""
+    text, level = template.source.text + template.source.tool_text, _SWITCHES["level"]
+    if template.remote:  # The template's text is unknown, and setting a variable that it does not read is harmless.
+        text = " ".join(_SWITCHES["unseen"]["reads"])
 
     def reads(variable: str) -> bool:
         return re.search(rf"""(?<![\w.'"]){variable}(?![\w'"])""", text) is not None
 
-    named: list[Effort] = [one for one in _EFFORTS if re.search(f"['\"]{one}['\"]", text) and one != "none"]
+    named: list[Effort] = [effort for effort in _EFFORTS if re.search(f"['\"]{effort}['\"]", text) and effort != "none"]
     levels = named if len(named) > 1 else level["usual"]
     off = next((name for name in level["off"] if name in text), None)
-    switches = {name: values for name, values in _KNOWN["switches"].items() if reads(name)}
+    switches = {name: values for name, values in _SWITCHES["switches"].items() if reads(name)}
     variables: dict[Effort, Json] = {}
     for effort in _EFFORTS:
         variables[effort] = {name: values.get(effort, values["other"]) for name, values in switches.items()}
@@ -137,13 +148,14 @@ def effort_variables(template: Template) -> dict[Effort, Json]:
 
 
 def _find_plain_shape(prober: Prober, origin: str) -> None:
+    """Find the shape of messages without tool calls. Raise SetupError if not even a question can be rendered."""
     question = say("user", QUESTION)
     for no_tools in (None, list[Json]()):
         prober.no_tools = no_tools
         if _find_parts(prober, "user", lambda: QUESTION in prober.render(question)):
             break
     else:
-        cause = "it leaves the user's message out" if prober.render(question) else prober.refusal
+        cause = "it leaves the user's message out" if prober.render(question) else prober.last_refusal
         raise SetupError(f"{origin}: the template cannot render a plain question ({cause})")
     _find_parts(prober, "system", lambda: SYSTEM in prober.render(say("system", SYSTEM), question))
     if not _find_parts(prober, "assistant", lambda: ANSWER in prober.chat()):
@@ -152,22 +164,27 @@ def _find_plain_shape(prober: Prober, origin: str) -> None:
 
 
 def _find_call_shape(prober: Prober) -> None:
+    """Find the shape of tool calls and results. A shape whose arguments come out as proper JSON is preferred."""
     shape = prober.shape
-    # Only a refusal suggests a missing field, and a backend that renders is sent OpenAI's text in any case.
+    # A required field is tried only if the template raised an error. If the backend renders, the arguments are always
+    # sent as JSON text, as in OpenAI's API.
     fields = [shape.required_field, *(() if prober.tool_turn() else _REASONING_FIELDS)]
-    ways = itertools.product(fields, ("text", "null", "absent"), dict.fromkeys((shape.string_arguments, True)))
-    shapes = [replace(shape, required_field=field, empty=empty, string_arguments=text) for field, empty, text in ways]
+    combinations = itertools.product(fields, ("text", "null", "absent"), dict.fromkeys((shape.string_arguments, True)))
+    shapes = [
+        replace(shape, required_field=field, empty=empty, string_arguments=text) for field, empty, text in combinations
+    ]
     if not _adopt(prober, shapes, lambda: _VALUE in (turn := prober.tool_turn()) and not _MISPRINTED.search(turn)):
         _adopt(prober, shapes, lambda: _VALUE in prober.tool_turn())
     _find_parts(prober, "tool", lambda: RESULT in prober.tool_turn())
 
 
 def _find_parts(prober: Prober, role: str, works: Callable[[], bool]) -> bool:
+    """Try this role's content as text, and then as a list of parts. Return whether either works."""
     return _adopt(prober, [prober.shape, replace(prober.shape, parts=prober.shape.parts | {role})], works)
 
 
 def _adopt(prober: Prober, shapes: list[MessageShape], works: Callable[[], bool]) -> bool:
-    """Leave the prober with the first shape that works, or else as it was."""
+    """Set the prober to the first shape that works, and return True. If none works, keep its previous shape."""
     before = prober.shape
     for shape in shapes:
         prober.shape = shape
@@ -178,7 +195,10 @@ def _adopt(prober: Prober, shapes: list[MessageShape], works: Callable[[], bool]
 
 
 def _find_reasoning_field(prober: Prober) -> str:
-    """Some templates show past reasoning only while thinking is on."""
+    """Return the message field from which the template reads past reasoning, or an empty string.
+
+    Some templates render past reasoning only while thinking is on, so each field is also tried with thinking on.
+    """
     for variables, field in itertools.product(({}, effort_variables(prober.template)["high"]), _REASONING_FIELDS):
         if THOUGHT in prober.tool_turn({field: THOUGHT}, **variables):
             prober.thought, prober.thinking = {field: THOUGHT}, variables
@@ -187,12 +207,12 @@ def _find_reasoning_field(prober: Prober) -> str:
 
 
 def _placeholder_in(prompt: str) -> str:
-    """What the template wrote for the image. Empty if it left the image out, or printed the list of parts."""
+    """Return the text written for the image. It is empty if the template dropped the image or printed the raw parts."""
     written, found, _ = prompt.partition(RESULT)[2].partition(ANSWER)
     return written if found and written.strip(" \n\"'") and not re.search("[\"']type", written) else ""
 
 
 def _nearest(effort: Effort, levels: list[Effort]) -> str:
-    """The level nearest to `effort`. A tie goes to the higher one."""
+    """Return the level nearest to `effort`. A tie goes to the higher level."""
     rank = {level: index for index, level in enumerate(_EFFORTS)}
     return min(reversed(levels), key=lambda level: abs(rank[level] - rank[effort]))

@@ -37,6 +37,7 @@ from toolcall_proxy.core.chat import (
 from toolcall_proxy.core.client_json import Json, Schema, read_body
 from toolcall_proxy.core.errors import RequestError
 
+# These fields would change the answer, so they are rejected with this reason.
 _REFUSED = {
     "functions": "use tools instead",
     "function_call": "use tool_choice instead",
@@ -45,6 +46,7 @@ _REFUSED = {
     "moderation": "the proxy moderates nothing",
     "chat_template": "the template is set with --chat-template",
 } | dict.fromkeys(("echo", "use_beam_search", "prompt_logprobs", "truncate_prompt_tokens"), "not supported")
+# These fields are accepted, but have no effect on generation and are not passed to the engine.
 _IGNORED = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "verbosity"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
@@ -92,7 +94,7 @@ class ChatMessage(Struct, gc=False):
     tool_call_id: str | None = None
     name: str | None = None
     prefix: bool | None = None
-    tools: "list[ChatTool] | None" = None  # in a system message, adds these tools from here on
+    tools: "list[ChatTool] | None" = None  # In a system message, this adds tools for the rest of the conversation.
 
 
 class Function(Struct):
@@ -128,7 +130,7 @@ class ResponseFormat(Struct):
 
 
 class StructuredOutputs(Struct, forbid_unknown_fields=True):
-    """vLLM's field. Its other constraints know nothing of reasoning and calls, so only these two are taken."""
+    """vLLM's field. Only its two JSON options are accepted, since the others do not allow for reasoning and calls."""
 
     json: Schema | str | None = None
     json_object: bool | None = None
@@ -148,14 +150,16 @@ class ReasoningSwitch(Struct):
 
 
 class ThinkingSwitch(Struct):
-    """Anthropic's `thinking` field, which DeepSeek, Moonshot and Z.ai take in this API too."""
+    """Anthropic's `thinking` field, which DeepSeek, Moonshot and Z.ai also accept in chat completions."""
 
     type: Literal["enabled", "adaptive", "auto", "disabled"] = "auto"
     budget_tokens: Budget | None = None
 
 
 class Interruptions(Struct):
-    context_window: TokenLimit | None = None  # the usage at which the client compacts
+    """The proxy's own field, with which a client asks for interrupted answers. See `agents.interruptions`."""
+
+    context_window: TokenLimit | None = None  # The token usage at which the client compacts its history.
 
 
 class ChatRequest(Sampling, kw_only=True):
@@ -251,6 +255,10 @@ def _sampling(request: ChatRequest) -> Json:
 
 
 def _interventions(request: ChatRequest, budget: int | None) -> frozenset[InterventionName] | None:
+    """Return the interventions that may run.
+
+    With `return_token_ids` none may, since the ids must be the model's own.
+    """
     if not request.return_token_ids:
         return allowed_interventions(request.interventions, budget)
     if request.interventions or budget not in (None, -1):
@@ -261,7 +269,10 @@ def _interventions(request: ChatRequest, budget: int | None) -> frozenset[Interv
 
 
 def _thinking(request: ChatRequest) -> tuple[Effort | None, int | None, bool]:
-    """The effort, the budget, and whether reasoning is shown. Every vendor has its own switch; any that is off wins."""
+    """Return the effort, the budget, and whether reasoning is shown.
+
+    Every vendor has its own switch for thinking. If any of them is off, thinking is off.
+    """
     reasoning, thinking = request.reasoning, request.thinking
     switches = [reasoning, thinking, request.enable_thinking, request.think]
     reasoning = reasoning if isinstance(reasoning, ReasoningSwitch) else ReasoningSwitch()
@@ -277,28 +288,30 @@ def _thinking(request: ChatRequest) -> tuple[Effort | None, int | None, bool]:
 def _message(message: ChatMessage, index: int) -> Message:
     role, content = _ROLES[message.role], message.content or ""
     if isinstance(content, str):
-        read = Message(role, content)
+        converted = Message(role, content)
     else:
         pieces = pieces_of(
             content, f"messages[{index}].content", without=_REASONING_PARTS if role == "assistant" else ()
         )
-        read = compose(role, pieces)
+        converted = compose(role, pieces)
     if role == "tool":
-        read.call_id = message.tool_call_id or ""
-        return read
-    read.name = message.name or ""
+        converted.call_id = message.tool_call_id or ""
+        return converted
+    converted.name = message.name or ""
     if role == "system" and message.tools:
-        read.loads = tuple(_tools(message.tools, f"messages[{index}].tools"))
+        converted.loads = tuple(_tools(message.tools, f"messages[{index}].tools"))
     if role == "assistant":
         past = message.tool_calls or [PastCall(function) for function in filter(None, [message.function_call])]
-        read.calls = [Call(call.id or "", call.function.name, _arguments(call.function.arguments)) for call in past]
-        read.content = read.content or message.refusal or ""
-        read.reasoning = message.reasoning_content or message.reasoning or _reasoning_in_parts(message)
-    return read
+        converted.calls = [
+            Call(call.id or "", call.function.name, _arguments(call.function.arguments)) for call in past
+        ]
+        converted.content = converted.content or message.refusal or ""
+        converted.reasoning = message.reasoning_content or message.reasoning or _reasoning_in_parts(message)
+    return converted
 
 
 def _reasoning_in_parts(message: ChatMessage) -> str:
-    """Reasoning that came as parts of the content, or as OpenRouter's details."""
+    """Return the reasoning that was sent as content parts, or as OpenRouter's `reasoning_details`."""
     if not message.reasoning_details and not isinstance(message.content, list):
         return ""
     texts: list[str | None] = []
@@ -322,7 +335,10 @@ def _tools(tools: list[ChatTool], place: str) -> list[Tool]:
                 "needs a function" if tool.type == "function" else f"type {tool.type!r} is not supported on this route"
             )
             raise RequestError(f"{place}[{index}]: {problem}", param=f"{place}[{index}]")
-    return [Tool.of(one.name, one.description, one.parameters, one.strict) for tool in tools if (one := tool.function)]
+    functions = (tool.function for tool in tools if tool.function)
+    return [
+        Tool.of(function.name, function.description, function.parameters, function.strict) for function in functions
+    ]
 
 
 def _choice(choice: Literal["auto", "none", "required"] | ChatToolChoice) -> ToolChoice:
@@ -332,13 +348,13 @@ def _choice(choice: Literal["auto", "none", "required"] | ChatToolChoice) -> Too
         return ToolChoice.named(choice.function.name)
     if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
         return ToolChoice(
-            allowed.mode, tuple(one.name for one in _tools(allowed.tools, "tool_choice.allowed_tools.tools"))
+            allowed.mode, tuple(tool.name for tool in _tools(allowed.tools, "tool_choice.allowed_tools.tools"))
         )
     raise RequestError(f"tool_choice: needs the field {choice.type!r}", param="tool_choice")
 
 
 def _answer_schema(request: ChatRequest) -> Schema | None:
-    """The schema in `response_format`, or in an engine's own field for one."""
+    """Return the schema from `response_format`, or from one of the engines' own fields for a schema."""
     format, structured = request.response_format, request.structured_outputs or StructuredOutputs()
     schema = format.json_schema.schema if format and format.json_schema else None
     schemas = {
@@ -347,14 +363,14 @@ def _answer_schema(request: ChatRequest) -> Schema | None:
         "guided_json": request.guided_json,
         "json_schema": request.json_schema,
     }
-    given = [(name, one) for name, one in schemas.items() if one not in (None, "")]
+    given = [(name, value) for name, value in schemas.items() if value not in (None, "")]
     if len(given) > 1:
         raise RequestError(f"{given[1][0]}: cannot be set beside {given[0][0]}", param=given[1][0])
     return _schema(*given[0]) if given else None
 
 
 def _schema(place: str, value: Any) -> Schema:
-    """Engines take a schema as JSON text too."""
+    """Read a schema that is an object or JSON text, since engines accept both."""
     try:
         schema = read_body(value.encode()) if isinstance(value, str) else value
     except RequestError as error:

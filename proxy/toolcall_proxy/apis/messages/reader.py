@@ -36,19 +36,23 @@ from toolcall_proxy.core.client_json import Json, Schema
 from toolcall_proxy.core.errors import RequestError
 
 _NO_SHORTENING = "the proxy shortens no history; it answers 'prompt is too long', so that the client can"
+# These fields would change the answer, so they are rejected with this reason.
 _REFUSED = dict.fromkeys(("mcp_servers", "container"), "the proxy runs no tools of its own") | {
     "thread": "the proxy keeps no threads; send the whole history in messages",
     "compaction": _NO_SHORTENING,
 }
+# These fields are accepted, but have no effect on generation and are not passed to the engine.
 _IGNORED = {
     *("metadata", "service_tier", "cache_control", "inference_geo", "speed", "diagnostics", "billing_policy"),
     *("fallbacks", "fallback_credit_token", "resumption", "server_timeout_minutes"),
 }
-# Claude Code's first line changes with every request, which would defeat the backend's prefix cache.
+# The first line of Claude Code's system prompt changes with every request, which would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 
 
 class Source(Struct):
+    """The `source` of an image or document block."""
+
     type: str = ""
     media_type: str = ""
     data: str | None = None
@@ -56,11 +60,15 @@ class Source(Struct):
 
 
 class ChangedTool(Struct):
+    """The tool of a `tool_addition` or `tool_removal` block."""
+
     name: str = ""
     definition: AnthropicTool | None = None
 
 
 class Block(Struct):
+    """A content block of any type. Each type uses only some of the fields."""
+
     type: str = "text"
     text: str | None = None
     thinking: str | None = None
@@ -68,7 +76,7 @@ class Block(Struct):
     name: str | None = None
     input: Any = None
     tool_use_id: str | None = None
-    content: "str | list[Block] | Block | None" = None  # a hosted tool's result is one block
+    content: "str | list[Block] | Block | None" = None  # A hosted tool's result is a single block.
     is_error: bool | None = None
     source: str | Source | None = None
     title: str | None = None
@@ -123,7 +131,8 @@ class MessagesRequest(Sampling, kw_only=True):
     messages: list[AnthropicMessage]
     model: str | None = None
     lora_path: str | None = None
-    max_tokens: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None  # 0 only fills the backend's cache
+    # A request with 0 only fills the backend's prefix cache.
+    max_tokens: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     system: str | list[Block] | None = None
     stream: bool | None = None
     tools: list[AnthropicTool] | None = None
@@ -147,13 +156,16 @@ def read(body: Any) -> tuple[Chat, WriterFactory]:
     system, *_ = _read_blocks("system", request.system or "", "system", toolbox)
     system.content = _BILLING_LINE.sub("", system.content)
     messages = _messages(request.messages, toolbox)
-    _edit(messages, request.context_management or ContextManagement())
-    efforts = (one.output_config.effort for one in reversed(request.messages) if one.output_config)
-    format, wanted = output.format or request.output_format, request.tool_choice or AnthropicToolChoice("auto")
+    _apply_context_edits(messages, request.context_management or ContextManagement())
+    efforts = (message.output_config.effort for message in reversed(request.messages) if message.output_config)
+    format, requested_choice = (
+        output.format or request.output_format,
+        request.tool_choice or AnthropicToolChoice("auto"),
+    )
     choice = (
-        ToolChoice.named(wanted.name)
-        if wanted.type == "tool"
-        else ToolChoice("required" if wanted.type == "any" else wanted.type)
+        ToolChoice.named(requested_choice.name)
+        if requested_choice.type == "tool"
+        else ToolChoice("required" if requested_choice.type == "any" else requested_choice.type)
     )
     budget = request.thinking.budget_tokens if request.thinking else None
     chat = Chat(
@@ -163,7 +175,7 @@ def read(body: Any) -> tuple[Chat, WriterFactory]:
         tools=toolbox.available(choice),
         hosted_tools=toolbox.hosted,
         choice=choice,
-        parallel=not wanted.disable_parallel_tool_use,
+        parallel=not requested_choice.disable_parallel_tool_use,
         answer_schema=format.schema if format else None,
         sampling=request.options(),
         other_fields=other_fields(body, request, _IGNORED),
@@ -183,15 +195,17 @@ def _messages(history: list[AnthropicMessage], toolbox: MessagesToolbox) -> list
     last_user = max((index for index, message in enumerate(history) if message.role == "user"), default=0)
     messages: list[Message] = []
     for index, message in enumerate(history):
-        for read in _read_blocks(message.role, message.content, f"messages[{index}].content", toolbox):
-            if read.role == "system" and message.clear_at == "next_user_message" and index < last_user:
-                read = Message("system", loads=read.loads)
-            if read.role != "system" or read != Message("system"):  # it may have carried only a setting
-                messages.append(read)
+        for converted in _read_blocks(message.role, message.content, f"messages[{index}].content", toolbox):
+            if converted.role == "system" and message.clear_at == "next_user_message" and index < last_user:
+                converted = Message("system", loads=converted.loads)
+            # An empty system message is dropped. It may have carried only a setting.
+            if converted.role != "system" or converted != Message("system"):
+                messages.append(converted)
     return messages
 
 
-def _edit(messages: list[Message], management: ContextManagement) -> None:
+def _apply_context_edits(messages: list[Message], management: ContextManagement) -> None:
+    """Apply the edits that clear old reasoning. Any other edit would shorten the history, and is rejected."""
     limits = []
     for index, edit in enumerate(management.edits):
         if not edit.type.startswith("clear_thinking"):
@@ -204,6 +218,7 @@ def _edit(messages: list[Message], management: ContextManagement) -> None:
 
 
 def _effort(thinking: Thinking | None, effort: Effort | None) -> Effort | None:
+    """Return the named effort, or else one that matches the thinking budget. Disabled thinking overrides both."""
     if not thinking:
         return effort
     if thinking.type == "disabled":
@@ -215,10 +230,10 @@ def _effort(thinking: Thinking | None, effort: Effort | None) -> Effort | None:
 def _read_blocks(
     role: Literal["user", "assistant", "system"], content: str | list[Block], place: str, toolbox: MessagesToolbox
 ) -> list[Message]:
-    """Each tool result becomes a message of its own, ahead of the message with the other blocks."""
+    """Read one message's content. Each tool result becomes a message of its own, before the one for other blocks."""
     if isinstance(content, str):
         return [Message(role, content)]
-    runs: list[list[Piece]] = [[]]  # the assistant's text, split where a hosted tool ran
+    runs: list[list[Piece]] = [[]]  # The content, which is split wherever a hosted tool ran.
     thoughts, calls, results = [], [], []
     loads: list[Tool] = []
     for index, block in enumerate(content):
@@ -229,7 +244,7 @@ def _read_blocks(
             case "tool_use", "assistant" if block.name:
                 calls.append(Call(block.id or "", block.name, encode(block.input).decode()))
             case "tool_result", "user" if not isinstance(block.content, Block):
-                results.append(_result(block, f"{where}.content", toolbox))
+                results.append(_tool_result(block, f"{where}.content", toolbox))
             case "tool_addition", "system" if block.tool and block.tool.definition:
                 loads += map(toolbox.add, toolbox.read(block.tool.definition, where))
             case "tool_addition", "system" if block.tool:
@@ -249,7 +264,8 @@ def _read_blocks(
     return [*results, message]
 
 
-def _result(block: Block, place: str, toolbox: MessagesToolbox) -> Message:
+def _tool_result(block: Block, place: str, toolbox: MessagesToolbox) -> Message:
+    """Read a `tool_result` block. A `tool_reference` in it loads that deferred tool."""
     pieces: list[Piece] = []
     loads = []
     for index, part in enumerate(_parts(block.content)):
@@ -267,6 +283,7 @@ def _result(block: Block, place: str, toolbox: MessagesToolbox) -> Message:
 
 
 def _pieces(block: Block, place: str) -> Iterator[Piece]:
+    """Yield the text and attachments of a text, image, document or search result block."""
     source = block.source if isinstance(block.source, Source) else Source()
     match block.type, source.type:
         case "text", _:

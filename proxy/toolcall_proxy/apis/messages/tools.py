@@ -1,4 +1,4 @@
-"""Every kind of Messages tool that the client runs, as the plain function that the model is shown."""
+"""Converts the Messages API's client-side tools into the plain function definitions that the model is shown."""
 
 from collections.abc import Iterator
 
@@ -21,12 +21,14 @@ class AnthropicTool(Struct):
 
 
 class MessagesToolbox(Toolbox):
+    """The tools of a Messages request."""
+
     def __init__(self, tools: list[AnthropicTool]) -> None:
         super().__init__()
-        self.offer(one for index, tool in enumerate(tools) for one in self.read(tool, f"tools[{index}]"))
+        self.offer(function for index, tool in enumerate(tools) for function in self.read(tool, f"tools[{index}]"))
 
     def read(self, tool: AnthropicTool, place: str) -> Iterator[Tool]:
-        """Yield the tool as a function. A hosted tool is only noted in `hosted`."""
+        """Yield the tool as a function. A hosted tool yields nothing, and its type is recorded in `hosted`."""
         type = tool.type or "custom"
         if type.startswith(("computer", "browser")):
             raise computer_use_error(type, place)
@@ -43,7 +45,10 @@ class MessagesToolbox(Toolbox):
 
 
 def _built_in(type: str) -> tuple[str, Schema] | None:
-    """Anthropic's models know these tools by their type alone, which ends in the date of its version."""
+    """Return the description and schema of one of Anthropic's built-in client tools, or None for any other type.
+
+    Clients send only the type, because Anthropic's models are trained on these tools. It ends in the version's date.
+    """
     family, _, version = type.rpartition("_")
     match family:
         case "bash":
@@ -52,16 +57,21 @@ def _built_in(type: str) -> tuple[str, Schema] | None:
             return "Run a command in a bash shell, which keeps its state between calls.", parameters
         case "text_editor":
             undo = ["undo_edit"] if version < "20250429" else []
-            inserted = "new_str" if version < "20250728" else "insert_text"
-            return "View, create and edit text files.", object_of(("command", "path"), **_editing(undo, inserted))
+            insert_key = "new_str" if version < "20250728" else "insert_text"
+            return "View, create and edit text files.", object_of(
+                ("command", "path"), **_editor_properties(undo, insert_key)
+            )
         case "memory":
             paths = {"old_path": string("For rename."), "new_path": string("For rename.")}
             description = "Your memory: files under /memories that outlast this conversation. View it before you begin."
-            return description, object_of(["command"], **_editing(["delete", "rename"], "insert_text"), **paths)
+            return description, object_of(
+                ["command"], **_editor_properties(["delete", "rename"], "insert_text"), **paths
+            )
     return None
 
 
-def _editing(further_commands: list[str], inserted: str) -> dict[str, Schema]:
+def _editor_properties(further_commands: list[str], insert_key: str) -> dict[str, Schema]:
+    """Return the parameters of a file editing tool. `insert_key` names the one that holds the text to insert."""
     lines = "For view: the first and the last line, counted from 1; -1 is the end."
     properties = {
         "command": {"type": "string", "enum": ["view", "create", "str_replace", "insert", *further_commands]},
@@ -72,5 +82,5 @@ def _editing(further_commands: list[str], inserted: str) -> dict[str, Schema]:
         "new_str": string("For str_replace: the text to put in its place."),
         "insert_line": {"type": "integer", "description": "For insert: the line to insert after; 0 is the top."},
     }
-    shared = properties[inserted]["description"] if inserted in properties else ""
-    return properties | {inserted: string(f"{shared} For insert: the text to insert.".lstrip())}
+    shared = properties[insert_key]["description"] if insert_key in properties else ""
+    return properties | {insert_key: string(f"{shared} For insert: the text to insert.".lstrip())}

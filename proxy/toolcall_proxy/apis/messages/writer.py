@@ -11,7 +11,8 @@ from toolcall_proxy.core.events import Arguments, CallEnd, CallStart, Event, Fin
 from toolcall_proxy.settings import ModelSettings
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-# A 503 is an api_error, on which Claude Code backs off for minutes. After three of overloaded_error it gives up.
+# A 503 is reported as api_error, on which Claude Code keeps retrying for minutes. It would give up after three
+# responses with overloaded_error.
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -28,11 +29,13 @@ def anthropic_error(error: RequestError) -> Json:
 
 
 class MessagesWriter(Writer):
+    """Writes one answer of the Messages API. At most one content block is open at a time."""
+
     def __init__(self, chat: Chat, model: str, settings: ModelSettings) -> None:
         self.id = new_id("msg_")
         self._message = {"id": self.id, "type": "message", "role": "assistant", "model": model, "content": []}
         self._index = -1
-        self._open = ""  # the open block's type
+        self._open_type = ""  # This is empty while no content block is open.
         self._finished = False
 
     def begin(self) -> bytes:
@@ -48,16 +51,16 @@ class MessagesWriter(Writer):
                 case Reasoning():
                     sent += self._open_block_for(event), self._delta("thinking_delta", thinking=event.text)
                 case CallStart():
-                    sent.append(self._start(_block(event)))
+                    sent.append(self._start_block(_block(event)))
                 case Arguments():
                     sent.append(self._delta("input_json_delta", partial_json=event.text))
                 case CallEnd():
-                    sent.append(self._stop())
+                    sent.append(self._stop_block())
                 case Finish():
                     self._finished = True
                     sent += (
-                        self._stop(),
-                        named_event({"type": "message_delta", "delta": _ending(event), **_totals(event)}),
+                        self._stop_block(),
+                        named_event({"type": "message_delta", "delta": _stop_fields(event), **_totals(event)}),
                     )
         return b"".join(sent)
 
@@ -75,33 +78,39 @@ class MessagesWriter(Writer):
         *events, finish = joined(choices[0])
         for event in events:
             if isinstance(event, Text | Reasoning | CallStart):
-                content.append(_block(event, whole=True))
+                content.append(_block(event, with_text=True))
             elif isinstance(event, Arguments):
                 content[-1]["input"] = msgspec.Raw(event.text)
         assert isinstance(finish, Finish)
-        return self._message | {"content": content, **_ending(finish), **_totals(finish)}
+        return self._message | {"content": content, **_stop_fields(finish), **_totals(finish)}
 
     def _open_block_for(self, event: Text | Reasoning) -> bytes:
-        return b"" if self._open == ("text" if type(event) is Text else "thinking") else self._start(_block(event))
+        """Start a block for this event, unless a block of its type is already open."""
+        return (
+            b""
+            if self._open_type == ("text" if type(event) is Text else "thinking")
+            else self._start_block(_block(event))
+        )
 
-    def _start(self, block: Json) -> bytes:
-        stop = self._stop()
+    def _start_block(self, block: Json) -> bytes:
+        stop = self._stop_block()
         self._index += 1
-        self._open = block["type"]
+        self._open_type = block["type"]
         return stop + named_event({"type": "content_block_start", "index": self._index, "content_block": block})
 
     def _delta(self, type: str, **fields: str) -> bytes:
         return named_event({"type": "content_block_delta", "index": self._index, "delta": {"type": type, **fields}})
 
-    def _stop(self) -> bytes:
-        was_open, self._open = self._open, ""
+    def _stop_block(self) -> bytes:
+        was_open, self._open_type = self._open_type, ""
         return named_event({"type": "content_block_stop", "index": self._index}) if was_open else b""
 
 
-def _block(event: Text | Reasoning | CallStart, *, whole: bool = False) -> Json:
+def _block(event: Text | Reasoning | CallStart, *, with_text: bool = False) -> Json:
+    """Return the content block that this event starts. In a stream it starts empty, and deltas bring its text."""
     if isinstance(event, CallStart):
         return {"type": "tool_use", "id": f"toolu_{event.id}", "name": event.name, "input": {}}
-    text = event.text if whole else ""
+    text = event.text if with_text else ""
     return (
         {"type": "text", "text": text}
         if isinstance(event, Text)
@@ -109,7 +118,7 @@ def _block(event: Text | Reasoning | CallStart, *, whole: bool = False) -> Json:
     )
 
 
-def _ending(finish: Finish) -> Json:
+def _stop_fields(finish: Finish) -> Json:
     stopped = finish.stop_string if finish.reason == "stop" else None
     return {"stop_reason": "stop_sequence" if stopped else _STOP_REASONS[finish.reason], "stop_sequence": stopped}
 
@@ -119,7 +128,7 @@ def _totals(finish: Finish) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    """Here the input tokens are those that were not read from the cache."""
+    """Convert the usage. In this API, `input_tokens` excludes the tokens that were read from the cache."""
     cached = usage.cached or 0
     return {
         "input_tokens": usage.prompt - cached,
