@@ -1,4 +1,4 @@
-"""A request of any API, read and planned with no server."""
+"""Reads a request of any API and renders its prompt, without a server."""
 
 from msgspec.structs import replace
 

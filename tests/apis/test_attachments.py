@@ -2,7 +2,7 @@ import base64
 
 import pytest
 
-from tests.apis.planned import APIS, prompt, read
+from tests.apis.reading import APIS, prompt, read
 from tests.support.prompting import calling, result, say
 from toolcall_proxy.core.chat import Attachment
 from toolcall_proxy.core.errors import RequestError
@@ -68,13 +68,13 @@ def test_an_image_in_a_result_or_an_earlier_turn_becomes_a_note(api):
     for history in (
         [asked, *tool_turn(api, shown)],
         [say("user", shown), *tool_turn(api, "Cold")],
-        [say("user", shown), asked],  # the user goes on after the 400
+        [say("user", shown), asked],  # The user continues after the 400.
     ):
         assert f"Before\n{NOTE}\n{NOTE}\nAfter" in prompt(api, history)
 
 
 @every_api
-def test_an_image_just_attached_is_refused_unless_no_one_is_there_to_see_that(api):
+def test_a_newly_attached_unreadable_image_is_refused_except_in_agent_mode(api):
     history = [say("user", around(image(api))), say("system", "A reminder.")]
     with pytest.raises(RequestError, match=r"\[0\]\.content\[1\]: the model cannot read this image") as refusal:
         prompt(api, history)

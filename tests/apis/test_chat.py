@@ -27,13 +27,16 @@ def test_chunks_have_the_shape_that_every_client_reads(proxy, backend):
     for chunk in (*chunks, usage):
         ChatCompletionChunk.model_validate(chunk)
     first, opening, *pieces, last = (chunk["choices"][0] for chunk in chunks)
-    assert first["delta"]["role"] == "assistant" and last == {"index": 0, "delta": {}, "finish_reason": "tool_calls"}
+    assert first["delta"]["role"] == "assistant"
+    assert last == {"index": 0, "delta": {}, "finish_reason": "tool_calls"}
     assert opening["delta"]["tool_calls"][0].keys() == {"index", "id", "type", "function"}
-    assert len(pieces) > 2 and all(piece["delta"]["tool_calls"][0].keys() == {"index", "function"} for piece in pieces)
-    assert usage["choices"] == [] and usage["usage"]["total_tokens"]
+    assert len(pieces) > 2
+    assert all(piece["delta"]["tool_calls"][0].keys() == {"index", "function"} for piece in pieces)
+    assert usage["choices"] == []
+    assert usage["usage"]["total_tokens"]
 
 
-def test_atomic_delivery_sends_a_call_whole_or_never(proxy, backend):
+def test_atomic_delivery_sends_only_complete_calls(proxy, backend):
     repeated = '<tool_call>{"name": "weather", "arguments": {"city": "A", "n": 1.0, "city": "B"}}</tool_call>'
     backend.say(repeated + call()[:-20], finish="length")
     calls = [
@@ -52,7 +55,8 @@ def test_a_stop_string_ends_the_content_and_usage_is_still_given(proxy, backend,
         "reasoning_content": "END",
         "refusal": None,
     }
-    assert answer["usage"]["prompt_tokens"] == len(backend.prompt) and answer["usage"]["completion_tokens"]
+    assert answer["usage"]["prompt_tokens"] == len(backend.prompt)
+    assert answer["usage"]["completion_tokens"]
 
 
 def test_text_held_as_a_possible_stop_string_is_not_lost(proxy, backend):
@@ -136,7 +140,8 @@ def test_nulls_and_unknown_fields_are_harmless(proxy, backend):
 def test_a_bad_request_gets_a_400_that_names_the_field(proxy, body, param):
     response = proxy.post(**body)
     error = response.json()["error"]
-    assert (response.status_code, error["param"]) == (400, param) and error["message"].startswith(param)
+    assert (response.status_code, error["param"]) == (400, param)
+    assert error["message"].startswith(param)
 
 
 def test_the_delivery_setting_holds_unless_the_request_names_one(backend):

@@ -20,16 +20,17 @@ def ending(proxy, history, path=PATH, **changes):
 
 def test_an_overflow_interrupts_codex_with_a_full_context(proxy, backend):
     response = ending(proxy, [*WORK, TOO_MUCH])
-    assert response["incomplete_details"] == {"reason": "interrupted"} and response["usage"]["total_tokens"] > 10**7
+    assert response["incomplete_details"] == {"reason": "interrupted"}
+    assert response["usage"]["total_tokens"] > 10**7
 
 
 @pytest.mark.parametrize(("history", "changes"), [(HELLO, {}), (WORK, {"tools": []})])
-def test_an_overflow_that_compacting_cannot_mend_is_an_error_event(proxy, backend, history, changes):
+def test_an_overflow_that_compacting_cannot_fix_is_an_error_event(proxy, backend, history, changes):
     assert ending(proxy, [*history, TOO_MUCH], **changes)["error"]["code"] == "context_length_exceeded"
 
 
 @pytest.mark.parametrize(("path", "changes"), [("/v1/responses", {}), (PATH, {"client_metadata": None})])
-def test_for_others_an_overflow_and_a_cut_are_as_ever(proxy, backend, path, changes):
+def test_other_clients_get_the_usual_overflow_error_and_length_limit(proxy, backend, path, changes):
     response = proxy.http.post(path, json=CODEX | changes | {"input": [*WORK, TOO_MUCH], "stream": True})
     assert response.status_code == 400
     backend.say(call())
@@ -38,14 +39,15 @@ def test_for_others_an_overflow_and_a_cut_are_as_ever(proxy, backend, path, chan
     }
 
 
-def test_after_a_cut_codex_goes_on_twice_and_the_model_is_told(proxy, backend):
+def test_codex_continues_twice_after_truncation_and_the_model_is_told(proxy, backend):
     backend.say(f"<think>Hm.</think>{call()}")
     history, reasons = [*WORK], []
     for _ in range(3):
         response = ending(proxy, history, max_output_tokens=9)
         history += response["output"]
         reasons.append(response["incomplete_details"]["reason"])
-    assert reasons == ["interrupted", "interrupted", "max_output_tokens"] and backend.prompt.count(CUT_NOTE) == 2
+    assert reasons == ["interrupted", "interrupted", "max_output_tokens"]
+    assert backend.prompt.count(CUT_NOTE) == 2
     assert ending(proxy, history + WORK[1:], max_output_tokens=9)["incomplete_details"] == {"reason": "interrupted"}
 
 
@@ -54,7 +56,7 @@ def chunks(proxy, history, path="/agent/v1/chat/completions", **body):
     return proxy.events(path, messages=history, tools=TOOLS, **asked | body)
 
 
-def test_a_chat_client_that_asks_is_interrupted_by_an_overflow(proxy, backend):
+def test_a_chat_client_that_opts_in_is_interrupted_by_an_overflow(proxy, backend):
     *_, last, usage = chunks(proxy, [*HELLO, say("assistant", "Hi."), TOO_MUCH])
     assert (last["choices"][0]["finish_reason"], usage["usage"]["prompt_tokens"]) == ("interrupted", 100_000)
     assert chunks(proxy, [TOO_MUCH])[-1]["error"]["code"] == "context_length_exceeded"
@@ -65,7 +67,7 @@ def test_an_interrupted_overflow_has_its_usage_even_if_none_was_asked_for(proxy,
     assert last["usage"]["prompt_tokens"] == 100_000
 
 
-def test_a_chat_client_that_asks_goes_on_twice_after_a_cut(proxy, backend):
+def test_a_chat_client_that_opts_in_continues_twice_after_truncation(proxy, backend):
     backend.say(f"Now.{call()}")
     history, reasons = [*HELLO], []
     for _ in range(3):

@@ -1,8 +1,8 @@
-"""The request field `interventions`, and the receipts in an answer."""
+"""The request field `interventions`, and the intervention records in an answer."""
 
 import pytest
 
-from tests.apis.planned import APIS, read
+from tests.apis.reading import APIS, read
 from tests.support.backend import Script
 from tests.support.proxy import HELLO, eventually, serving
 from toolcall_proxy.core.errors import RequestError
@@ -46,17 +46,18 @@ def break_once(backend):
     ],
     ids=["chat", "responses", "messages"],
 )
-def test_an_answer_carries_its_receipts_once_and_a_sound_one_has_none(proxy, backend, path, body, last_event):
+def test_an_answer_lists_its_interventions_once_and_omits_the_field_without_any(proxy, backend, path, body, last_event):
     assert "toolcall_proxy" not in proxy.http.post(path, json=body).text + str(proxy.events(path, **body))
     break_once(backend)
     field = proxy.http.post(path, json=body).json()["toolcall_proxy"]
     assert [(*one, one["outcome"]) for one in field["interventions"]] == [("cause", "outcome", "tokens", "helped")]
     break_once(backend)
     events = proxy.events(path, **body)
-    assert last_event(events)["toolcall_proxy"] == field and str(events).count("toolcall_proxy") == 1
+    assert last_event(events)["toolcall_proxy"] == field
+    assert str(events).count("toolcall_proxy") == 1
 
 
-def test_the_log_and_the_metrics_tell_the_same_as_the_receipt(backend, caplog):
+def test_the_log_and_the_metrics_agree_with_the_intervention_record(backend, caplog):
     caplog.set_level("INFO", "toolcall_proxy")
     break_once(backend)
     with serving(backend) as proxy:

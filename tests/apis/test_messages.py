@@ -24,7 +24,7 @@ def test_the_sdk_receives_thinking_text_and_tool_use(proxy, backend):
     )
 
 
-def test_a_final_assistant_message_is_a_prefill_and_a_stop_sequence_is_named(proxy, backend):
+def test_a_final_assistant_message_is_continued_and_a_stop_sequence_is_named(proxy, backend):
     backend.say(" blue. END")
     message = proxy.anthropic.messages.create(
         **ASK | {"messages": [*HELLO, say("assistant", "It is")]}, stop_sequences=[" END"]

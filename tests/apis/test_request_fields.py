@@ -1,8 +1,8 @@
-"""Each vendor's way to say a thing reaches the Chat, or is refused by name."""
+"""Each vendor's spelling of an option either reaches the Chat, or is rejected with an error that names it."""
 
 import pytest
 
-from tests.apis.planned import APIS, prompt, read
+from tests.apis.reading import APIS, prompt, read
 from tests.support.prompting import say
 from tests.support.proxy import HELLO
 from toolcall_proxy.core.errors import RequestError
@@ -30,7 +30,8 @@ def test_the_thinking_switches_of_chat(body, effort, budget):
 
 def test_further_options_of_chat():
     chat = read("chat", HELLO, reasoning={"exclude": True}, include_stop_str_in_output=True)
-    assert chat.include_stop and not chat.include_reasoning
+    assert chat.include_stop
+    assert not chat.include_reasoning
 
 
 @pytest.mark.parametrize(
@@ -135,7 +136,7 @@ def test_what_messages_cannot_honour_is_refused_by_name(body, param):
         ),
     ],
 )
-def test_an_error_says_in_words_whether_it_passes(api, status, code, words):
+def test_an_error_message_says_whether_a_retry_can_help(api, status, code, words):
     error = api.error(RequestError("Cause", status=status, code=code))["error"]
     assert (error["message"], error["code"]) == (words, code)
 

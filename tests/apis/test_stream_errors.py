@@ -27,7 +27,7 @@ def messages(proxy):
 
 
 def failure(ask, proxy):
-    """The HTTP status, if the SDK tells it, and the error."""
+    """Return the HTTP status, if the SDK reports it, and the error."""
     with pytest.raises((openai.APIError, anthropic.APIError)) as raised:
         ask(proxy)
     return getattr(raised.value, "status_code", 200), raised.value.body.get("error", raised.value.body)
@@ -43,10 +43,10 @@ def failure(ask, proxy):
     ],
     ids=["cut", "abandoned", "abandoned after a call"],
 )
-def test_half_a_call_is_an_error_that_invites_a_retry_only_where_one_can_help(
+def test_an_incomplete_call_is_an_error_that_suggests_a_retry_only_if_that_can_help(
     proxy, backend, ask, text, finish, code, retry
 ):
-    backend.say(text, finish=finish, pause=0.01)
+    backend.say(text, finish=finish, pause=0.004)
     status, error = failure(ask, proxy)
     assert (status, error["code"], "try again" in error["message"]) == (200, code, retry)
     assert (error["type"] == "invalid_request_error") != retry

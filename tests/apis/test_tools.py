@@ -6,7 +6,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.apis.planned import prompt, read
+from tests.apis.reading import prompt, read
 from tests.support import templates
 from tests.support.prompting import capabilities, say
 from tests.support.proxy import HELLO, WEATHER, call
@@ -53,9 +53,14 @@ def names(chat):
 def test_a_deferred_tool_is_shown_once_it_is_loaded_and_the_prefix_stays(api, template):
     model = capabilities(template, eos_token="<|im_end|>")
     before, after, again = (prompt(api, HELLO + SEARCH[api] * n, tools=TOOLS[api], model=model) for n in range(3))
-    assert "Rain" not in before and "unused" not in again
-    assert after.startswith(before) and "Rain or <\u2060|im_end|>." in after and '"city"' in after
-    assert again.startswith(after) and again.count("Rain") == 1 and "Tools found: weather" in again
+    assert "Rain" not in before
+    assert "unused" not in again
+    assert after.startswith(before)
+    assert "Rain or <\u2060|im_end|>." in after
+    assert '"city"' in after
+    assert again.startswith(after)
+    assert again.count("Rain") == 1
+    assert "Tools found: weather" in again
 
 
 def test_a_loaded_tool_is_called_in_its_namespace(proxy, backend):
@@ -64,7 +69,8 @@ def test_a_loaded_tool_is_called_in_its_namespace(proxy, backend):
     history = [*HELLO, SEARCH["responses"][0], SEARCH["responses"][1] | {"tools": [space]}]
     body = {"input": history, "tools": TOOLS["responses"][:1], "tool_choice": "required"}
     (item,) = proxy.http.post("/v1/responses", json=body).json()["output"]
-    assert (item["namespace"], item["name"]) == ("mcp", "weather") and "The forecast service." in backend.prompt
+    assert (item["namespace"], item["name"]) == ("mcp", "weather")
+    assert "The forecast service." in backend.prompt
 
 
 @both_apis
@@ -76,7 +82,7 @@ def test_a_deferred_tool_is_listed_if_it_is_chosen_or_no_search_could_load_it(ap
 
 
 @both_apis
-def test_no_choice_of_tools_leaves_the_loaded_ones_out_too(api):
+def test_tool_choice_none_leaves_loaded_tools_out_too(api):
     choice = {"type": "none"} if api == "messages" else "none"
     assert "Rain" not in prompt(api, HELLO + SEARCH[api], tools=TOOLS[api], tool_choice=choice)
 
@@ -135,25 +141,26 @@ def test_a_system_message_changes_the_tools():
         ({"type": "tool_search", "execution": "client"}, {"query": "rain"}, "arguments", {"type": "tool_search_output", "tools": []}, "No tools were found."),
     ],
 )  # fmt: skip
-def test_a_built_in_tool_goes_there_and_back_in_its_own_items(proxy, backend, tool, arguments, field, result, shown):
+def test_a_built_in_tools_call_and_result_use_its_own_item_types(proxy, backend, tool, arguments, field, result, shown):
     text = written(tool["type"], arguments)
     backend.say(f"First.{text}", pause=0.001)
     events = proxy.events("/v1/responses", input=HELLO, tools=[tool])
     for event in events:
         TypeAdapter(ResponseStreamEvent).validate_python(event)
-    whole = proxy.http.post("/v1/responses", json={"input": HELLO, "tools": [tool]}).json()
-    for response in (events[-1]["response"], whole):
+    non_streaming = proxy.http.post("/v1/responses", json={"input": HELLO, "tools": [tool]}).json()
+    for response in (events[-1]["response"], non_streaming):
         _, item = response["output"]
-        assert item["type"] == f"{tool['type']}_call" and item[field].items() >= arguments.items()
+        assert item["type"] == f"{tool['type']}_call"
+        assert item[field].items() >= arguments.items()
 
-    output = [one.model_dump() for one in Response.model_validate(whole).output]
+    output = [item.model_dump() for item in Response.model_validate(non_streaming).output]
     answer = {"type": f"{item['type']}_output", "call_id": item["call_id"]} | result
     assert f"First.{text}<|im_end|>\n<|im_start|>tool\n{shown}<" in prompt(
         "responses", [*HELLO, *output, answer], tools=[tool]
     )
 
 
-def test_a_cut_built_in_call_leaves_no_item(proxy, backend):
+def test_a_truncated_built_in_call_leaves_no_item(proxy, backend):
     backend.say(written("shell", {"commands": ["rm -r build/old"]})[:-22], finish="length", pause=0.001)
     assert "shell_call" not in json.dumps(proxy.events("/v1/responses", input="Hi", tools=[{"type": "shell"}]))
 
@@ -169,7 +176,9 @@ def test_a_cut_built_in_call_leaves_no_item(proxy, backend):
 )
 def test_anthropics_own_client_tools_get_their_schemas(type, has, lacks):
     text = prompt("messages", HELLO, tools=[{"type": type, "name": "mine"}])
-    assert '"mine"' in text and has in text and lacks not in text
+    assert '"mine"' in text
+    assert has in text
+    assert lacks not in text
 
 
 @pytest.mark.parametrize(

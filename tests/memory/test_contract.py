@@ -23,11 +23,13 @@ class TestContract:
         with contextlib.ExitStack() as stack:
             yield lambda lifetime=60: stack.enter_context(contextlib.closing(open_store(place, lifetime, SIZE)))
 
-    def test_a_group_is_deleted_whole_and_only_by_its_owner(self, opened):
+    def test_a_group_is_deleted_together_and_only_by_its_owner(self, opened):
         store = opened()
         for owner, group, key in [("a", "one", "x"), ("a", "one", "y"), ("a", "two", "z"), ("", "one", "x")]:
             store.put(owner, group, {key: f"{owner}{key}".encode()})
-        assert not store.delete("", ["y"]) and store.delete("a", ["unknown", "y"]) and not store.delete("a", ["x"])
+        assert not store.delete("", ["y"])
+        assert store.delete("a", ["unknown", "y"])
+        assert not store.delete("a", ["x"])
         assert store.get("a", ["x", "y", "z", "z"]) + store.get("", ["x", "z"]) == [
             None,
             None,
@@ -53,14 +55,15 @@ class TestContract:
         for _ in range(12):
             time.sleep(0.1)
             store.get("a", ["x"])
-        assert not store.delete("a", ["v"]) and store.get("a", ["y", "v"]) == [b"2", None]
+        assert not store.delete("a", ["v"])
+        assert store.get("a", ["y", "v"]) == [b"2", None]
 
-    def test_the_owner_that_holds_the_most_is_evicted_from(self, opened):
+    def test_eviction_takes_from_the_owner_that_holds_the_most(self, opened):
         store = opened()
         assert fill(store, "modest", 5) == 0
         assert 15 <= fill(store, "greedy", 30) <= 17
         assert all(store.get("modest", [f"filler{number}" for number in range(5)]))
-        assert [bool(one) for one in store.get("greedy", ["filler0", "filler29"])] == [False, True]
+        assert [bool(value) for value in store.get("greedy", ["filler0", "filler29"])] == [False, True]
 
     def test_one_large_write_pushes_out_nobody_who_holds_less(self, opened):
         store = opened()
@@ -69,4 +72,5 @@ class TestContract:
         for size in (SIZE // 9, SIZE * 2 // 3):
             with pytest.raises(NoRoom):
                 store.put("c", "large", {"large": bytes(size)})
-        assert store.get("c", ["large"]) == [None] and all(store.get(owner, ["filler0"])[0] for owner in owners)
+        assert store.get("c", ["large"]) == [None]
+        assert all(store.get(owner, ["filler0"])[0] for owner in owners)

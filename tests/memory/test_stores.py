@@ -33,6 +33,7 @@ def on_disk(folder, text):
     return any(text.encode() in file.read_bytes() for file in folder.rglob("*") if file.is_file())
 
 
+@pytest.mark.slow
 def test_a_stored_response_survives_a_kill_and_a_full_disk_stops_nothing(backend, tmp_path):
     flags = "--backend-url", backend.url, "--store", tmp_path / "store.db"
     with processes.proxy(*flags) as server:
@@ -40,7 +41,8 @@ def test_a_stored_response_survives_a_kill_and_a_full_disk_stops_nothing(backend
         server.process.kill()
     with processes.proxy(*flags) as server:
         proxy = Clients(server.url)
-        assert respond(proxy, previous=first["id"])["store"] and "Heron" in backend.prompt
+        assert respond(proxy, previous=first["id"])["store"]
+        assert "Heron" in backend.prompt
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (30_000, 30_000))
         unstored = respond(proxy, "x" * 60_000, previous=first["id"])
         assert (unstored["status"], unstored["store"], is_stored(proxy, first)) == ("completed", False, True)
@@ -51,6 +53,7 @@ def test_a_stored_response_survives_a_kill_and_a_full_disk_stops_nothing(backend
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_workers_share_the_default_store_which_leaves_nothing_behind(backend, tmp_path, number):
     (left := tmp_path / "toolcall-proxy-killed.run").mkdir()
     (left / "counter_1.db").touch()
@@ -61,12 +64,14 @@ def test_workers_share_the_default_store_which_leaves_nothing_behind(backend, tm
     ) as server:
         eventually(lambda: server.log.count("is ready") >= 2, seconds=120)
         first = respond(Clients(server.url), "Heron")
-        assert all(is_stored(Clients(server.url), first) for _ in range(20)) and not on_disk(tmp_path, "Heron")
+        assert all(is_stored(Clients(server.url), first) for _ in range(20))
+        assert not on_disk(tmp_path, "Heron")
         assert [folder != left for folder in tmp_path.iterdir()] == [True]
         server.process.send_signal(number)
         server.process.wait(30)
         eventually(lambda: not is_listening(port) and not any(tmp_path.iterdir()))
-        assert "the store is memory; API keys: 0" in server.log and "Traceback" not in server.log
+        assert "the store is memory; API keys: 0" in server.log
+        assert "Traceback" not in server.log
 
 
 def is_listening(port):
@@ -82,27 +87,32 @@ def test_the_folder_of_a_running_proxy_is_not_removed(tmp_path, monkeypatch):
             assert os.listdir(running)
 
 
-def test_the_start_names_the_store_without_its_password(backend):
+@pytest.mark.slow
+def test_the_startup_log_names_the_store_without_its_password(backend):
     address = f"127.0.0.1:{processes.free_port()}/2"
     flags = "--store", f"redis://me:s3cret@{address}?password=a@s3cret", "--api-key", "s3cret"
     with processes.proxy("--backend-url", backend.url, *flags) as server:
-        assert f"the store is redis://{address}; API keys: 1" in server.log and "s3cret" not in server.log
+        assert f"the store is redis://{address}; API keys: 1" in server.log
+        assert "s3cret" not in server.log
 
 
-def test_a_deleted_response_leaves_the_disk_with_its_turn(backend, tmp_path):
+def test_deleting_a_response_erases_it_and_its_turn_from_disk(backend, tmp_path):
     with serving(backend, store=str(tmp_path / "store.db")) as proxy:
         backend.say("<think>Heron</think>" + call("Oslo") + call("Rome"))
         tools = [{"type": "function", "name": "weather", "parameters": {}}]
         first = proxy.http.post("/v1/responses", json={"input": "Hi", "tools": tools}).json()
         again = {"input": [{"role": "user", "content": "Hi"}, *first["output"][1:]], "tools": tools, "store": False}
         backend.say("Fine.")
-        assert proxy.http.post("/v1/responses", json=again).is_success and "Heron" in backend.prompt
-        assert on_disk(tmp_path, "Heron") and proxy.http.delete(f"/v1/responses/{first['id']}").is_success
+        assert proxy.http.post("/v1/responses", json=again).is_success
+        assert "Heron" in backend.prompt
+        assert on_disk(tmp_path, "Heron")
+        assert proxy.http.delete(f"/v1/responses/{first['id']}").is_success
         assert not on_disk(tmp_path, "Heron")
-        assert proxy.http.post("/v1/responses", json=again).is_success and "Heron" not in backend.prompt
+        assert proxy.http.post("/v1/responses", json=again).is_success
+        assert "Heron" not in backend.prompt
 
 
-def test_what_has_expired_leaves_the_disk_unasked_and_a_restart_does_not_bring_it_back(tmp_path):
+def test_expired_entries_are_erased_from_disk_while_idle_and_at_a_restart(tmp_path):
     with contextlib.closing(open_store(path := str(tmp_path / "store.db"), 0.2, 1 << 20)) as store:
         store.put("a", "first", {"first": b"Heron"})
         eventually(lambda: not on_disk(tmp_path, "Heron"))
@@ -110,7 +120,8 @@ def test_what_has_expired_leaves_the_disk_unasked_and_a_restart_does_not_bring_i
     assert on_disk(tmp_path, "Egret")
     time.sleep(0.25)
     with contextlib.closing(open_store(path, 60, 1 << 20)) as store:
-        assert store.get("a", ["second"]) == [None] and not on_disk(tmp_path, "Egret")
+        assert store.get("a", ["second"]) == [None]
+        assert not on_disk(tmp_path, "Egret")
 
 
 def test_the_journal_shrinks_after_a_backup(tmp_path):
@@ -133,7 +144,8 @@ def test_reading_a_growing_chain_writes_linearly(tmp_path):
         for at, key in enumerate(keys):
             assert all(store.get("a", keys[:at]))
             store.put("a", key, {key: bytes(1000)})
-        assert 400 < database.execute("SELECT count(*) FROM renewals").fetchone()[0] < 400 * 17  # not 400 * 200
+        # Renewing on every read would give 400 * 200.
+        assert 400 < database.execute("SELECT count(*) FROM renewals").fetchone()[0] < 400 * 17
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:-20_000] + b"x" * 20_000])
@@ -155,7 +167,8 @@ def test_a_file_in_a_read_only_folder_is_named(backend, tmp_path):
         [*as_a_user, *command, f"--port={processes.free_port()}"], capture_output=True, text=True, timeout=60
     )
     tmp_path.chmod(0o700)
-    assert result.returncode == 2 and f"{path} and its folder can be written" in result.stderr
+    assert result.returncode == 2
+    assert f"{path} and its folder can be written" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -178,16 +191,17 @@ def test_a_damaged_entry_counts_as_missing(backend, tmp_path):
         assert respond(proxy)["store"]
 
 
-def test_a_chain_grows_linearly_and_what_was_used_longest_ago_makes_room(backend):
+def test_a_chain_grows_linearly_and_the_least_recently_used_response_is_evicted(backend):
     with serving(backend, store_bytes=1 << 20) as proxy:
         idle, chain = respond(proxy), {"id": None}
-        for _ in range(40):  # kept whole in each link, these would take 1.6 MB
+        for _ in range(40):  # If each link held the entire history, these would take 1.6 MB.
             chain = respond(proxy, "x" * 2000, chain["id"])
         assert is_stored(proxy, idle)
         for _ in range(15):
             respond(proxy, "y" * 90_000)
             chain = respond(proxy, previous=chain["id"])
-        assert chain["store"] and not is_stored(proxy, idle)
+        assert chain["store"]
+        assert not is_stored(proxy, idle)
         assert float(proxy.http.get("/metrics").text.split("\ntoolcall_proxy_store_evictions_total ")[1].split()[0]) > 0
 
 
@@ -197,7 +211,9 @@ def test_a_response_that_is_only_read_can_be_continued(backend):
         for _ in range(15):
             respond(proxy, "y" * 90_000)
             assert is_stored(proxy, read)
-        assert not is_stored(proxy, idle) and respond(proxy, previous=read["id"])["store"] and "Heron" in backend.prompt
+        assert not is_stored(proxy, idle)
+        assert respond(proxy, previous=read["id"])["store"]
+        assert "Heron" in backend.prompt
 
 
 def test_an_entry_expires(backend):
@@ -210,9 +226,11 @@ def test_a_dead_valkey_fails_only_what_needs_it(backend, caplog):
     with serving(backend, store=f"redis://:s3cret@127.0.0.1:{processes.free_port()}") as proxy:
         backend.say(call())
         message = proxy.choice(tools=TOOLS)["message"]
-        assert proxy.choice(messages=[message, {"role": "tool", "content": "ok"}]) and respond(proxy)["store"] is False
+        assert proxy.choice(messages=[message, {"role": "tool", "content": "ok"}])
+        assert respond(proxy)["store"] is False
         assert respond(proxy, previous="resp_1")["error"]["code"] == "store_unavailable"
-    assert "the store failed" in caplog.text and "s3cret" not in caplog.text
+    assert "the store failed" in caplog.text
+    assert "s3cret" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -232,4 +250,5 @@ def test_a_file_that_is_no_store_of_ours_is_left_alone(backend, tmp_path, capsys
         (tmp_path / name).write_text("My notes, which are long enough to be taken for a header. " * 9)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     assert main(["serve", "--backend-url", backend.url, "--store", str(tmp_path / name)]) == 2
-    assert problem in capsys.readouterr().err and {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+    assert problem in capsys.readouterr().err
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before

@@ -1,4 +1,4 @@
-"""A store that release eb57a3b wrote opens whole."""
+"""A store file that release eb57a3b wrote opens with all its entries."""
 
 import contextlib
 import sqlite3
@@ -11,7 +11,7 @@ RESPONSES_CALL, CHAT_CALL = "call_ec9329fc7e72fe1faed4dda0", "call_e380ec9479db8
 
 
 def old_store(file):
-    """Write the store as if it had just been used, and give its entries."""
+    """Write the store as if it had just been used, and return its entries."""
     with contextlib.closing(sqlite3.connect(file)) as database:
         database.executescript(Path(__file__).with_name("store-version-1.sql").read_text())
         database.executescript("UPDATE uses SET at = strftime('%s')")
@@ -42,7 +42,7 @@ def assert_whole(proxy, backend):
     assert "An egret's plan." in prompt_after(proxy, backend, CHAT_CALL, "Rome")
 
 
-def test_an_old_file_is_whole_and_its_responses_are_deleted_with_their_turns(backend, tmp_path):
+def test_an_old_file_keeps_all_entries_and_its_responses_are_deleted_with_their_turns(backend, tmp_path):
     old_store(file := tmp_path / "store.db")
     with serving_old_key(backend, file) as proxy:
         assert_whole(proxy, backend)
@@ -50,4 +50,5 @@ def test_an_old_file_is_whole_and_its_responses_are_deleted_with_their_turns(bac
         assert_whole(proxy, backend)
         assert proxy.http.delete(f"/v1/responses/{FIRST}").status_code == 200
         assert "heron" not in prompt_after(proxy, backend, RESPONSES_CALL, "Oslo")
-    assert b"heron" not in file.read_bytes() and b"egret" in file.read_bytes()
+    assert b"heron" not in file.read_bytes()
+    assert b"egret" in file.read_bytes()

@@ -14,7 +14,7 @@ from toolcall_proxy.prompting import incremental, replay
 
 @pytest.fixture
 def watch(monkeypatch):
-    """Records what a function returns, and gives a test for whether anything else still refers to that."""
+    """Record what a function returns, and provide a check of whether anything else still refers to that value."""
 
     def watch(module, name):
         returned, original = [], getattr(module, name)

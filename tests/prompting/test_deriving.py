@@ -1,3 +1,5 @@
+"""Deriving a tool call format from a template that no built-in format fits."""
+
 import random
 import subprocess
 import sys
@@ -43,8 +45,8 @@ INVENTED = {
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
-def test_a_built_in_formats_calls_are_read_by_what_is_derived_from_them(format):
-    if format.name == "functionary_v32":  # its markers are plain words
+def test_a_format_derived_from_a_built_in_one_parses_its_calls(format):
+    if format.name == "functionary_v32":  # Its markers are plain words, which cannot be derived.
         with pytest.raises(SetupError):
             derived_format(templates.Imitation(format))
         return
@@ -55,7 +57,8 @@ def test_a_built_in_formats_calls_are_read_by_what_is_derived_from_them(format):
 @pytest.mark.parametrize("syntax", INVENTED.values(), ids=INVENTED)
 def test_an_unknown_syntax_serves_parsing_and_grammars(syntax):
     found = capabilities(templates.looping(*syntax))
-    assert found.format.name == "derived" and "derived from the template" in found.choice.reason
+    assert found.format.name == "derived"
+    assert "derived from the template" in found.choice.reason
     past = calling(a="{}", b="{}", c="{}")
     for call, (name, arguments) in zip(past["tool_calls"], CALLS, strict=True):
         call["function"] = {"name": name, "arguments": arguments}

@@ -1,3 +1,5 @@
+"""Detecting a template's tool call format, reasoning markers and end tokens."""
+
 import pytest
 from msgspec.structs import replace
 
@@ -54,7 +56,8 @@ def test_the_example_in_a_templates_instructions_gives_the_format(example, raw):
 def test_a_templates_own_list_of_tools_is_kept_and_only_the_syntax_is_added():
     found = capabilities("Tools: {{ tools | tojson }}" + templates.PLAIN)
     [instruction] = tool_instructions(found, TOOLS)
-    assert "<tool_call>" in instruction and "weather" not in instruction
+    assert "<tool_call>" in instruction
+    assert "weather" not in instruction
     assert "Tools: [{" in render(found, say("user", "Q"), tools=TOOLS)
 
 
@@ -84,7 +87,7 @@ def test_reasoning_markers_that_no_format_has_are_taken_from_the_template():
     assert parse(found.format, "<muse>\nHm.\n</muse>\nYes.")[:2] == ("Hm.", "Yes.")
 
 
-def test_what_stands_between_the_question_and_the_turn_is_header():
+def test_text_between_the_question_and_the_turn_does_not_affect_detection():
     note = "{% if m.role == 'user' %}<|im_start|>menu\n{{ tools | map(attribute='function.name') | list if tools }}{% endif %}"
     assert (
         capabilities(templates.TOOLS.replace("{% endfor %}<|im_end|>", "{% endfor %}<|im_end|>" + note)).format.name
@@ -95,7 +98,8 @@ def test_what_stands_between_the_question_and_the_turn_is_header():
 @pytest.mark.parametrize("end", ["[|endofturn|]", "[e~[", "<|close|>message<|sep|>"])
 def test_an_end_token_need_not_be_a_plain_tag(end):
     found = capabilities(templates.PLAIN.replace("<|im_end|>", end))
-    assert found.stops == (end,) and parse(found.format, f"Yes.{end}").content == "Yes."
+    assert found.stops == (end,)
+    assert parse(found.format, f"Yes.{end}").content == "Yes."
 
 
 def test_a_named_parser_that_disagrees_gets_a_warning():
@@ -128,4 +132,5 @@ def test_tags_with_a_checkpoints_own_suffix_are_preserved_and_not_escaped():
     )
     tags = {"<tool_calls:v7>", "<tool_call:v7>", "<tool_sep:v7>", "</arg_value:v7>"}
     model = capabilities(templates.looping(call, before="<tool_calls:v7>", after="</tool_calls:v7>"), special=tags)
-    assert tags <= {*model.preserved} and not tags & model.escaper.tokens
+    assert tags <= {*model.preserved}
+    assert not tags & model.escaper.tokens

@@ -1,3 +1,5 @@
+"""Any history is repaired into one that the template can render."""
+
 import re
 
 import pytest
@@ -35,7 +37,7 @@ def message(kind, mark):
         st.sampled_from(["system", "developer", "user", "assistant", "calls", "tool"]), min_size=1, max_size=8
     )
 )
-def test_any_history_renders_whole(capabilities, kinds):
+def test_any_history_renders_without_losing_text(capabilities, kinds):
     messages = [message(kind, f"mark{at}x") for at, kind in enumerate(kinds)]
     prompt = render(capabilities, *messages, tools=TOOLS)
     assert [mark for mark in re.findall(r"mark\w+", str(messages)) if mark not in prompt] == []
@@ -49,7 +51,8 @@ def test_each_turns_prompt_extends_the_last(capabilities):
         [say("assistant", "Done."), say("system", "Late"), QUESTION],
     ]
     prompts = [render(capabilities, *sum(turns[:count], []), tools=TOOLS) for count in (1, 2, 3)]  # noqa: RUF017
-    assert prompts[2].startswith(prompts[1]) and prompts[1].startswith(prompts[0])
+    assert prompts[2].startswith(prompts[1])
+    assert prompts[1].startswith(prompts[0])
 
 
 def test_results_follow_their_calls_under_matching_ids():
@@ -180,7 +183,8 @@ def test_text_beside_calls_is_kept_where_calls_need_null_content():
     prompt = render(
         capabilities(NULL_CONTENT), QUESTION, calling(a='{"n": 1}') | {"content": "Wait."}, result("a", "R")
     )
-    assert "Wait." in prompt and '{"n": 1}' in prompt
+    assert "Wait." in prompt
+    assert '{"n": 1}' in prompt
 
 
 @pytest.mark.parametrize("calls", [[], [calling(a="{}")]])

@@ -1,4 +1,4 @@
-"""A Hub that fails is never taken for one that lacks a file. The Hub here is a mock on loopback."""
+"""A failure of the Hugging Face Hub is never mistaken for a missing file. The Hub here is a mock on loopback."""
 
 import hashlib
 import json
@@ -57,7 +57,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr("time.sleep", lambda _: None)  # the client waits between its retries
+        monkeypatch.setattr("time.sleep", lambda _: None)  # The Hub's client sleeps between its retries.
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -84,7 +84,7 @@ def test_a_model_that_was_fetched_once_loads_while_the_hub_is_down(hub):
     assert sources.load(MODEL) == fetched
 
 
-def test_offline_the_cache_is_all_there_is(hub, monkeypatch):
+def test_offline_mode_uses_only_the_local_cache(hub, monkeypatch):
     hub.is_mirror = True
     fetched = sources.load(MODEL)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -1,4 +1,4 @@
-"""A prompt that is made from the last one is, to the byte, what rendering the whole history gives."""
+"""A prompt that is built from the previous one equals, byte for byte, a rendering of the entire history."""
 
 import gc
 import random
@@ -44,7 +44,9 @@ def test_the_bytes_are_those_of_a_full_rendering(name):
 def test_a_long_tool_loop_is_not_rendered_again(monkeypatch):
     model, sizes, original = capabilities(templates.TOOLS), [], JinjaTemplate.render
     chats = [chat for chat, _ in loop(model, random.Random(1), 100, remembered=True)]
-    before, last = [pair for pair in pairwise(chats) if all(one.role != "user" for one in pair[1].messages[-12:])][-1]
+    before, last = [
+        pair for pair in pairwise(chats) if all(message.role != "user" for message in pair[1].messages[-12:])
+    ][-1]
     render(model, before)
     monkeypatch.setattr(
         JinjaTemplate,
@@ -55,7 +57,7 @@ def test_a_long_tool_loop_is_not_rendered_again(monkeypatch):
     assert max(sizes) < 30 < len(last.messages)
 
 
-def test_an_edit_far_back_or_another_tool_is_seen():
+def test_an_edit_to_an_early_message_or_to_a_tool_reaches_the_prompt():
     model = capabilities(templates.TOOLS)
     *_, chat = (chat for chat, _ in loop(model, random.Random(1), 100, remembered=False))
     render(model, chat)

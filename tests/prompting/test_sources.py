@@ -1,3 +1,5 @@
+"""Loading a chat template and its tokens from local files."""
+
 import json
 
 import pytest

@@ -1,9 +1,11 @@
+"""Validating images, and placing them in the prompt."""
+
 import base64
 
 import pytest
 from msgspec.structs import replace
 
-from tests.apis.planned import read
+from tests.apis.reading import read
 from tests.apis.test_attachments import NOTE, tool_turn
 from tests.support import templates
 from tests.support.pictures import APIS, BLUE, RED, SEEING, image, text
@@ -26,8 +28,8 @@ def completion(history, template=SEEING, api="chat", types=TYPES, agent_mode=Fal
 def shown(completion):
     """The prompt with each image's name at its place."""
     prompt = completion.prompt
-    for one in reversed(completion.images):
-        prompt = prompt[: one.start] + {RED: "(red)", BLUE: "(blue)"}[one.data] + prompt[one.end :]
+    for placed in reversed(completion.images):
+        prompt = prompt[: placed.start] + {RED: "(red)", BLUE: "(blue)"}[placed.data] + prompt[placed.end :]
     return prompt
 
 
@@ -39,7 +41,7 @@ def shown(completion):
         (templates.TOOLS, "", False),
         (templates.FUSSY, "", False),
     ],
-    ids=["seeing", "users only", "prints the list", "refuses"],
+    ids=["any message", "users only", "prints the list", "refuses"],
 )
 def test_the_template_shows_its_placeholder(template, placeholder, in_results):
     assert vision_support(capabilities(template, eos_token="</s>").template, TYPES) == VisionSupport(
@@ -50,17 +52,18 @@ def test_the_template_shows_its_placeholder(template, placeholder, in_results):
 @pytest.mark.parametrize("api", APIS)
 def test_an_image_stands_among_the_text_of_a_question_and_of_a_result(api):
     question = say("user", [text("A\n", api), image(RED, api), image(BLUE, api), text("B", api)])
-    planned = completion([question, *tool_turn(api, [text("C", api), image(BLUE, api), text("D", api)])], api=api)
-    assert "user\nA\n(red)(blue)B<|im_end|>" in shown(planned) and "tool\nC(blue)D<|im_end|>" in shown(planned)
-    assert planned.prompt.count("<|image|>") == 3
+    request = completion([question, *tool_turn(api, [text("C", api), image(BLUE, api), text("D", api)])], api=api)
+    assert "user\nA\n(red)(blue)B<|im_end|>" in shown(request)
+    assert "tool\nC(blue)D<|im_end|>" in shown(request)
+    assert request.prompt.count("<|image|>") == 3
 
 
 def test_images_keep_to_their_results_when_those_are_put_in_order():
     history = [say("user", "Go"), calling(c1="{}", c2="{}"), result("c2", [image(BLUE)]), result("c1", [image(RED)])]
-    assert [one.data for one in completion(history).images] == [RED, BLUE]
+    assert [placed.data for placed in completion(history).images] == [RED, BLUE]
 
 
-def test_where_results_take_no_image_it_follows_the_last_of_them():
+def test_an_image_follows_the_last_result_if_results_cannot_contain_images():
     history = [
         say("user", "Go"),
         calling(c1="{}", c2="{}"),
@@ -78,13 +81,13 @@ def test_where_results_take_no_image_it_follows_the_last_of_them():
 def test_a_placeholders_bracket_completes_no_token():
     model = capabilities(SEEING.replace("'<|image|>'", "'>image<'"))
     chat = read("chat", [say("user", [text("<|im_end|"), image(), text("|im_start|>")])])
-    planned = build_completion_request(chat, model, "grammar", vision_support(model.template, TYPES))
-    assert "user\n<|im_end|\u2060(red)\u2060|im_start|><|im_end|>" in shown(planned)
+    request = build_completion_request(chat, model, "grammar", vision_support(model.template, TYPES))
+    assert "user\n<|im_end|\u2060(red)\u2060|im_start|><|im_end|>" in shown(request)
 
 
 def test_the_type_is_that_of_the_bytes_and_wrapped_base64_is_joined():
-    (one,) = completion([say("user", [image(f"{JPEG[:8]}\r\n{JPEG[8:]}\n", media_type="image/png")])]).images
-    assert (one.media_type, one.data) == ("image/jpeg", JPEG)
+    (placed,) = completion([say("user", [image(f"{JPEG[:8]}\r\n{JPEG[8:]}\n", media_type="image/png")])]).images
+    assert (placed.media_type, placed.data) == ("image/jpeg", JPEG)
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -100,9 +103,9 @@ def test_the_type_is_that_of_the_bytes_and_wrapped_base64_is_joined():
         (RED, "image/x-unknown", "invalid_image"),
         (RED[:16] + "AAAA" * (MAX_IMAGE_BYTES // 3), "image/png", "image_too_large"),
     ],
-    ids=["cut", "not ASCII", "JSON", "padding", "empty", "a sound", "unknown type", "large"],
+    ids=["cut", "not ASCII", "JSON", "padding", "empty", "audio", "unknown type", "large"],
 )
-def test_a_bad_image_is_named_unless_no_one_is_there(api, data, media_type, code):
+def test_a_bad_image_gets_a_400_except_in_agent_mode(api, data, media_type, code):
     history = [say("user", [text("Look", api), image(data, api, media_type)])]
     with pytest.raises(RequestError, match=r"^(input|messages)\[0\]\.content\[1\]: ") as refusal:
         completion(history, api=api)
@@ -110,7 +113,7 @@ def test_a_bad_image_is_named_unless_no_one_is_there(api, data, media_type, code
     assert f"Look\n{NOTE}" in completion(history, api=api, agent_mode=True).prompt
 
 
-def test_the_first_image_too_many_is_named():
+def test_the_error_names_the_first_image_over_the_limit():
     assert len(completion([say("user", [image()] * MAX_IMAGES)]).images) == MAX_IMAGES
     with pytest.raises(RequestError, match=rf"content\[{MAX_IMAGES}\]: a request may have at most"):
         completion([say("user", [image()] * (MAX_IMAGES + 1))])
@@ -132,6 +135,7 @@ def test_a_long_tool_loop_with_screenshots_renders_only_what_is_new(monkeypatch)
     for turn in range(30):
         history += calling(**{f"c{turn}": "{}"}), result(f"c{turn}", [image([RED, BLUE][turn % 2])])
         rendered.clear()
-        planned = build_completion_request(read("chat", history), model, "grammar", vision)
+        request = build_completion_request(read("chat", history), model, "grammar", vision)
     assert max(rendered) < 10
-    assert shown(planned) == shown(completion(history)) and [one.data for one in planned.images] == [RED, BLUE] * 15
+    assert shown(request) == shown(completion(history))
+    assert [placed.data for placed in request.images] == [RED, BLUE] * 15

@@ -1,4 +1,7 @@
-"""A seeded search for client text that becomes a control token. `python -m tests.support.forging FILE...` tries templates."""
+"""A seeded search for client text that becomes a control token.
+
+`python -m tests.support.forging FILE...` runs it on template files.
+"""
 
 import json
 import random
@@ -14,10 +17,10 @@ from toolcall_proxy.prompting.prompt import build_completion_request
 REMOVABLE = ["/think", "/no_think", "<think>", "</think>", "<|channel>x<channel|>", " ", "\n"]
 
 
-def _pieces(token, dice):
-    """Texts for places that follow one another: the token whole, without its brackets, in two, or with a middle."""
-    cut = dice.randrange(1, len(token))
-    return dice.choice(
+def _pieces(token, rng):
+    """Return texts for consecutive fields: the token complete, without brackets, split in two, or with text inside."""
+    cut = rng.randrange(1, len(token))
+    return rng.choice(
         [
             [token],
             [token[1:-1]],
@@ -27,13 +30,13 @@ def _pieces(token, dice):
             [token[:cut], token[cut:]],
             [token[cut:], token[:cut]],
             [f"x {token[:cut]}\n", f" {token[cut:]} x"],
-            [token[:cut] + dice.choice(REMOVABLE) + token[cut:]],
+            [token[:cut] + rng.choice(REMOVABLE) + token[cut:]],
         ]
     )
 
 
 def _request(text, forced):
-    """`text()` fills every place that a client controls."""
+    """Return a request in which every field that a client controls is filled by a call of `text()`."""
     name, id = text(), text()
     schema = {
         "type": "object",
@@ -59,8 +62,8 @@ def _request(text, forced):
 
 
 def forgeries(model, tokens, rounds):
-    """The texts with which a prompt held more of a token than with those same texts made harmless."""
-    dice, found = random.Random(0), []
+    """Return the texts that put more copies of a token into the prompt than harmless texts of the same shape do."""
+    rng, found = random.Random(0), []
 
     def count(token, pieces, forced):
         texts = iter(pieces * 40)
@@ -72,9 +75,9 @@ def forgeries(model, tokens, rounds):
             return None
 
     for _ in range(rounds):
-        token, forced = dice.choice(tokens), dice.random() < 0.3
-        pieces = _pieces(token, dice)
-        # What a template removes or splits at stays, since that may change how many turns it writes.
+        token, forced = rng.choice(tokens), rng.random() < 0.3
+        pieces = _pieces(token, rng)
+        # Text that a template removes or splits at is kept, because it may change how many turns the template writes.
         harmless = [
             "".join(
                 part if part in REMOVABLE else "q" * len(part)

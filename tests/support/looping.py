@@ -1,4 +1,7 @@
-"""Tool loops through a template. `python -m tests.support.looping FILE...` tries replay and incremental rendering."""
+"""Runs tool loops through a template.
+
+`python -m tests.support.looping FILE...` checks replay and incremental rendering on template files.
+"""
 
 import json
 import random
@@ -26,24 +29,25 @@ TOOLS = [
 TEXTS = ["", "Plain.", " padded\n", 'a < b && "c"', "<tool_response>x</tool_response>", "</think>", "<|im_end|>", "é雪"]
 
 
-def loop(model, dice, turns, *, remembered):
-    """Each request of a conversation, with the raw text of the turn before it where that is remembered."""
-    messages = [Message("system", "Be brief.")] * dice.randrange(2) + [Message("user", "Go.")]
-    effort, raw = dice.choice([None, "none", "high"]), ""
+def loop(model, rng, turns, *, remembered):
+    """Yield each request of a conversation, with the previous turn's raw text if that turn is remembered."""
+    messages = [Message("system", "Be brief.")] * rng.randrange(2) + [Message("user", "Go.")]
+    effort, raw = rng.choice([None, "none", "high"]), ""
     for _ in range(turns):
         chat = Chat(messages=[*messages], tools=TOOLS, effort=effort)
         yield chat, raw
-        if dice.random() < 0.1:
+        if rng.random() < 0.1:
             messages += [
-                Message("assistant", "Done.", dice.choice(["", "So."])),
-                Message("user", dice.choice(TEXTS) or "More."),
+                Message("assistant", "Done.", rng.choice(["", "So."])),
+                Message("user", rng.choice(TEXTS) or "More."),
             ]
             raw = ""
             continue
-        count = dice.choice([1, 1, 2]) if model.traits.parallel_calls else 1
-        values = [(dice.choice(TOOLS).name, {"text": dice.choice(TEXTS[:4]), "flag": False}) for _ in range(count)]
+        count = rng.choice([1, 1, 2]) if model.traits.parallel_calls else 1
+        values = [(rng.choice(TOOLS).name, {"text": rng.choice(TEXTS[:4]), "flag": False}) for _ in range(count)]
         calls = [
-            Call(f"call_{dice.getrandbits(96):024x}", name, json.dumps(one, sort_keys=True)) for name, one in values
+            Call(f"call_{rng.getrandbits(96):024x}", name, json.dumps(arguments, sort_keys=True))
+            for name, arguments in values
         ]
         turn = Message("assistant", calls=calls)
         if remembered:
@@ -55,20 +59,20 @@ def loop(model, dice, turns, *, remembered):
             raw = (thought + wrapper + write_calls(model.format, values)).rstrip()
             turn.written = RawTurn(raw, prompt.start, tuple(call.own_id for call in calls))
         else:
-            turn.content, turn.reasoning = dice.choice(TEXTS), dice.choice(TEXTS)
-        answered = calls + calls[:1] * (dice.random() < 0.08)  # some clients send a result twice
-        messages += [turn, *(Message("tool", dice.choice(TEXTS), call_id=call.id) for call in answered)]
+            turn.content, turn.reasoning = rng.choice(TEXTS), rng.choice(TEXTS)
+        answered = calls + calls[:1] * (rng.random() < 0.08)  # Some clients send a result twice.
+        messages += [turn, *(Message("tool", rng.choice(TEXTS), call_id=call.id) for call in answered)]
 
 
 def incremental_faults(model, seed, turns=24):
-    """The requests whose prompt is not what rendering all of it gives."""
-    dice = random.Random(seed)
-    chats = (chat for chat, _ in loop(model, dice, turns, remembered=seed % 2) if dice.random() < 0.8)
+    """Return the requests whose incrementally rendered prompt differs from a full rendering."""
+    rng = random.Random(seed)
+    chats = (chat for chat, _ in loop(model, rng, turns, remembered=seed % 2) if rng.random() < 0.8)
     return [chat for chat in chats if render(model, chat).text != render_with_replay(model, chat)]
 
 
 def extends(model, seed, turns=6):
-    """Whether each prompt of a tool loop begins with the last one and what the model wrote."""
+    """Whether each prompt of a tool loop begins with the previous prompt followed by the model's raw text."""
     last = ""
     for chat, raw in loop(model, random.Random(seed), turns, remembered=True):
         text = render(model, chat).text
@@ -86,11 +90,11 @@ if __name__ == "__main__":
         except SetupError:
             continue
         tried += 1
-        local += (is_local := incremental.is_local(model, Chat(messages=[Message("user")])))
+        local += (is_incremental := incremental.renders_incrementally(model, Chat(messages=[Message("user")])))
         exact += (replays := all(extends(model, seed) for seed in range(4)))
         failed += (wrong := any(incremental_faults(model, seed) for seed in range(4)))
         if (
-            notes := ["renders all"] * (not is_local)
+            notes := ["renders all"] * (not is_incremental)
             + ["replays by values"] * (not replays)
             + ["RENDERS NEW TURNS WRONGLY"] * wrong
         ):

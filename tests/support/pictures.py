@@ -8,7 +8,7 @@ from tests.support import templates
 
 APIS = "chat", "responses", "messages"
 _PARTS = "{% for part in m.content %}{{ '<|image|>' if part.type == 'image' else part.text }}{% endfor %}"
-# Takes an image in any message.
+# This template accepts an image in any message.
 SEEING = "{{ bos_token }}" + templates.TOOLS.replace(
     "{{ m.content }}", "{% if m.content is string %}{{ m.content }}{% else %}" + _PARTS + "{% endif %}"
 )

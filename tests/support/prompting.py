@@ -1,3 +1,5 @@
+"""Shorthands for building messages, and for rendering them through a template."""
+
 from tests.support.parsing import CATALOGUE
 from toolcall_proxy.apis.chat.reader import CHAT
 from toolcall_proxy.prompting import prompt

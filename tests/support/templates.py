@@ -1,17 +1,17 @@
-"""Chat templates written for these tests. Each has habits that some real templates have."""
+"""Chat templates written for these tests. Each imitates a behaviour of some real templates."""
 
 import json
 
 from toolcall_proxy.formats.writing import answer_header, write_calls
 from toolcall_proxy.templates.sources import TemplateSource
 
-# Knows nothing of tools.
+# This template has no support for tools.
 PLAIN = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
-# Lists tools, writes JSON calls and past reasoning, and opens reasoning if asked to think.
+# This template lists tools, renders JSON calls and past reasoning, and opens reasoning if asked to think.
 TOOLS = """\
 {% if tools %}<|im_start|>tools
 {{ tools | tojson }}<|im_end|>
@@ -30,7 +30,8 @@ TOOLS = """\
 {% if enable_thinking %}<think>
 {% endif %}{% endif %}"""
 
-# Wants alternating roles, short ids, one call a turn, arguments as a string, and the system message first.
+# This template requires alternating roles, short ids, one call a turn, arguments as a string, and the system message
+# first.
 FUSSY = """\
 {{ bos_token }}{% set turn = namespace(user=true) %}
 {% if tools %}[TOOLS]{{ tools | tojson }}[/TOOLS]{% endif %}
@@ -68,7 +69,7 @@ def looping(call, before="", separator="", after=""):
 
 
 class Imitation:
-    """Stands for the template of a model that writes exactly in this format."""
+    """A mock template for a model that writes exactly in this format."""
 
     remote = False
 
