@@ -1,21 +1,25 @@
-"""What a model's template shows of it: its format, its control tokens, and what it can render."""
+"""Collects all that the proxy learns from a model's chat template into one object."""
 
 from msgspec.structs import replace
 
 from toolcall_proxy.formats.catalogue import Catalogue
-from toolcall_proxy.templates import escaping
+from toolcall_proxy.templates import control_tokens
 from toolcall_proxy.templates.detection import choose_format, detect_reasoning, mentions, with_shown_reasoning
 from toolcall_proxy.templates.escaping import TokenEscaper
 from toolcall_proxy.templates.probes import Prober
 from toolcall_proxy.templates.template import Template
 from toolcall_proxy.templates.traits import effort_variables, traits_of
 
-# vLLM and TGI take no more stop strings.
+# vLLM and TGI accept at most this many stop strings.
 _MAX_STOPS = 4
 
 
 class TemplateCapabilities:
-    """All that is found once for a model. `hazards` are further texts to guard, which the backend acts on."""
+    """A model's tool call format, its control tokens, and the histories that its template can render.
+
+    They are found once, by rendering probes. `parser` and `reasoning_parser` are each a name or "auto".
+    `reserved_strings` are further strings that the backend acts on, so they are escaped like control tokens.
+    """
 
     def __init__(
         self,
@@ -35,24 +39,30 @@ class TemplateCapabilities:
             reasoning_parser = detect_reasoning(self.choice.format, catalogue, source)
         self.reasoning_parser = reasoning_parser
         format = catalogue.with_reasoning(self.choice.format, reasoning_parser)
-        self.format = format = replace(format, end=escaping.turn_end_tokens(prober, format))
+        self.format = format = replace(format, end=control_tokens.turn_end_tokens(prober, format))
         if detected:
             self.format = format = with_shown_reasoning(format, prober)
-        written_markers = escaping.written_marker_tokens(prober, self.format)
-        control_tokens = (escaping.forgeable(prober, source, self.format) - written_markers).union(reserved_strings)
-        result_tags = escaping.result_tags(prober, self.format)
-        self.escaper = TokenEscaper(control_tokens, also_restored=result_tags)
-        self.result_escaper = TokenEscaper(control_tokens | result_tags)  # for the content of tool results
+        written_markers = control_tokens.written_marker_tokens(prober, self.format)
+        forgeable = control_tokens.forgeable_tokens(prober, source, self.format) - written_markers
+        escaped_tokens = forgeable.union(reserved_strings)
+        result_tags = control_tokens.result_tags(prober, self.format)
+        self.escaper = TokenEscaper(escaped_tokens, also_restored=result_tags)
+        self.result_escaper = TokenEscaper(escaped_tokens | result_tags)  # For the content of tool results.
         self.thinks = bool(format.reasoning) and (
             template.remote or reasoning_parser != "auto" or mentions(source, format.reasoning)
         )
+        # If the template does not list the tools, the proxy describes them in the system message.
         self.describes_tools = not self.traits.lists_tools
-        kept = escaping.marker_tokens(self.format) | written_markers
-        # The backend stops at EOS by its id. As a string it would also end an answer that merely holds </s>.
-        written = source.text + source.tool_text + prober.chat()
+        marker_tokens = control_tokens.marker_tokens(self.format) | written_markers
+        # The backend already stops at EOS by its token id. As a stop string, EOS would also end an answer that merely
+        # contains the text </s>.
+        template_text = source.text + source.tool_text + prober.chat()
         closers = {marker for call in format.call for marker in call.close}
         stops = (
-            end for end in self.format.end if end in written and end not in (source.tokens.get("eos_token"), *closers)
+            end
+            for end in self.format.end
+            if end in template_text and end not in (source.tokens.get("eos_token"), *closers)
         )
         self.stops = tuple(stops)[:_MAX_STOPS]
-        self.preserved = tuple(sorted(kept.union(self.stops)))
+        # These are the special tokens that the backend must keep in its output, because the parser needs them.
+        self.preserved = tuple(sorted(marker_tokens.union(self.stops)))
