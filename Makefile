@@ -76,7 +76,7 @@ fuzz-api: .venv/.test .venv/.api-fuzz
 bench: .venv/.test
 	$(BIN)/python -m benchmarks.run $(if $(PEERS),--install-peers)
 
-## Compares a model's calls, slips and tasks with the proxy and without. BACKEND=url takes your own; FLAGS=--help lists the rest.
+## Compares a model's calls, retries and tasks with the proxy and without. BACKEND=url takes your own; FLAGS=--help lists the rest.
 eval: .venv/.demo
 	@$(BIN)/python -m benchmarks.accuracy $(if $(BACKEND),--backend-url "$(BACKEND)") $(FLAGS)
 

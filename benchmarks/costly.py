@@ -29,7 +29,7 @@ BODIES = {
     "32 MB of text": lambda: _said("x" * 33_000_000),
     "32 MB with 2.7 million escapes": lambda: _said("0123456789\n" * 2_700_000),
     "9.9 million characters, with an emoji": lambda: _said("😀" + "x" * 9_900_000),
-    "Half a million brackets to guard": lambda: _said("< " * 500_000),
+    "Half a million brackets to escape": lambda: _said("< " * 500_000),
     "1 MiB of empty arrays": lambda: {"messages": HELLO, "metadata": [[]] * 349_000},
     "149,000 keys": lambda: {"messages": HELLO, "metadata": {f"key{n}": "value" for n in range(149_000)}},
     "49,000 messages": lambda: {"messages": [{"role": "user", "content": "a"}] * 49_000},

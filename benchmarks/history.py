@@ -28,7 +28,7 @@ def request(kilobytes):
         }
         for at in range(40)
     ]
-    messages = [{"role": "system", "content": "Work carefully. " * 100}, {"role": "user", "content": "Mend the build."}]
+    messages = [{"role": "system", "content": "Work carefully. " * 100}, {"role": "user", "content": "Fix the build."}]
     for turn in range(kilobytes // 2):
         function = {
             "name": f"tool_{turn % 40}",
@@ -46,7 +46,7 @@ def request(kilobytes):
 
 
 def ours(template, body):
-    """From the client's bytes to the backend's: decoding, checks, repair, the guard, rendering and encoding.
+    """From the client's bytes to the backend's: decoding, checks, repair, escaping, rendering and encoding.
 
     Each request is of a conversation that is new, so all of it is rendered.
     """

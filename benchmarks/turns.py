@@ -33,7 +33,7 @@ def measure(api: str, template: Path) -> tuple[float, float]:
         httpx.Client(base_url=f"{proxy.url}/v1", timeout=60, trust_env=False) as client,
     ):
         backend.say([_raw_call(template)])
-        load, history, costs = Load(proxy, proxy), [{"role": "user", "content": "Mend the build."}], []
+        load, history, costs = Load(proxy, proxy), [{"role": "user", "content": "Fix the build."}], []
         for _ in range(TURNS + MEASURED):
             body, before = json.dumps(_body(api, history)), load.cpu()
             history += _exchange(api, client.post(api, content=body).raise_for_status().json())

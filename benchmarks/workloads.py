@@ -67,7 +67,7 @@ def hostile(format: str, count: int) -> dict[str, list[str]]:
         "one huge delta": [(small + "text" + opener + "x") * count],
         "thousands of calls": cut(small * count),
         "thousands of keys": cut("".join(call(format, keys))),
-        "held drafts": cut("<think>" + (small + " no ") * count),
+        "calls inside reasoning": cut("<think>" + (small + " no ") * count),
         "repeated headers": cut((opener + "store") * count),
         "stray closers": cut("".join(call(format, {"text": (closer + "}") * count}))),
         "held examples": cut("```\n" + small * count),

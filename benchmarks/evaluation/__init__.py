@@ -1,1 +1,1 @@
-"""The three parts of `make eval`: single questions, recorded slips, and tasks of several steps."""
+"""The three parts of `make eval`: single questions, recorded malformed calls, and tasks of several steps."""

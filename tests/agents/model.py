@@ -115,7 +115,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         model, used = self.server.model, len(tokens(body.get("prompt", "")))
-        if "prompt" not in body:  # the proxy tries whether the model sees
+        if "prompt" not in body:  # The proxy probes whether the model supports images.
             self._send(400, {"error": {"message": f"{NAME} is not a multimodal model", "code": 400}})
         elif self.path == "/tokenize":
             self._send(200, {"count": used})

@@ -48,7 +48,7 @@ class Work:
         assert (status, self.model.finished) == (0, True)
 
     def helped(self, cause):
-        """Whether the proxy itself dealt with the event, so that the agent's answer held a receipt."""
+        """Whether the proxy itself dealt with the event, so that the agent's answer held an intervention record."""
         metrics = httpx.get(f"{self._proxy.url}/metrics", trust_env=False).text
         return re.search(rf'interventions_total{{.*cause="{cause}".*outcome="helped".*}} [1-9]', metrics) is not None
 
@@ -66,7 +66,7 @@ def test_read_edit_shell_and_resume(agent, begin):
     def script():
         prompt = yield agent.read(work.path("app.py"))
         assert "old_line = 1" in prompt
-        yield "I will mend it.\n" + agent.edit(work.path("app.py"), "old_line = 1\n", EXACT)
+        yield "I will fix it.\n" + agent.edit(work.path("app.py"), "old_line = 1\n", EXACT)
         yield agent.shell("cp app.py copy.py")
 
     def later():
@@ -75,7 +75,8 @@ def test_read_edit_shell_and_resume(agent, begin):
 
     work.do(script())
     work.do(later(), "Go on.", resume=True)
-    assert work.text("app.py") == work.text("copy.py") == f"# head\n{EXACT}# foot\n" and work.text("new.py") == EXACT
+    assert work.text("app.py") == work.text("copy.py") == f"# head\n{EXACT}# foot\n"
+    assert work.text("new.py") == EXACT
 
 
 def test_an_image_is_pasted_and_read(agent, begin):
@@ -132,7 +133,8 @@ def test_the_context_overflows_at_one_stroke(agent, begin):
         yield agent.write(work.path("out.py"), EXACT)
 
     work.do(script())
-    assert work.model.overflows and work.text("out.py") == EXACT
+    assert work.model.overflows
+    assert work.text("out.py") == EXACT
 
 
 def test_a_nearly_full_context_cuts_a_call(agent, begin):
@@ -148,7 +150,9 @@ def test_a_nearly_full_context_cuts_a_call(agent, begin):
                 return
 
     work.do(script())
-    assert work.model.cuts and work.model.summaries and work.text("long.txt") == text
+    assert work.model.cuts
+    assert work.model.summaries
+    assert work.text("long.txt") == text
 
 
 def test_the_length_limit_cuts_a_call(agent, begin):
@@ -159,7 +163,9 @@ def test_the_length_limit_cuts_a_call(agent, begin):
         yield agent.write(work.path("out.py"), EXACT)
 
     work.do(script())
-    assert work.model.cuts and work.text("out.py") == EXACT and not Path(work.path("half.txt")).exists()
+    assert work.model.cuts
+    assert work.text("out.py") == EXACT
+    assert not Path(work.path("half.txt")).exists()
 
 
 def test_the_model_stops_inside_a_call(agent, begin):
@@ -171,7 +177,8 @@ def test_the_model_stops_inside_a_call(agent, begin):
         yield whole
 
     work.do(script())
-    assert work.text("out.py") == text and work.helped("malformed_call")
+    assert work.text("out.py") == text
+    assert work.helped("malformed_call")
 
 
 def test_the_model_stops_inside_its_reasoning(agent, begin):
@@ -182,7 +189,8 @@ def test_the_model_stops_inside_its_reasoning(agent, begin):
         yield agent.write(work.path("out.py"), EXACT)
 
     work.do(script())
-    assert work.text("out.py") == EXACT and work.helped("unfinished_thought")
+    assert work.text("out.py") == EXACT
+    assert work.helped("unfinished_thought")
 
 
 def test_a_value_loops(agent, begin):
@@ -193,7 +201,9 @@ def test_a_value_loops(agent, begin):
         yield agent.write(work.path("out.py"), EXACT)
 
     work.do(script())
-    assert work.text("out.py") == EXACT and work.helped("value_loop") and not Path(work.path("loop.py")).exists()
+    assert work.text("out.py") == EXACT
+    assert work.helped("value_loop")
+    assert not Path(work.path("loop.py")).exists()
 
 
 def test_one_call_floods_a_turn(agent, begin):
@@ -204,7 +214,9 @@ def test_one_call_floods_a_turn(agent, begin):
         yield agent.write(work.path("out.py"), EXACT)
 
     work.do(script())
-    assert work.text("log.txt") == "once\n" and work.text("out.py") == EXACT and work.helped("call_flood")
+    assert work.text("log.txt") == "once\n"
+    assert work.text("out.py") == EXACT
+    assert work.helped("call_flood")
 
 
 def test_the_agent_itself_answers_a_wrong_argument_or_tool(agent, begin):
@@ -229,7 +241,8 @@ def outage(agent, begin, seconds, written):
         yield whole
 
     work.do(script())
-    assert work.text("out.py") == EXACT and work.text("log.txt") == "once\n"
+    assert work.text("out.py") == EXACT
+    assert work.text("log.txt") == "once\n"
 
 
 def test_the_backend_restarts_inside_a_call(agent, begin):
@@ -253,7 +266,8 @@ def test_an_mcp_tool_is_found_and_called(agent, begin):
         before = yield agent.shell("true")
         if agent.search:
             after = yield agent.search()
-            assert "motto_text" not in before and "motto_text" in after
+            assert "motto_text" not in before
+            assert "motto_text" in after
             assert after.startswith(before.rpartition("<|im_start|>assistant")[0])
         yield agent.stamp(EXACT)
 

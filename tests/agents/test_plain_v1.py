@@ -29,12 +29,13 @@ def test_half_a_call_is_never_run(agent, tmp_path, api, fault):
 
         def script():
             whole = agent.write(session.path("out.txt"), "a line of the file\n" * (2000 if fault == "cut" else 20))
-            for _ in range(30):  # the model repeats its slip
+            for _ in range(30):  # The model repeats its mistake.
                 yield whole if fault == "cut" else whole[:-60]
 
         model.pause = 0.002
         model.follow(script())
         status = session.run("Do the task.")
     assert not (session.project / "out.txt").exists()
-    assert status == 1 and "and was not run" in session.log
+    assert status == 1
+    assert "and was not run" in session.log
     assert fault == "broken" or len(model.prompts) == 1  # a retry would only be cut again

@@ -22,7 +22,7 @@ def _event(text: str, finish: str | None = None) -> bytes:
 class Backend:
     def __init__(self) -> None:
         self._open: set[str] = set()
-        self._tried: set[str] = set()  # the marks whose first try has been cut
+        self._retried: set[str] = set()  # The marks of the requests whose first retry has been cut.
         self._released = asyncio.Event()
 
     def application(self) -> web.Application:
@@ -33,7 +33,7 @@ class Backend:
             return handle
 
         card = {"id": "scripted", "owned_by": "vllm", "max_model_len": 100_000}
-        app = web.Application(client_max_size=1 << 27)  # a flood that is resumed comes back in the prompt
+        app = web.Application(client_max_size=1 << 27)  # An endless answer that is resumed comes back in the prompt.
         app.router.add_get("/v1/models", page(lambda: {"data": [card]}))
         app.router.add_get("/tokenizer_info", page(lambda: {"chat_template": templates.TOOLS}))
         app.router.add_post("/v1/completions", self._complete)
@@ -50,16 +50,16 @@ class Backend:
         body = await request.json()
         script, mark = re.search(r"script=(\w+) mark=(\w+)", body["prompt"]).groups()
         begun = body["prompt"].partition("<|im_start|>assistant\n")[2]
-        is_try = "seed" in body  # the clients name none, and the proxy gives each try its own
+        is_retry = "seed" in body  # The clients send no seed, and the proxy gives each retry its own.
         try:
-            pieces = scripts.pieces(script, mark, begun, is_try)
+            pieces = scripts.pieces(script, mark, begun, is_retry)
         except ValueError as error:
-            # A flood is no part of an answer, and resuming it would never end.
+            # The endless text of the `deaf` script is refused here, since resuming it would never end.
             return web.Response(status=500 if script == "deaf" else 400, text=str(error)[:200])
         middle = scripts.MIDDLE
-        if script == "cut_always" or (script == "abandoned_then_cut" and is_try and mark not in self._tried):
+        if script == "cut_always" or (script == "abandoned_then_cut" and is_retry and mark not in self._retried):
             script, middle = "cut", 1
-            self._tried.add(mark)
+            self._retried.add(mark)
         elif script in scripts.BREAKS and begun:
             script = "answer"
         if script == "status_500":

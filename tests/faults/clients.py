@@ -14,7 +14,7 @@ from tests.faults.cluster import PATIENCE, Cluster
 
 RIGHT = "right answer"
 HUNG_UP = "the proxy hung up on the backend"
-UNMENDED = "event malformed_tool_call"
+UNFIXED = "event malformed_tool_call"
 DEADLINE = 60  # seconds for one request
 _BACK_OFF = 1  # as the proxy's Retry-After asks
 
@@ -26,7 +26,7 @@ EXPECTED = {
     "stall": "event backend_timeout",
     "cut_always": "event backend_stream_broken",
     "status_500": "502 backend_error",
-    "abandoned_always": UNMENDED,
+    "abandoned_always": UNFIXED,
     "limit": "event tool_call_cut",
 }
 EXPECTED |= dict.fromkeys(scripts.BREAKS | scripts.BAD_CALLS | scripts.INVALID_CALLS, RIGHT)
@@ -57,13 +57,13 @@ class Clients:
                 outcome = await self._exchange(number, script, mark, replica, midway)
             outages = self._cluster.outages_since(began, replica)
             verified = scripts.is_verified(script, number)
-            if "kill" in outages and outcome == UNMENDED and _kill_takes_the_last_try(script, verified):
+            if "kill" in outages and outcome == UNFIXED and _kill_interrupts_the_last_retry(script, verified):
                 cause = "during a kill"
-            elif "roll" in outages and outcome == UNMENDED and script in scripts.BAD_CALLS:
-                cause = "during a roll"  # the shutdown has ended a try, which leaves the call as it was
+            elif "roll" in outages and outcome == UNFIXED and script in scripts.BAD_CALLS:
+                cause = "during a roll"  # The shutdown ended a retry, which leaves the call as it was.
             else:
-                if verified and EXPECTED[script] in (RIGHT, UNMENDED) and "kill" in outages:
-                    outages.remove("kill")  # under /agent that excuses nothing else
+                if verified and EXPECTED[script] in (RIGHT, UNFIXED) and "kill" in outages:
+                    outages.remove("kill")  # Otherwise, requests under /agent must survive a backend's crash.
                     self.outlived += outcome == RIGHT
                 cause = _cause(script, outcome, outages)
         except (Violation, aiohttp.ClientError, OSError, ValueError, KeyError) as error:
@@ -151,8 +151,8 @@ class Clients:
                 await asyncio.sleep(0.5)
 
 
-def _kill_takes_the_last_try(script: str, verified: bool) -> bool:
-    """A call gets two tries, and a broken stream spends one. /v1 does not wait for the backend to make the other."""
+def _kill_interrupts_the_last_retry(script: str, verified: bool) -> bool:
+    """A call gets two retries, and a broken stream spends one. Only /agent waits for the backend for the second."""
     return script == "abandoned_then_cut" or (script == "abandoned" and not verified)
 
 

@@ -5,9 +5,9 @@ import json
 # Of every 1,000 requests, how many get each fault. The others get "answer".
 # These break the first stream alone, so the answer is resumed.
 BREAKS = {"bad_event": 10, "bad_http": 10, "cut": 10, "error_event": 10}
-# The first writing of the call is bad, and a try mends it. The last also breaks the stream of its first try.
+# The call is malformed, and a retry fixes it. The second script also breaks the stream of the first retry.
 BAD_CALLS = {"abandoned": 10, "abandoned_then_cut": 10}
-# The call is never finished: the model stops inside it at every try, or the engine's limit ends it.
+# The call is never finished: the model stops inside it in every retry, or the engine's limit ends it.
 HALF_CALLS = {"abandoned_always": 4, "limit": 4}
 # The call breaks its schema, and must go out as it was written.
 INVALID_CALLS = {"invalid": 10}
@@ -34,22 +34,22 @@ def call(arguments: str) -> str:
     return f'<tool_call>\n{{"name": "weather", "arguments": {arguments}}}\n</tool_call>'
 
 
-def pieces(script: str, mark: str, begun: str, is_try: bool) -> list[str]:
-    """What is left to write of an answer that the prompt has begun. Raises ValueError if it has begun wrongly.
+def pieces(script: str, mark: str, begun: str, is_retry: bool) -> list[str]:
+    """Return the rest of the answer that the prompt has begun. Raise ValueError if that beginning is wrong.
 
-    A piece is shorter than two marks, so that one in the wrong stream would show.
+    A piece is shorter than two marks, so that a piece in the wrong stream would show.
     """
-    whole = text(mark) + call(arguments(mark))
-    value = whole.index('"city":') + len('"city":')
-    if is_try and (script not in BAD_CALLS | HALF_CALLS or begun.rstrip(' "') != whole[:value]):
-        raise ValueError(f"a try that does not go back to the start of a faulty value: {begun!r}")
-    if script in HALF_CALLS or (script.startswith("abandoned") and not is_try):
-        whole = whole[: value + 7]
+    answer = text(mark) + call(arguments(mark))
+    value = answer.index('"city":') + len('"city":')
+    if is_retry and (script not in BAD_CALLS | HALF_CALLS or begun.rstrip(' "') != answer[:value]):
+        raise ValueError(f"a retry that does not go back to the start of a faulty value: {begun!r}")
+    if script in HALF_CALLS or (script.startswith("abandoned") and not is_retry):
+        answer = answer[: value + 7]
     elif script == "invalid":
-        whole = text(mark) + call(invalid_arguments(mark))
-    if not whole.startswith(begun):
+        answer = text(mark) + call(invalid_arguments(mark))
+    if not answer.startswith(begun):
         raise ValueError(f"the prompt does not end in this request's own text: {begun!r}")
-    return [whole[start : start + 16] for start in range(len(begun), len(whole), 16)]
+    return [answer[start : start + 16] for start in range(len(begun), len(answer), 16)]
 
 
 def is_verified(script: str, number: int) -> bool:
@@ -57,4 +57,4 @@ def is_verified(script: str, number: int) -> bool:
     return number % 2 == 0 and script not in ("held", "leave", "limit")
 
 
-MIDDLE = 6  # this many pieces end inside the arguments, where a fault hurts most
+MIDDLE = 6  # This many pieces end inside the arguments, where a fault hurts most.

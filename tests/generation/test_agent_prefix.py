@@ -40,10 +40,10 @@ def cities(url, stream):
 
 
 @pytest.mark.parametrize("engine", ["vllm", "llamacpp", "tgi", "sglang", "ollama", "openai"])
-def test_a_bad_call_and_a_broken_stream_are_outlived_on_every_engine_and_api(engine, template_file):
+def test_a_turn_survives_a_malformed_call_and_a_broken_stream_on_every_engine_and_api(engine, template_file):
     with FakeBackend(engine) as backend, serving(backend, chat_template=template_file) as proxy:
         for stream in (False, True):
-            # In pieces that are no special tokens, which `openai` would drop.
+            # The text is cut so that no piece is a special token, which the `openai` engine would drop.
             scripts = [Script([*ABANDONED]), Script([*REST[:4]], finish=None), Script([*REST])]
             backend.scripts = scripts * 3
             assert cities(proxy.url, stream) == ["Oslo"] * 3
@@ -94,7 +94,7 @@ def test_a_request_waits_with_keep_alives_takes_a_stream_and_ends_with_its_clien
 
 
 @pytest.mark.parametrize(("template", "status"), [(templates.TOOLS, 200), ("other" + templates.TOOLS, 503)])
-def test_an_answer_goes_on_after_a_restart_unless_the_model_is_another(template, status):
+def test_an_answer_continues_after_a_restart_unless_the_model_is_another(template, status):
     port = processes.free_port()
     with serving(backend_url=f"http://127.0.0.1:{port}", ready=False) as proxy, ThreadPoolExecutor(1) as pool:
         with FakeBackend(port=port) as backend:
@@ -117,7 +117,7 @@ def test_a_backend_that_is_loading_is_waited_for_as_long_as_the_setting_says(bac
         assert proxy.http.post(CHAT, json={"messages": HELLO}).json()["error"]["code"] == "backend_busy"
 
 
-def test_an_agent_is_told_when_it_is_the_context_that_cuts():
+def test_an_agent_is_told_when_the_context_length_truncates_its_answer():
     with FakeBackend(context=300) as backend, serving(backend) as proxy:
         backend.say(["a"] * 1000)
         body = {"messages": HELLO, "max_tokens": 32_000}
@@ -138,7 +138,8 @@ def test_each_further_generation_is_in_the_metrics_the_log_and_the_capture(backe
         assert "again=malformed_call,malformed_call" in server.log
         assert 'extra_generations_total{cause="malformed_call",model="fake"} 2' in proxy.http.get("/metrics").text
     saved = json.loads(capture.read_text())
-    assert (saved["version"], saved["model"], saved["raw"]) == (2, "fake", ABANDONED) and saved["time"]
+    assert (saved["version"], saved["model"], saved["raw"]) == (2, "fake", ABANDONED)
+    assert saved["time"]
     assert saved["prompt"] + ABANDONED[: saved["rewinds"][1]["keep"]] == backend.requests[2]["prompt"]
     assert main(["parse", str(capture), "--json"]) == 0
     replayed = json.loads(capsys.readouterr().out)
@@ -146,16 +147,17 @@ def test_each_further_generation_is_in_the_metrics_the_log_and_the_capture(backe
     assert [one["outcome"] for one in replayed["rewinds"]] == ["failed", "helped"]
 
 
-def test_a_mended_turn_is_remembered_as_its_final_text(proxy, backend):
+def test_a_retried_turn_is_remembered_as_its_final_text(proxy, backend):
     backend.say("<think>A plan.</think>" + ABANDONED.replace(": ", ":"), REST, "Fine.")
     message = proxy.http.post(CHAT, json={"messages": HELLO, "tools": TOOLS}).json()["choices"][0]["message"]
     (made,), first = message["tool_calls"], backend.requests[0]["prompt"]
     turn = [{"role": "assistant", "tool_calls": [made]}, {"role": "tool", "tool_call_id": made["id"], "content": "ok"}]
     proxy.choice(messages=[*HELLO, *turn], tools=TOOLS)
-    assert backend.prompt.startswith(backend.requests[1]["prompt"] + REST) and "A plan." in backend.prompt[len(first) :]
+    assert backend.prompt.startswith(backend.requests[1]["prompt"] + REST)
+    assert "A plan." in backend.prompt[len(first) :]
 
 
-def test_a_capture_of_version_1_replays_with_its_tries(tmp_path, capsys):
+def test_a_capture_of_version_1_replays_with_its_retries(tmp_path, capsys):
     retry = {"cause": "malformed_call", "bridge": "Again.", "start": "turn", "finish": None, "raw": call()[:20]}
     later = [retry, {"cause": "resume", "bridge": "", "start": None, "finish": "stop", "raw": call()[20:]}]
     capture = {"capture": "toolcall-proxy", "version": 1, "format": "hermes", "tools": {"weather": WEATHER}}

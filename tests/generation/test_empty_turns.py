@@ -1,4 +1,4 @@
-"""Under verified delivery, a turn that stops with neither content nor a call is let go on."""
+"""Under verified delivery, a turn that stops with neither content nor a call is continued."""
 
 import pytest
 
@@ -24,8 +24,10 @@ def test_an_empty_turn_is_asked_again_unforced_and_the_question_is_not_in_the_an
         "Here it is.",
         ["empty_answer"],
     )
-    assert "<|im_start|>user\n" in outcome.added(1) and outcome.added(1).endswith("</think>\n\n")
-    assert not outcome.completions[1].constraint.grammar and "user" not in outcome.stats.turns[0].raw
+    assert "<|im_start|>user\n" in outcome.added(1)
+    assert outcome.added(1).endswith("</think>\n\n")
+    assert not outcome.completions[1].constraint.grammar
+    assert "user" not in outcome.stats.turns[0].raw
     assert (ask("").error, len(ask("").completions), ask("END", stop="END").causes) == (None, 3, [])
 
 

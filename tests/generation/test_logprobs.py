@@ -22,4 +22,5 @@ def test_hidden_reasoning_stays_out_of_the_logprobs(parser, stream, per_read):
 
     assert spelled() == ANSWERS[parser]
     hidden = spelled(include_reasoning=False)
-    assert "Visible." in hidden and not set("SECRET") & set(hidden)
+    assert "Visible." in hidden
+    assert not set("SECRET") & set(hidden)

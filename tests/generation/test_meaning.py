@@ -130,7 +130,8 @@ def test_whatever_a_later_generation_writes_a_readable_call_keeps_its_name_and_v
 def test_a_retry_that_fails_leaves_the_answer_as_it_was(call, failure):
     outcome = ask("Saving.\n" + written(call), failure)
     assert outcome.delivered == ask("Saving.\n" + written(call), interventions=[]).delivered
-    assert outcome.calls == [call] and {verdict for _, verdict in outcome.intervention_records} == {"failed"}
+    assert outcome.calls == [call]
+    assert {verdict for _, verdict in outcome.intervention_records} == {"failed"}
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,8 @@ def test_a_file_that_holds_a_marker_arrives_as_it_was_written(again):
 def test_a_key_that_an_ambiguous_value_may_have_swallowed_is_not_made_up():
     first = written(save(body=None)).replace("<parameter=mode>\n", "")
     outcome = ask(first, "?", Meant(first.replace("</function>", "<parameter=mode>\nadd\n</parameter>\n</function>")))
-    assert "mode" not in outcome.calls[0][1] and outcome.causes == ["doubtful_value"]
+    assert "mode" not in outcome.calls[0][1]
+    assert outcome.causes == ["doubtful_value"]
 
 
 def damaged(text, dice):
@@ -174,9 +176,9 @@ def test_with_any_one_marker_damaged_the_call_is_right_or_there_is_none(parser, 
     """No argument is required, so that the schema catches nothing. A name that is no tool's runs nothing."""
     call = ("save", {"path": "a b.txt", "body": "one\ntwo", "lines": 2})
     tools = [{"function": {"name": "save", "parameters": {"properties": SAVE["properties"]}}}]
-    sound = written(call, parser=parser)
-    for text in damaged(sound, random.Random(parser)):
-        outcome = ask(text, Meant(sound), parser=parser, tools=tools, per_read=7, tool_call_delivery=delivery)
+    well_formed = written(call, parser=parser)
+    for text in damaged(well_formed, random.Random(parser)):
+        outcome = ask(text, Meant(well_formed), parser=parser, tools=tools, per_read=7, tool_call_delivery=delivery)
         assert [one for one in outcome.calls if one[0] == "save"] in ([], [call]), text
 
 
@@ -187,7 +189,9 @@ def test_a_stream_holds_only_from_the_fault_on_and_keeps_its_calls_id():
     )
     assert (outcome.answer.content, outcome.calls) == ("Saving.", [save(body='Say "hi" twice')])
     kinds = [type(event) for event in outcome.events]
-    assert kinds.count(CallStart) == 1 and kinds.count(Arguments) > 8 and kinds.count(Text) > 1
+    assert kinds.count(CallStart) == 1
+    assert kinds.count(Arguments) > 8
+    assert kinds.count(Text) > 1
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,8 @@ def test_an_abandoned_call_goes_on_from_its_last_value_and_what_stands_before_is
     calls = [whole] if CATALOGUE.find(parser).call[0].bare else [SHOW, whole]
     first, meant = written(*calls, parser=parser).partition("file.txt")[0], written(*calls, REMOVE, parser=parser)
     outcome = assert_fixed(parser, first, meant, "malformed_call", [*calls, REMOVE])
-    assert first.startswith(outcome.added(1)) and "some" not in outcome.added(1)
+    assert first.startswith(outcome.added(1))
+    assert "some" not in outcome.added(1)
     assert outcome.stats.intervention_records[0].tokens < 150
 
 
@@ -54,7 +55,8 @@ def test_after_a_stray_quote_nothing_of_the_old_text_is_kept(parser, place):
     first = written(call(quoted, "old words"), REMOVE, parser=parser).replace('\\"', '"').replace("\\'", "'")
     calls = [call(quoted, "new words"), SHOW]
     outcome = assert_fixed(parser, first, written(*calls, parser=parser), "malformed_call", calls)
-    assert "say" not in outcome.added(1) and "a.txt" in outcome.added(1)
+    assert "say" not in outcome.added(1)
+    assert "a.txt" in outcome.added(1)
 
 
 @pytest.mark.parametrize(("right", "wrong"), [('there", ', 'there" '), ('"add"}, ', '"add"} '), ("]}}", "]}")])
@@ -79,7 +81,7 @@ def test_json_that_breaks_inside_a_tag_is_retried_and_else_goes_out_as_text(pars
 
 @parsers_with("json")
 @pytest.mark.parametrize(
-    ("asked", "sound", "broken", "lead"),
+    ("asked", "valid", "broken", "lead"),
     [
         ("Go.", "Hello", '"Hello"', '{"'),
         ("Save a.txt", "a.txt", '"a".txt', '{"'),
@@ -89,13 +91,14 @@ def test_json_that_breaks_inside_a_tag_is_retried_and_else_goes_out_as_text(pars
     ],
 )
 def test_broken_arguments_in_a_string_are_written_again_but_for_values_from_the_prompt(
-    parser, asked, sound, broken, lead
+    parser, asked, valid, broken, lead
 ):
-    encoded = json.dumps(json.dumps(save()[1], indent=2).replace(sound, broken))
+    encoded = json.dumps(json.dumps(save()[1], indent=2).replace(valid, broken))
     first = written(save(), parser=parser).replace(json.dumps(save()[1]), encoded)
     meant, messages = written(save(), parser=parser), [{"role": "user", "content": asked}]
     outcome = assert_fixed(parser, first, meant, "malformed_call", [save()], messages=messages)
-    assert outcome.added(1).endswith(lead) and not outcome.completions[1].constraint.grammar
+    assert outcome.added(1).endswith(lead)
+    assert not outcome.completions[1].constraint.grammar
 
 
 @parsers_with("tagged", "elements", "bare_keys")
@@ -176,13 +179,15 @@ def test_a_retry_that_repeats_an_earlier_key_does_not_count():
 def test_a_retry_that_breaks_further_on_is_rewound_only_to_its_own_fault():
     first = hermes('{"name": "save", "arguments": "{path"}')
     outcome = ask(first, 'path": "a", "mode": "new", "body": r"x"}}', 'x"}}\n</tool_call>', parser="hermes")
-    assert outcome.calls == [save(path="a", body="x")] and outcome.added(2).endswith('"new", "body": "')
+    assert outcome.calls == [save(path="a", body="x")]
+    assert outcome.added(2).endswith('"new", "body": "')
 
 
 def test_a_value_that_is_written_again_keeps_not_even_its_first_character():
     right = written(save(), parser="glm47")
     outcome = ask(right.partition("Hello")[0] + "Jel", Meant(right), parser="glm47")
-    assert outcome.calls == [save()] and outcome.added(1).endswith("<arg_value>")
+    assert outcome.calls == [save()]
+    assert outcome.added(1).endswith("<arg_value>")
 
 
 def test_the_place_of_a_fault_is_right_after_long_prose():
@@ -233,7 +238,8 @@ def test_a_retry_has_a_seed_of_its_own_and_some_temperature():
     first = written(save()).partition(" there")[0]
     outcome, again = (ask(first, Meant(first), seed=7, temperature=0, top_k=1) for _ in range(2))
     seeds = [completion.sampling["seed"] for completion in outcome.completions]
-    assert len({*seeds}) == 3 and seeds == [completion.sampling["seed"] for completion in again.completions]
+    assert len({*seeds}) == 3
+    assert seeds == [completion.sampling["seed"] for completion in again.completions]
     assert all(
         completion.sampling["temperature"] > 0 and "top_k" not in completion.sampling
         for completion in outcome.completions[1:]
@@ -247,7 +253,8 @@ def test_an_invalid_strict_call_is_written_again_from_its_arguments_under_its_gr
     first, meant = (write_calls(format, [save(mode=mode), SHOW]) for mode in ("fresh", "new"))
     outcome = ask(first, Meant(meant), parser=parser, tools=STRICT)
     assert (outcome.calls, outcome.intervention_records) == ([save(), SHOW], [("invalid_arguments", "helped")])
-    assert "save" in outcome.added(1) and "path" not in outcome.added(1)
+    assert "save" in outcome.added(1)
+    assert "path" not in outcome.added(1)
     grammar = Grammar(outcome.completions[1].constraint.grammar)
     rests = (text.removeprefix(outcome.added(1)).removesuffix(withheld_closer(format)) for text in (meant, first))
     assert [*map(grammar.accepts, rests)] == [True, False]
@@ -289,7 +296,8 @@ def test_logprobs_cover_the_tokens_that_were_kept():
     meant = written(save())
     outcome = ask(meant.partition("Hello")[0] + "    xyzzy", Meant(meant), logprobs=True)
     spelled = "".join(entry["token"] for entry in outcome.answer.logprobs)
-    assert "xyz" not in spelled and all(word in spelled for word in ("a.txt", "new", "Hello there"))
+    assert "xyz" not in spelled
+    assert all(word in spelled for word in ("a.txt", "new", "Hello there"))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A capture tells what the client and the receipts were told."""
+"""A capture agrees with the answer and the interventions that the client received."""
 
 import json
 from pathlib import Path
@@ -26,7 +26,7 @@ def capturing(_backend, tmp_path_factory):
 
 @pytest.fixture
 def ask(capturing):
-    """Gives the response, and then the capture of each choice."""
+    """Return the response, and then the capture of each choice."""
     proxy, folder = capturing
 
     def ask(path=AGENT, **body):
@@ -38,7 +38,7 @@ def ask(capturing):
     return ask
 
 
-def test_rewinds_name_their_fault_tool_and_argument_and_add_up_to_the_receipts(backend, ask):
+def test_rewinds_name_their_fault_tool_and_argument_and_add_up_to_the_interventions(backend, ask):
     backend.say(call(name="Weather") + call().partition("lo")[0], ' "Os', ' "Oslo"}}\n</tool_call>')
     response, capture = ask()
     assert [(one.cause, one.fault, one.tool, one.argument, one.outcome) for one in capture.rewinds] == [
@@ -51,7 +51,7 @@ def test_rewinds_name_their_fault_tool_and_argument_and_add_up_to_the_receipts(b
         {"cause": "unknown_tool", "outcome": "helped", "tokens": 0},
     ]
     assert capture.tokens == response.json()["usage"]["completion_tokens"]
-    assert (capture.tries()[0].raw, capture.delivery) == (call(name="Weather") + call(), "verified")
+    assert (capture.attempts()[0].raw, capture.delivery) == (call(name="Weather") + call(), "verified")
     assert capture.sent == Sent(calls=[OSLO, OSLO], finish="tool_calls")
 
 
@@ -62,10 +62,10 @@ def test_a_respelled_name_is_respelled_in_the_replay_too(backend, ask, tmp_path,
     assert json.loads(capsys.readouterr().out)["tool_calls"] == [{"name": OSLO.name, "arguments": OSLO.arguments}]
 
 
-def test_slips_that_needed_no_intervention_or_got_none_are_kept_with_their_tools(backend, ask):
+def test_faults_that_needed_no_intervention_or_got_none_are_kept_with_their_tools(backend, ask):
     backend.say(call().replace('"}}', '",}}') + call(7))
     _, capture = ask(interventions=[])
-    repair, violation = capture.slips
+    repair, violation = capture.faults
     assert (capture.rewinds, repair) == ([], RecordedFault("trailing_comma", "weather", span=(0, len(call()) + 1)))
     assert capture.raw[slice(*violation.span)].strip() == "7"
     assert (violation.kind, violation.tool, "string" in violation.message) == ("invalid_arguments", "weather", True)
@@ -76,7 +76,8 @@ def test_a_client_that_got_an_error_got_nothing_else(backend, ask):
     response, capture = ask()
     error = response.json()["error"]
     assert capture.sent == Sent(error=capture_file.Failure(error["code"], capture.sent.error.message))
-    assert error["message"].startswith(capture.sent.error.message) and "incomplete" in capture.sent.error.message
+    assert error["message"].startswith(capture.sent.error.message)
+    assert "incomplete" in capture.sent.error.message
 
 
 def test_a_stream_that_failed_keeps_what_had_gone_out(backend, ask):
@@ -127,3 +128,24 @@ def test_each_kind_of_intervention_replays_to_what_was_sent(backend, ask, tmp_pa
     assert response.json()["toolcall_proxy"]["interventions"] == [intervention]
     assert main(["parse", str(file), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["tool_calls"] == [{"name": OSLO.name, "arguments": OSLO.arguments}]
+
+
+def test_a_discarded_retry_changes_nothing_in_the_replay(backend, tmp_path, capsys):
+    backend.say("I will look. " + call("\bOslo"), "Elsewhere")
+    with serving(backend, capture_dir=str(tmp_path)) as proxy:
+        message = proxy.choice(tools=TOOLS, tool_call_delivery="verified")["message"]
+        (capture,) = eventually(lambda: [*tmp_path.glob("*.json")])
+    assert main(["parse", str(capture), "--json"]) == 0
+    replayed = json.loads(capsys.readouterr().out)
+    assert [rewind["outcome"] for rewind in replayed["rewinds"]] == ["failed"]
+    assert replayed["content"] == message["content"] == "I will look."
+
+
+def test_a_capture_that_cannot_be_saved_is_named_in_the_log(backend, tmp_path, caplog):
+    backend.say(call())
+    (folder := tmp_path / "captures").mkdir()
+    with serving(backend, capture_dir=str(folder)) as proxy:
+        folder.rmdir()
+        assert proxy.choice(tools=TOOLS)["finish_reason"] == "tool_calls"
+        eventually(lambda: "cannot save the capture" in caplog.text)
+    assert str(folder) in caplog.text

@@ -8,7 +8,7 @@ from typing import get_args
 
 import pytest
 
-from tests.support.captures import report, rewind, write, write_hostile, write_mended
+from tests.support.captures import report, rewind, write, write_fixed, write_hostile
 from tests.support.proxy import HELLO, TOOLS, WEATHER, call, eventually, serving
 from toolcall_proxy.captures import cases, summary, wording
 from toolcall_proxy.captures.capture_file import RecordedCause
@@ -45,21 +45,22 @@ def test_a_served_answer_is_shown_from_its_fault_to_its_replay(backend, tmp_path
     backend.say(call().partition("lo")[0], ' "Oslo"}}</tool_call>', "Fine.")
     with serving(backend, capture_dir=str(folder)) as proxy:
         body = {"messages": HELLO, "tools": TOOLS}
-        mended, clean = (proxy.http.post("/agent/v1/chat/completions", json=body).json() for _ in range(2))
+        fixed, clean = (proxy.http.post("/agent/v1/chat/completions", json=body).json() for _ in range(2))
         eventually(lambda: len([*folder.glob("*.json")]) == 2)
     page = report(folder)
-    (intervention,), text = mended["toolcall_proxy"]["interventions"], words(page)
-    total = mended["usage"]["completion_tokens"] + clean["usage"]["completion_tokens"]
-    assert "Answers with a fault 50% 1 of 2 Faults mended 100% 1 of 1" in text
+    (intervention,), text = fixed["toolcall_proxy"]["interventions"], words(page)
+    total = fixed["usage"]["completion_tokens"] + clean["usage"]["completion_tokens"]
+    assert "Answers with a fault 50% 1 of 2 Faults fixed 100% 1 of 1" in text
     assert f"{intervention['tokens']} of {total} generated" in text
     assert (marked(page, "mark"), marked(page, "ins")) == (['"Os'], ['"Oslo"}}</tool_call>'])
     assert 'The client got Call weather {"city": "Oslo"}' in text
     command = html.unescape(re.search('class="command">(.*?)<', page.read_text())[1])
     capsys.readouterr()
-    assert main(shlex.split(command)[1:]) == 0 and '{"city": "Oslo"}' in capsys.readouterr().out
+    assert main(shlex.split(command)[1:]) == 0
+    assert '{"city": "Oslo"}' in capsys.readouterr().out
 
 
-def test_tries_at_one_fault_count_once_and_later_faults_are_marked_in_the_text_as_it_then_stood(tmp_path):
+def test_attempts_at_one_fault_count_once_and_later_faults_are_marked_in_the_text_as_it_then_stood(tmp_path):
     second = len(call()) + call(8).index("8")
     rewinds = [rewind(outcome="failed", applied=False), rewind(), rewind(fault=1, keep=second, resume=second + 1)]
     file = write(tmp_path, "a", raw=call(7) + call(8), rewinds=rewinds)
@@ -67,7 +68,7 @@ def test_tries_at_one_fault_count_once_and_later_faults_are_marked_in_the_text_a
     assert marked(report(tmp_path), "mark") == ["7", "8"]
 
 
-def test_a_slip_that_a_failed_intervention_left_is_not_a_second_fault(tmp_path):
+def test_a_fault_that_a_failed_intervention_left_is_not_counted_twice(tmp_path):
     violation, comma = {"kind": "invalid_arguments", "tool": "weather"}, {"kind": "trailing_comma", "tool": "weather"}
     file = write(
         tmp_path, "a", rewinds=[rewind(outcome="failed", applied=False)], slips=[comma, violation, violation, comma]
@@ -77,14 +78,16 @@ def test_a_slip_that_a_failed_intervention_left_is_not_a_second_fault(tmp_path):
         ("trailing_comma", "weather", "repaired", 2, 0),
         ("invalid_arguments", "weather", "left", 1, 0),
     ]
-    assert "Faults mended 50% 2 of 4, 2 by the parser" in words(report(tmp_path))
+    assert "Faults fixed 50% 2 of 4, 2 by the parser" in words(report(tmp_path))
 
 
 def test_an_error_is_a_case_and_a_client_that_left_is_none(tmp_path):
     write(tmp_path, "a", sent={"error": {"code": "backend_timeout", "message": "Too slow"}})
     write(tmp_path, "b", sent={"error": {"code": "client_gone"}})
     text = words(report(tmp_path))
-    assert "Errors sent to clients 1 50%" in text and "Error backend_timeout Too slow" in text and "1 case" in text
+    assert "Errors sent to clients 1 50%" in text
+    assert "Error backend_timeout Too slow" in text
+    assert "1 case" in text
 
 
 def test_captures_of_both_releases_open_and_are_dated_by_their_files(tmp_path):
@@ -98,8 +101,9 @@ def test_captures_of_both_releases_open_and_are_dated_by_their_files(tmp_path):
     assert faults(first) == [("trailing_comma", "weather", "repaired", 1, 0)]
     assert faults(second) == [("malformed_call", "weather", "unknown", 1, 0), ("resume", "", "unknown", 1, 0)]
     text = words(report(tmp_path))
-    assert "2025-05-01 09:30 to 2025-05-02 09:30 UTC" in text and "Errors sent" not in text
-    assert text.count('The last try reads as Call weather {"city": "Oslo"}') == 2
+    assert "2025-05-01 09:30 to 2025-05-02 09:30 UTC" in text
+    assert "Errors sent" not in text
+    assert text.count('The last attempt reads as Call weather {"city": "Oslo"}') == 2
 
 
 def test_version_1_in_an_unknown_format_is_not_passed_off_as_clean(tmp_path):
@@ -107,20 +111,22 @@ def test_version_1_in_an_unknown_format_is_not_passed_off_as_clean(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(VERSION_1 | {"format": "my_model", "raw": raw, "finish": "length"}))
     assert "1 could not be parsed again" in words(report(tmp_path))
     text = words(report(tmp_path, "--format-file", "config/my-format.toml"))
-    assert "weather cut_call" in text and "a.json --format-file" in text
+    assert "weather cut_call" in text
+    assert "a.json --format-file" in text
 
 
 def test_damaged_files_are_named_and_skipped(tmp_path, capsys):
-    whole = write_mended(tmp_path, "sound").read_text()
+    whole = write_fixed(tmp_path, "valid").read_text()
     (tmp_path / "windows.json").write_text(json.dumps(json.loads(whole), indent=1), "utf-8-sig", newline="\r\n")
     damaged = {"cut": whole[:90], "empty": "", "other": "[]", "typed": whole.replace('"tokens": 3', '"tokens": []')}
     damaged |= {"newer": whole.replace('"version": 2', '"version": 3'), "deep": whole[:-1] + ', "x": ' + "[" * 100_000}
     for name, text in damaged.items():
         (tmp_path / f"{name}.json").write_text(text)
     (tmp_path / "binary.json").write_bytes(b"\xff\xfe")
-    (tmp_path / "._sound.json").write_bytes(b"\0")
+    (tmp_path / "._valid.json").write_bytes(b"\0")
     text, printed = words(report(tmp_path)), capsys.readouterr().out
-    assert "2 answers" in text and "7 files skipped" in text
+    assert "2 answers" in text
+    assert "7 files skipped" in text
     assert all(f"{name}.json" in text and f"{name}.json" in printed for name in (*damaged, "binary"))
 
 
@@ -144,14 +150,16 @@ def test_only_its_owner_can_read_the_page_even_if_the_file_was_there(tmp_path):
 def test_a_wrong_path_is_refused(tmp_path, capsys, source, output, message):
     before = (file := write(tmp_path, "a")).read_text()
     assert main(["report", str(tmp_path / source), "--output", str(tmp_path / output)]) == 2
-    assert message in capsys.readouterr().err and file.read_text() == before
+    assert message in capsys.readouterr().err
+    assert file.read_text() == before
 
 
 def test_text_stays_text_and_unseen_characters_are_spelled_out(tmp_path):
     write_hostile(tmp_path)
-    write_mended(tmp_path, os.fsdecode(b"caf\xe9"), raw=call(7) + "\0\u202e\r")
+    write_fixed(tmp_path, os.fsdecode(b"caf\xe9"), raw=call(7) + "\0\u202e\r")
     page = report(tmp_path)
-    assert page.read_text().count("<script") == 1 and "<img" not in page.read_text()
+    assert page.read_text().count("<script") == 1
+    assert "<img" not in page.read_text()
     assert all(text in words(page) for text in ("{{ 7 * 7 }}", r"\x00\u202e\r", r"caf\udce9"))
 
 
@@ -159,7 +167,9 @@ def test_a_long_text_is_cut_round_its_fault(tmp_path):
     keep = 1_000_000 + call(7).index("7")
     write(tmp_path, "a", raw="a" * 1_000_000 + call(7) + "z" * 1_000_000, rewinds=[rewind(keep=keep, resume=keep + 1)])
     page = report(tmp_path)
-    assert page.stat().st_size < 50_000 and marked(page, "mark") == ["7"] and "more characters" in words(page)
+    assert page.stat().st_size < 50_000
+    assert marked(page, "mark") == ["7"]
+    assert "more characters" in words(page)
 
 
 @pytest.mark.parametrize("seconds", [0, 1, 95, 3600, 10**6, 10**9])
@@ -167,7 +177,10 @@ def test_the_timeline_has_few_bars_and_every_answer(tmp_path, seconds):
     times = (datetime(2001, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds * step / 6) for step in range(7))
     loaded = [cases.load(write(tmp_path, "a", time=time.isoformat()), CATALOGUE) for time in times]
     bars = summary.timeline(loaded).bars
-    assert len(bars) <= 48 and sum(bar.answers for _, bar in bars) == 7 and bars[0][1].answers and bars[-1][1].answers
+    assert len(bars) <= 48
+    assert sum(bar.answers for _, bar in bars) == 7
+    assert bars[0][1].answers
+    assert bars[-1][1].answers
 
 
 def test_every_cause_has_its_words():

@@ -1,4 +1,4 @@
-"""The tools, calls and slips of the tests of mending."""
+"""The tools and calls that the tests of retries share."""
 
 import pytest
 
@@ -24,7 +24,7 @@ SHOW, REMOVE = ("show", {"path": "c.txt"}), ("remove", {"path": "d.txt"})
 
 
 def save(**changes):
-    """A sound call with these changes. None takes an argument out."""
+    """Return a valid call with these changes. A value of None removes the argument."""
     arguments = {"path": "a.txt", "mode": "new", "body": "Hello there"} | changes
     return "save", {key: value for key, value in arguments.items() if value is not None}
 

@@ -9,7 +9,7 @@ HOSTILE = '</pre></script><script>window.ran = 1</script><img src=x onerror="win
 
 
 def write(folder, name, **fields):
-    """A capture of version 2, of a sound call unless the fields say otherwise."""
+    """A capture of version 2, of a valid call unless the fields say otherwise."""
     sent = {"calls": [{"name": "weather", "arguments": '{"city": "Oslo"}'}], "finish": "tool_calls"}
     capture = {"capture": "toolcall-proxy", "version": 2, "time": "2026-03-01T12:00:00Z", "model": "small"}
     capture |= {"format": "hermes", "tools": {"weather": WEATHER}, "raw": call(), "tokens": 20, "sent": sent}
@@ -18,13 +18,13 @@ def write(folder, name, **fields):
 
 
 def rewind(**fields):
-    """Mends the city of `call(7)`."""
+    """A rewind that corrects the city of `call(7)`."""
     keep = call(7).index("7")
-    mend = {"cause": "invalid_arguments", "tool": "weather", "argument": ["city"], "outcome": "helped", "tokens": 3}
-    return mend | {"keep": keep, "written": '"Oslo"', "resume": keep + 1, "applied": True} | fields
+    defaults = {"cause": "invalid_arguments", "tool": "weather", "argument": ["city"], "outcome": "helped", "tokens": 3}
+    return defaults | {"keep": keep, "written": '"Oslo"', "resume": keep + 1, "applied": True} | fields
 
 
-def write_mended(folder, name, **fields):
+def write_fixed(folder, name, **fields):
     return write(folder, name, **{"raw": call(7), "rewinds": [rewind()]} | fields)
 
 
@@ -33,10 +33,10 @@ def write_hostile(folder):
     failed = rewind(tool=HOSTILE, argument=[HOSTILE], written=HOSTILE, note=HOSTILE, error=HOSTILE, applied=False)
     sent = {"reasoning": HOSTILE, "content": HOSTILE, "calls": [{"name": HOSTILE, "arguments": HOSTILE}]}
     sent["error"] = {"code": HOSTILE, "message": HOSTILE}
-    slips = [{"kind": HOSTILE, "tool": HOSTILE, "message": HOSTILE, "span": [3, 30]}]
+    faults = [{"kind": HOSTILE, "tool": HOSTILE, "message": HOSTILE, "span": [3, 30]}]
     name = HOSTILE.replace("/", "")
     (folder / f"damaged {name}.json").write_text(json.dumps({"capture": "toolcall-proxy", "version": HOSTILE}))
-    return write(folder, name, model=HOSTILE, raw=HOSTILE, rewinds=[failed], slips=slips, sent=sent)
+    return write(folder, name, model=HOSTILE, raw=HOSTILE, rewinds=[failed], slips=faults, sent=sent)
 
 
 def report(folder, *flags):

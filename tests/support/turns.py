@@ -1,4 +1,4 @@
-"""A Turn with no socket, over a scripted model."""
+"""Runs a `Turn` over a scripted model, without a socket."""
 
 import asyncio
 import functools
@@ -19,7 +19,7 @@ from toolcall_proxy.generation.state import Limits
 from toolcall_proxy.library.prompt import Prompt
 from toolcall_proxy.prompting.prompt import build_completion_request
 
-RUNNER = asyncio.Runner()  # one loop, and so one validating process, for all tests
+RUNNER = asyncio.Runner()  # All tests share one event loop, and therefore one validation process.
 
 
 class Breaks(str):
@@ -31,7 +31,7 @@ class Cut(str):
 
 
 class Meant(str):
-    """The whole turn as the model means it. It writes on from wherever the prompt has begun that text."""
+    """The turn as the model means it. A generation continues this text from wherever the prompt ends in it."""
 
     def after(self, written):
         if self.startswith(written):
@@ -82,7 +82,7 @@ class Outcome:
 
     @property
     def delivered(self):
-        """All that a client can tell two answers apart by."""
+        """Everything by which a client could tell two answers apart."""
         calls = [(call.name, call.arguments) for call in self.answer.calls]
         return self.answer.reasoning, self.answer.content, calls, self.answer.finish.reason, self.error
 

@@ -1,7 +1,9 @@
-"""The HTML report on a set of captures.
+"""Captures, which record how each answer came about, and the HTML report on a set of them.
 
-cases       one capture's faults, and what became of each
-summary     the totals, the table by tool and cause, and the timeline
-wording     each cause in words
-page        the one HTML file, made of page.html, page.css and page.js
+capture_file    The format of a capture, and how it is saved and read.
+recording       Turns a finished request into captures.
+cases           Lists the faults of one capture, with the outcome of each.
+summary         Adds the cases up into totals, a table by tool and cause, and a timeline.
+wording         Describes each cause in words.
+page            Renders the report as one HTML file, from page.html, page.css and page.js.
 """

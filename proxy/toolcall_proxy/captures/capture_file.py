@@ -32,20 +32,20 @@ RecordedCause = Cause | Literal["repeated_call", "announced_step"]
 
 
 class Rewind(Struct, kw_only=True):
-    """One try at mending a fault, as an edit of the text as it stood then."""
+    """One generation that an intervention asked for, described as an edit of the text at that time."""
 
     cause: RecordedCause
-    fault: int = 0  # the index of the fault's receipt, which all of its tries share
-    tool: str = ""  # the tool of the faulty call
-    argument: list[str | int] = []  # the path of the faulty value
+    fault: int = 0  # The index of the intervention. All attempts at one fault share it.
+    tool: str = ""  # The tool of the faulty call.
+    argument: list[str | int] = []  # The path of the faulty value.
     outcome: Literal["helped", "failed"]
     tokens: int
-    keep: int
-    written: str  # by the proxy and the model, in place of the old text after `keep`
-    resume: int | None = None  # where the old text went on after that, in captures of releases that joined texts
-    applied: bool  # false for a try that was not accepted
-    note: str = ""  # what the model was told
-    error: str = ""  # how the backend failed during this try
+    keep: int  # How many characters of the old text were kept.
+    written: str  # What the proxy and the model wrote in place of the old text after `keep`.
+    resume: int | None = None  # Where the old text continued after `written`. Only older captures have this.
+    applied: bool  # False if the attempt was discarded.
+    note: str = ""  # What the model was told.
+    error: str = ""  # How the backend failed during this attempt.
 
     def apply(self, text: str) -> str:
         rest = "" if self.resume is None else text[self.resume :]
@@ -58,7 +58,7 @@ class RecordedFault(Struct):
     kind: str
     tool: str = ""
     message: str = ""
-    span: tuple[int, int] | None = None  # the faulty value in the final text, or else its call
+    span: tuple[int, int] | None = None  # The position of the faulty value in the final text, or else of its call.
 
 
 class SentCall(Struct):
@@ -84,17 +84,19 @@ class Sent(Struct):
     error: Failure | None = None
 
 
-class Later(Struct, kw_only=True):
-    """A generation beyond the first, in version 1. Each retry there was a whole new turn."""
+class TurnAttempt(Struct, kw_only=True):
+    """The text of one attempt at a turn. Version 1 stored each generation after the first in this form."""
 
     cause: RecordedCause | None
-    bridge: str = ""  # what the proxy wrote into the prompt to begin a new try
-    start: Start | None = None  # None if the parser read on
+    bridge: str = ""  # What the proxy appended to the prompt to begin a new attempt.
+    start: Start | None = None  # None if the generation continued the previous text.
     finish: FinishReason | None = None
     raw: str
 
 
 class Capture(Struct, kw_only=True):
+    """The stored document. Its field names are a file format, which docs/report.md describes."""
+
     capture: Literal["toolcall-proxy"] = "toolcall-proxy"
     version: Literal[1, 2] = 1
     time: datetime | None = None
@@ -102,33 +104,34 @@ class Capture(Struct, kw_only=True):
     model: str = ""
     delivery: Delivery | None = None
     format: str
-    definition: Json | None = None  # the format itself, unless it is built in
+    definition: Json | None = None  # The format itself, unless it is built in.
     reasoning_parser: str = "auto"
     end_tokens: tuple[str, ...] = ()
     start: Start = Start.TURN
     tools: dict[str, Schema] = {}
-    finish: FinishReason | None = None  # None if the text was not read to its end
-    raw: str  # of the first generation
+    finish: FinishReason | None = None  # None if the text was not read to its end.
+    raw: str  # The text of the first generation.
     rewinds: list[Rewind] = []
-    slips: list[RecordedFault] = []
-    tokens: int | None = None  # of all generations
+    faults: list[RecordedFault] = msgspec.field(default=[], name="slips")
+    tokens: int | None = None  # The tokens of all generations together.
     sent: Sent | None = None
-    later: list[Later] | UnsetType = UNSET
+    later: list[TurnAttempt] | UnsetType = UNSET  # Only version 1 has this.
     prompt: str = ""
 
-    def tries(self) -> list[Later]:
-        """The turn's final text. In version 1, each try's text follows it."""
+    def attempts(self) -> list[TurnAttempt]:
+        """Return the turn's final text. In version 1 each retry was a new turn, so the retries' texts follow."""
         text = functools.reduce(lambda text, rewind: rewind.apply(text), self.rewinds, self.raw)
-        tries = [Later(cause=None, start=self.start, finish=self.finish, raw=text)]
-        for one in self.later or ():
-            if one.start:
-                tries.append(one)
+        attempts = [TurnAttempt(cause=None, start=self.start, finish=self.finish, raw=text)]
+        for generation in self.later or ():
+            if generation.start:
+                attempts.append(generation)
             else:
-                tries[-1] = replace(tries[-1], finish=one.finish, raw=tries[-1].raw + one.raw)
-        return tries
+                attempts[-1] = replace(attempts[-1], finish=generation.finish, raw=attempts[-1].raw + generation.raw)
+        return attempts
 
 
 def prepare(folder: str) -> None:
+    """Create the folder at start, so that a wrong path is reported before the first request."""
     try:
         Path(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -141,7 +144,7 @@ def save(folder: str, capture: Capture, max_bytes: int) -> None:
     """Write a file that only its owner can read, since it holds users' text."""
     # Clients choose request ids, and may repeat one.
     path = Path(folder, f"{capture.request_id}-{secrets.token_hex(3)}.json")
-    part = path.with_suffix(".part")  # so that no one reads half a capture
+    part = path.with_suffix(".part")  # The file is renamed when it is complete, so no reader sees a part of it.
     try:
         part.touch(mode=0o600, exist_ok=False)
         part.write_bytes(msgspec.json.format(msgspec.json.encode(capture)))
@@ -155,13 +158,13 @@ def save(folder: str, capture: Capture, max_bytes: int) -> None:
 
 
 def _delete_oldest(path: Path, max_bytes: int) -> None:
-    """Keep the folder within its limit. It is listed only after each further hundredth of that has been written."""
-    with contextlib.suppress(OSError):  # another worker may be deleting too
+    """Keep the folder within its limit. Listing it is slow, so that happens once per hundredth of the limit."""
+    with contextlib.suppress(OSError):  # Another worker may be deleting the same files.
         _unlisted_bytes[path.parent] += path.stat().st_size
         if _unlisted_bytes[path.parent] >= max_bytes / 100:
             _unlisted_bytes[path.parent] = 0
             captures = [(file.stat(), file) for file in path.parent.glob("*.json") if _NAME.fullmatch(file.name)]
-            for stat, file in sorted(captures, key=lambda one: -one[0].st_mtime_ns):
+            for stat, file in sorted(captures, key=lambda entry: -entry[0].st_mtime_ns):
                 max_bytes -= stat.st_size
                 if max_bytes < 0 and file != path and _is_capture(file):
                     file.unlink(missing_ok=True)

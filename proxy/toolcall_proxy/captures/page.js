@@ -12,10 +12,10 @@ function textOf(element) {
 }
 
 function matches(element, wanted) {
-  const has = (one, keys) => keys.every((key) => !wanted[key] || one.dataset[key] === wanted[key]);
+  const has = (node, keys) => keys.every((key) => !wanted[key] || node.dataset[key] === wanted[key]);
   if (!has(element, ["status", "model"])) return false;
   if (wanted.text && !textOf(element).includes(wanted.text)) return false;
-  // The tool and the cause must be those of one fault.
+  // The tool and the cause must belong to the same fault.
   if (!wanted.tool && !wanted.cause) return true;
   return [...element.querySelectorAll(".fault")].some((fault) => has(fault, ["tool", "cause"]));
 }
@@ -43,7 +43,7 @@ function centerMarks(element) {
 
 form.addEventListener("input", () => show(PAGE));
 form.addEventListener("submit", (event) => event.preventDefault());
-form.addEventListener("reset", () => setTimeout(() => show(PAGE))); // the fields are cleared after this event
+form.addEventListener("reset", () => setTimeout(() => show(PAGE))); // The fields are cleared after this event.
 more.addEventListener("click", () => show(limit + PAGE)[limit - PAGE].querySelector("summary").focus());
 document.addEventListener("toggle", (event) => event.target.open && centerMarks(event.target), true);
 document.getElementById("causes")?.addEventListener("click", (event) => {

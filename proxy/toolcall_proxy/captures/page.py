@@ -1,4 +1,4 @@
-"""Writing the report as one HTML file that loads nothing and runs no script but its own."""
+"""Renders the report as one HTML file that loads nothing and runs no script but its own."""
 
 import base64
 import hashlib
@@ -17,11 +17,11 @@ _FOLDER = Path(__file__).parent
 # Each excerpt gets an equal share of the page's text, within these bounds, so that a large report still opens.
 _PAGE_CHARACTERS, _SHORTEST_EXCERPT, _LONGEST_EXCERPT = 2_000_000, 200, 4000
 # Control characters, those that reorder or hide text, and the surrogates of a file name that is not UTF-8.
-_UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060\u2066-\u2069\ufeff\ud800-\udfff]")
+_INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060\u2066-\u2069\ufeff\ud800-\udfff]")
 
 
 def render(cases: Sequence[Case], skipped: Sequence[str], format_files: Sequence[str] = ()) -> Iterator[str]:
-    """The page in pieces. `skipped` says of each file that was left out why."""
+    """Yield the page in pieces. `skipped` holds the reason for each file that was left out."""
     cases = sorted(cases, key=lambda case: case.time, reverse=True)
     shown = [case for case in cases if case.status != "clean"]
     excerpts = sum(len(case.faults) or 1 for case in shown)
@@ -64,15 +64,15 @@ def _hash(source: str) -> str:
 
 
 def _visible(value: object) -> object:
-    """Spell out the characters that would not show. Markup has been through this already."""
-    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], value) if type(value) is str else value
+    """Spell out the characters that would not show. A `Markup` value has been processed already."""
+    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], value) if type(value) is str else value
 
 
-def _percent_of(part: int, whole: int) -> str:
-    """A share is never rounded to none or to all."""
-    if not whole:
+def _percent_of(part: int, total: int) -> str:
+    """Format a share. Rounding never turns it into 0% or 100%."""
+    if not total:
         return "–"
-    percent = 100 * part / whole
+    percent = 100 * part / total
     if 0 < percent < 0.1:
         return "<0.1%"
     return ">99%" if 99 < percent < 100 else f"{percent:.{int(0 < percent < 10)}f}%"

@@ -1,4 +1,4 @@
-"""Describing a finished request as captures, one for each choice."""
+"""Turns a finished request into captures, one for each choice."""
 
 import functools
 from collections.abc import Hashable, Iterator, Sequence
@@ -24,7 +24,7 @@ _CALL_CAUSES: set[Cause] = {"malformed_call", "invalid_arguments", "doubtful_val
 def save(folder: str, runner: RequestRunner, failure: Failure | None, max_bytes: int) -> None:
     for state, events in runner.recorded:
         if state.transcript:
-            # Unless it is streamed, an answer goes out whole or not at all.
+            # If a non-streaming request failed, its client received none of the events.
             sent = what_was_sent(events if runner.chat.stream or not failure else [], failure)
             capture_file.save(folder, _capture(runner, state, sent), max_bytes)
 
@@ -42,7 +42,10 @@ def what_was_sent(events: Sequence[Event], failure: Failure | None = None) -> Se
 
 
 def repairs_in(events: Sequence[Event], calls: Sequence[ParsedCall], length: int) -> Iterator[RecordedFault]:
-    """The repairs in a text of this length, each with its call if it has one. It may come before that call's start."""
+    """List the repairs in a text of this length, each with the call that it belongs to, if any.
+
+    A repair may be emitted before its call starts, so repairs are collected until a call ends or other text follows.
+    """
     kinds, index = dict[str, None](), 0
     for event in (*events, Text("")):
         if isinstance(event, Repair):
@@ -74,7 +77,7 @@ def _capture(runner: RequestRunner, state: TurnState, sent: Sent) -> Capture:
         finish=transcript.reason,
         raw=transcript[0].written,
         rewinds=[*_rewinds(state)],
-        slips=[*repairs_in(state.text.events, state.text.parser.calls, state.text.length), *_violations(state)],
+        faults=[*repairs_in(state.text.events, state.text.parser.calls, state.text.length), *_violations(state)],
         tokens=transcript.tokens,
         sent=sent,
         prompt=completion.prompt,
@@ -101,22 +104,23 @@ def _rewinds(state: TurnState) -> Iterator[Rewind]:
             calls = state.text.finished_version(text, "stop").calls
             if call := next((call.parsed for call in reversed(calls) if call.parsed.start <= action.keep), None):
                 rewind.tool = call.name
-                rewind.argument = [one.key for one in call.arguments if one.start <= action.keep < (one.end or inf)]
+                rewind.argument = [arg.key for arg in call.arguments if arg.start <= action.keep < (arg.end or inf)]
         text = rewind.apply(text)
         yield rewind
 
 
 def _violations(state: TurnState) -> Iterator[RecordedFault]:
+    """List the unknown tools and the first schema violation of each call and of the answer in the final text."""
     text, offered = state.text, {tool.name for tool in state.chat.offered_tools}
     for call in text.calls:
-        whole = call.parsed.start, call.parsed.end or text.length
+        call_span = call.parsed.start, call.parsed.end or text.length
         if call.complete and state.verified and call.name not in offered:
-            yield RecordedFault("unknown_tool", call.name, span=whole)
+            yield RecordedFault("unknown_tool", call.name, span=call_span)
         for violation in call.violations[:1]:
             values = (
-                (one.start, one.end) for one in reversed(call.parsed.arguments) if (one.key,) == violation.path[:1]
+                (arg.start, arg.end) for arg in reversed(call.parsed.arguments) if (arg.key,) == violation.path[:1]
             )
-            span = next(((start, end) for start, end in values if end), whole)
+            span = next(((start, end) for start, end in values if end), call_span)
             yield RecordedFault("invalid_arguments", call.name, violation.message, span)
     yield from (RecordedFault("invalid_answer", "", violation.message) for violation in text.answer_violations[:1])
 

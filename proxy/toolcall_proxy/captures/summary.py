@@ -1,4 +1,4 @@
-"""Adding cases up: in all, by model, by tool and cause, and over time."""
+"""Adds cases up: in all, by model, by tool and cause, and over time."""
 
 import math
 from collections import Counter, defaultdict
@@ -30,7 +30,7 @@ class FaultTotals:
         self.tokens += fault.tokens
 
     @property
-    def mended(self) -> int:
+    def fixed(self) -> int:
         return self.outcomes["helped"] + self.outcomes["repaired"]
 
     @property
@@ -43,7 +43,7 @@ class Totals:
     def __init__(self, cases: Sequence[Case]) -> None:
         self.answers = len(cases)
         self.faulty = sum(bool(case.faults) for case in cases)
-        self.recorded = sum(case.version > 1 for case in cases)  # only these tell of costs and errors
+        self.recorded = sum(case.version > 1 for case in cases)  # Version 1 recorded no costs or errors.
         self.tokens = sum(case.tokens for case in cases)
         self.statuses = Counter(case.status for case in cases)
         self.faults = FaultTotals()
@@ -55,7 +55,7 @@ class Totals:
 @dataclass
 class Timeline:
     step: str
-    bars: list[tuple[datetime, Totals]]  # each with the time at which it begins
+    bars: list[tuple[datetime, Totals]]  # Each bar has the time at which it begins.
 
 
 def by_model(cases: Iterable[Case]) -> dict[str, Totals]:
@@ -66,7 +66,7 @@ def by_model(cases: Iterable[Case]) -> dict[str, Totals]:
 
 
 def by_tool_and_cause(cases: Iterable[Case]) -> dict[tuple[str, str], FaultTotals]:
-    """The most frequent come first."""
+    """The rows with the most faults come first."""
     rows = defaultdict[tuple[str, str], FaultTotals](FaultTotals)
     for case in cases:
         for fault in case.faults:
@@ -75,7 +75,7 @@ def by_tool_and_cause(cases: Iterable[Case]) -> dict[tuple[str, str], FaultTotal
 
 
 def timeline(cases: Sequence[Case]) -> Timeline:
-    """Bars of the shortest round duration that keeps their number small."""
+    """Divide the time into bars of the shortest round duration that needs at most `_MAX_BARS` of them."""
     times = [max(0, int(case.time.timestamp())) for case in cases]
     shortest = (max(times) - min(times)) / (_MAX_BARS - 1)
     step = next((step for step in _STEPS if step >= shortest), math.ceil(shortest / _DAY) * _DAY)

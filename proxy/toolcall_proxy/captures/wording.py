@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 # Stored captures may hold `repeated_call`, `announced_step` and retries of `unknown_tool`.
 INTERVENTIONS = {
-    "invalid_arguments": ("An argument breaks the tool's schema", "Had the arguments written again"),
-    "malformed_call": ("The call cannot be read", "Had it written again from the broken argument on"),
-    "unknown_tool": ("No such tool was offered", "Had the name written again"),
-    "doubtful_value": ("A value may hide a slip", "Had the value written again"),
-    "no_call": ("The call that tool_choice demands is missing", "Had the answer written again"),
-    "invalid_answer": ("The answer breaks response_format", "Had the answer written again"),
+    "invalid_arguments": ("An argument breaks the tool's schema", "Retried the arguments"),
+    "malformed_call": ("The call cannot be read", "Retried it from the broken argument on"),
+    "unknown_tool": ("No such tool was offered", "Retried the name"),
+    "doubtful_value": ("A value is ambiguous", "Retried the value"),
+    "no_call": ("The call that tool_choice demands is missing", "Retried the answer"),
+    "invalid_answer": ("The answer breaks response_format", "Retried the answer"),
     "value_loop": ("A value repeats itself endlessly", "Stopped the generation"),
     "content_loop": ("The answer repeats itself endlessly", "Ended the turn"),
     "call_flood": ("One call is repeated many times", "Ended the turn after the first"),
@@ -17,12 +17,12 @@ INTERVENTIONS = {
     "thinking_loop": ("The reasoning repeats itself endlessly", "Closed the reasoning"),
     "thinking_budget": ("The reasoning reached its budget", "Closed the reasoning"),
     "unfinished_thought": ("The turn ended inside its reasoning", "Closed it, and let the model answer"),
-    "empty_answer": ("The turn has no answer and no call", "Asked the model to go on"),
-    "announced_step": ("A step was announced but not taken", "Let the model go on"),
-    "resume": ("The backend's stream ended early", "Went on from the text so far"),
+    "empty_answer": ("The turn has no answer and no call", "Asked the model to continue"),
+    "announced_step": ("A step was announced but not taken", "Let the model continue"),
+    "resume": ("The backend's stream ended early", "Continued from the text so far"),
 }
 
-# Slips that the parser reports but cannot put right. It repairs all others.
+# The parser reports these faults but cannot repair them. It repairs all other kinds.
 UNREPAIRED = {
     "cut_call": "The text ends inside the call",
     "broken_json": "The JSON inside a tag is broken",
@@ -51,13 +51,13 @@ OUTCOMES = {
     "left": "No intervention",
     "unknown": "Outcome not recorded",
 }
-STATUSES = {"mended": "Mended", "unmended": "Not mended", "error": "Error", "unknown": "Not recorded"}
+STATUSES = {"fixed": "Fixed", "unfixed": "Not fixed", "error": "Error", "unknown": "Not recorded"}
 
 
 def problem(cause: str) -> str:
     if cause in INTERVENTIONS:
         return INTERVENTIONS[cause][0]
-    return UNREPAIRED.get(cause) or _COMMON_REPAIRS.get(cause, "A slip in the syntax")
+    return UNREPAIRED.get(cause) or _COMMON_REPAIRS.get(cause, "The syntax is malformed")
 
 
 def action(cause: str, outcomes: Collection[str]) -> str:

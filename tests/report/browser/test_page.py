@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.captures import HOSTILE, report, rewind, write, write_hostile, write_mended
+from tests.support.captures import HOSTILE, report, rewind, write, write_fixed, write_hostile
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
@@ -21,10 +21,10 @@ def browser():
 def file(tmp_path_factory):
     folder = tmp_path_factory.mktemp("captures")
     for number in range(60):
-        write_mended(folder, f"req_{number}", time=f"2026-03-01T10:{number:02}:00Z")
+        write_fixed(folder, f"req_{number}", time=f"2026-03-01T10:{number:02}:00Z")
     write(folder, "clean")
-    write_mended(folder, "two", model="large", slips=[{"kind": "trailing_comma", "tool": "search"}])
-    write_mended(folder, "failed", rewinds=[rewind(outcome="failed", applied=False, written="x" * 500)])
+    write_fixed(folder, "two", model="large", slips=[{"kind": "trailing_comma", "tool": "search"}])
+    write_fixed(folder, "failed", rewinds=[rewind(outcome="failed", applied=False, written="x" * 500)])
     write_hostile(folder)
     return report(folder)
 
@@ -50,7 +50,7 @@ def test_filters_narrow_the_cases(browser, file):
         expect(shown).to_have_count(63)
         page.get_by_role("searchbox").fill("REQ_5")
         expect(page.get_by_role("status")).to_contain_text("11 of 63")
-        for name, value in {"status": "unmended", "model": "large", "tool": "search"}.items():
+        for name, value in {"status": "unfixed", "model": "large", "tool": "search"}.items():
             page.get_by_role("button", name="Clear").click()
             expect(shown).to_have_count(50)
             page.select_option(f"[name={name}]", value)

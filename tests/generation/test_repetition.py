@@ -1,4 +1,4 @@
-"""Under verified delivery a runaway is cut after its first copy, and repetition that ends by itself is delivered."""
+"""Under verified delivery endless repetition is cut after its first copy, and repetition that ends by itself is delivered."""
 
 import functools
 import random
@@ -18,16 +18,17 @@ LONG = save(body="".join(f"line {number}\n" for number in range(60)))
 
 @every_parser
 def test_endless_calls_go_out_once_and_twenty_may_be_meant(parser):
-    flood = in_pieces(written(REMOVE, *[LONG] * 400, parser=parser))
-    outcome = ask(flood, "?", parser=parser)
+    repeated = in_pieces(written(REMOVE, *[LONG] * 400, parser=parser))
+    outcome = ask(repeated, "?", parser=parser)
     if CATALOGUE.find(parser).name != "pythonic":  # A list with no marker is text until it closes.
         assert (outcome.calls, outcome.answer.content) == ([REMOVE, LONG], "")
         assert (outcome.intervention_records, outcome.answer.finish.reason) == (
             [("call_flood", "helped")],
             "tool_calls",
         )
-    assert len(outcome.completions) == 1 and len(outcome.calls) <= 2
-    assert outcome.answer.finish.usage.completion < len(flood) / 2
+    assert len(outcome.completions) == 1
+    assert len(outcome.calls) <= 2
+    assert outcome.answer.finish.usage.completion < len(repeated) / 2
     assert ask(written(*[SHOW] * 20, parser=parser), parser=parser).calls == [SHOW] * 20
 
 
@@ -37,7 +38,7 @@ def test_calls_that_alternate_or_have_their_names_last_are_one_copy():
     assert [ask(in_pieces(call * count), parser="hermes").calls for count in (20, 2000)] == [[SHOW] * 20, [SHOW]]
 
 
-def test_a_runaway_is_no_business_of_other_deliveries_and_needs_the_name_loop():
+def test_loop_detection_needs_verified_delivery_and_the_loop_intervention():
     for options in ({"tool_call_delivery": "atomic"}, {"interventions": ["mend"]}):
         assert len(ask(in_pieces(written(*[LONG] * 200)), **options).calls) == 200
 
@@ -59,7 +60,8 @@ def test_endless_calls_that_the_parser_holds_back_are_ended(parser, before, opti
 def test_endless_malformed_calls_are_ended_and_show_no_markup():
     outcome = ask(in_pieces(written(*[SHOW] * 8000, parser="hermes").replace('"path":', '"path"')), parser="hermes")
     assert (outcome.calls, outcome.answer.content, outcome.answer.finish.reason) == ([], "", "length")
-    assert len(outcome.completions) == 1 and outcome.stats.repairs["malformed_call"] == 1
+    assert len(outcome.completions) == 1
+    assert outcome.stats.repairs["malformed_call"] == 1
 
 
 @pytest.mark.parametrize("parser", ["qwen3_xml", "hermes", "gemma4", "minimax_m3", "gpt_oss"])
@@ -73,7 +75,8 @@ def test_a_value_that_runs_away_is_cut_and_never_written_again(parser, options):
 
 def test_a_retry_that_runs_away_is_given_up():
     outcome = ask(written(save()).partition(" there")[0], [LINE * 10] * 5000)
-    assert outcome.error == "malformed_tool_call" and outcome.stats.intervention_records[0].tokens < 1000
+    assert outcome.error == "malformed_tool_call"
+    assert outcome.stats.intervention_records[0].tokens < 1000
 
 
 @pytest.mark.parametrize("unit", [LINE, "0, ", "    " + "0, " * 16 + "\n"], ids=["long", "short", "rows"])

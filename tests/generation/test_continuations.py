@@ -1,4 +1,4 @@
-"""Generations with which the text goes on: after a broken stream, and after reasoning that was closed."""
+"""Generations that continue the text: after a broken stream, and after the proxy has closed the reasoning."""
 
 import pytest
 
@@ -18,7 +18,7 @@ def test_a_stream_that_breaks_anywhere_gives_the_same_answer(delivery):
         assert second.prompt == first.prompt + ANSWER[:cut]
 
 
-def test_there_are_two_resumes():
+def test_a_turn_is_resumed_at_most_twice():
     assert play(Breaks("a"), Breaks("b"), "c").answer.content == "abc"
     assert play(Breaks("a"), Breaks("b"), Breaks("c"), "d").error == "backend_stream_broken"
 
@@ -31,7 +31,7 @@ def test_a_grammar_is_dropped_once_there_is_text_and_the_answer_is_validated():
     assert play(Breaks('{"a"'), '{"a": 1}', **body).error == "invalid_structured_output"
 
 
-def test_an_engine_that_would_start_its_schema_again_goes_on_without_it():
+def test_an_engine_that_would_start_its_schema_again_continues_without_it():
     body = {"response_format": {"type": "json_object"}, "support": "schema", "constrained_tokens": 2}
     outcome = play(['{"a"', ":", "unseen"], [" 1", "}"], **body)
     assert (outcome.answer.content, outcome.answer.finish.reason) == ('{"a": 1}', "stop")
@@ -54,14 +54,16 @@ def test_the_budget_lets_the_sentence_end_however_the_tokens_arrive(per_read):
 
 def test_a_sentence_that_does_not_end_is_ended_for_the_model():
     outcome = play(["hm "] * 50, ["Done."], reasoning_effort="low", thinking_token_budget=10)
-    assert outcome.added(1).startswith("hm " * 26 + "...") and outcome.added(1).endswith(".\n</think>\n\n")
+    assert outcome.added(1).startswith("hm " * 26 + "...")
+    assert outcome.added(1).endswith(".\n</think>\n\n")
 
 
 @pytest.mark.parametrize("budget", range(1, 8))
-def test_the_budget_never_splits_a_marker(budget):
+def test_the_budget_never_splits_a_delimiter(budget):
     thought = [*["hm "] * 19, "\n</", "think", ">", "Done."]
     outcome = play(thought, ["Done."], reasoning_effort="low", thinking_token_budget=budget)
-    assert outcome.answer.content == "Done." and "<" not in outcome.answer.reasoning
+    assert outcome.answer.content == "Done."
+    assert "<" not in outcome.answer.reasoning
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,8 @@ def test_reasoning_within_its_budget_is_left_alone():
 def test_a_forced_call_is_still_forced_after_the_budget():
     body = {"parser": "hermes", "tools": TOOLS, "tool_choice": "required", "reasoning_effort": "low"}
     outcome = play(["hm "] * 50, call(), thinking_token_budget=5, **body)
-    assert outcome.answer.calls and "weather" in outcome.completions[1].constraint.grammar
+    assert outcome.answer.calls
+    assert "weather" in outcome.completions[1].constraint.grammar
     assert outcome.completions[1].constraint.grammar != outcome.completions[0].constraint.grammar
 
 
@@ -95,13 +98,12 @@ def test_the_budget_never_writes_into_a_call():
 def test_a_channel_format_gets_its_next_message_begun():
     thinking = ["<|channel|>analysis<|message|>", *["hm."] * 50]
     outcome = play(thinking, "<|channel|>final<|message|>Done.", parser="gpt_oss", thinking_token_budget=3)
-    assert outcome.answer.content == "Done." and outcome.completions[1].prompt.endswith(
-        "hm.hm.<|end|><|start|>assistant"
-    )
+    assert outcome.answer.content == "Done."
+    assert outcome.completions[1].prompt.endswith("hm.hm.<|end|><|start|>assistant")
 
 
 @pytest.mark.parametrize("period", [1, 7, 400])
-def test_a_loop_is_closed_and_mere_likeness_is_not(period):
+def test_a_loop_is_closed_and_similar_text_is_not(period):
     loop = [f"step {at % period}, " for at in range(5000)]
     outcome = play(loop, ["Done."], reasoning_effort="low")
     assert (outcome.answer.content, outcome.causes) == ("Done.", ["thinking_loop"])
@@ -115,9 +117,9 @@ def test_a_loop_is_closed_and_mere_likeness_is_not(period):
 )
 def test_a_table_in_reasoning_is_no_loop_until_it_is_very_long(row):
     def thinking(characters):
-        return play([*[row] * (characters // len(row)), "</think>", "Sound."], ["Closed."], reasoning_effort="low")
+        return play([*[row] * (characters // len(row)), "</think>", "Fine."], ["Closed."], reasoning_effort="low")
 
-    assert (thinking(15_000).answer.content, thinking(15_000).causes) == ("Sound.", [])
+    assert (thinking(15_000).answer.content, thinking(15_000).causes) == ("Fine.", [])
     assert (thinking(17_000).answer.content, thinking(17_000).causes) == ("Closed.", ["thinking_loop"])
 
 
@@ -145,6 +147,6 @@ def test_the_models_own_text_forges_no_turn_when_it_is_resumed():
     assert outcome.answer.content == "Type <|im_start|> first."
 
 
-def test_only_the_first_generation_has_a_least_length():
+def test_only_the_first_generation_has_min_tokens():
     outcome = play(Breaks("a"), "b", min_tokens=5)
     assert [completion.sampling.get("min_tokens") for completion in outcome.completions] == [5, None]
