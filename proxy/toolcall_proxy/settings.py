@@ -1,4 +1,4 @@
-"""The settings. Each is a flag, a variable and a key of the config file, and its description is the flag's help."""
+"""The settings. Each is a flag, an environment variable and a config file key. Its description is the flag's help."""
 
 from typing import Annotated, Any, Literal, get_args
 
@@ -21,6 +21,8 @@ def _about(description: str, **constraints: Any) -> Meta:
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The settings that each served model may have for itself."""
+
     backend_url: Annotated[str | None, _about("the backend's address, with or without a final /v1")] = None
     backend: Annotated[
         Literal["auto", "vllm", "llamacpp", "tgi", "sglang", "ollama", "openai"],
@@ -32,7 +34,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         dict[str, Any], _about("fields to add to each request for a generation, as a JSON object")
     ] = {}
     context_length: Annotated[
-        TokenLimit | None, _about("the model's context in tokens, if the backend does not tell it")
+        TokenLimit | None, _about("the model's context in tokens, if the backend does not report it")
     ] = None
     chat_template: Annotated[
         str | None,
@@ -44,9 +46,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     reasoning_parser: Annotated[str, _about("other reasoning markers than the format's own; none turns them off")] = (
         "auto"
     )
-    tool_call_delivery: Annotated[Delivery, _about("stream a call, send it whole, or also validate it first")] = (
-        "incremental"
-    )
+    tool_call_delivery: Annotated[
+        Delivery, _about("stream a call, send it once complete, or also validate it first")
+    ] = "incremental"
     backend_wait: Annotated[
         Seconds | None, _about("seconds to wait for a backend that is down or loading (default: 0; 120 under /agent)")
     ] = None
@@ -67,7 +69,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 
 class Settings(ModelSettings, frozen=True, kw_only=True):
-    """The model settings here are the defaults for each of `models`."""
+    """All the settings. The fields inherited from ModelSettings are the defaults for each entry of `models`."""
 
     version: int = 1
     models: tuple[ModelSettings, ...] = ()
@@ -78,7 +80,7 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
     port: Annotated[int, _about("the port to listen on", ge=1, le=65535)] = 8090
     workers: Annotated[int, _about("processes; each uses up to one core", ge=1)] = 1
     api_key: Annotated[tuple[Key, ...], _about("a key that clients must send")] = ()
-    key_labels: dict[str, str] = {}  # by key; a config file gives them by writing api_key as a table
+    key_labels: dict[str, str] = {}  # Maps a key to its label. A config file sets it by writing api_key as a table.
     allow_anonymous: Annotated[bool, _about("serve without a key beyond loopback, under any host name")] = False
     allowed_origins: Annotated[tuple[Key, ...], _about("an origin whose pages may call the proxy")] = ()
     pass_routes: Annotated[

@@ -1,1 +1,1 @@
-"""One small adapter for each engine, over one HTTP client and one stream reader."""
+"""One adapter for each inference engine, over a shared HTTP client and a shared stream reader."""

@@ -1,10 +1,14 @@
-"""What all engines share: writing the prompt, fitting the length, and opening a stream."""
+"""The base class of the engine adapters.
+
+An adapter says how its engine spells a request and an event. This class does the rest: it selects the request's
+options, finishes the prompt, chooses a token limit that fits the context, and opens the stream.
+"""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
@@ -18,18 +22,17 @@ from toolcall_proxy.prompting.attachments import TYPES
 from toolcall_proxy.templates.escaping import JOINER
 from toolcall_proxy.templates.sources import TemplateSource
 
-# MERGED backends.fields: What becomes of the request fields that no API defines: they reach the engine, are refused, or are ignored.
-
-
 log = logging.getLogger(__name__)
 
-_CONSTRAINTS = (
+_CONSTRAINT_FIELDS = (
     *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
     *("json_schema", "regex", "ebnf", "grammar", "custom_logit_processor"),
 )
-# Ignoring one of these would give a wrong result.
-_REFUSED = {
-    **dict.fromkeys(_CONSTRAINTS, "the proxy writes the constraint itself; give a JSON schema as the answer's format"),
+# Request fields that are refused unless the engine supports them, because ignoring them would give a wrong result.
+_REFUSED_FIELDS = {
+    **dict.fromkeys(
+        _CONSTRAINT_FIELDS, "the proxy writes the constraint itself; give a JSON schema as the answer's format"
+    ),
     **dict.fromkeys(("lora", "adapter_id"), "this backend takes no adapter in that way"),
     **dict.fromkeys(
         ("return_token_ids", "return_prompt_token_ids", "return_input_ids_in_sglext", "return_output_ids_in_sglext"),
@@ -38,28 +41,32 @@ _REFUSED = {
     "input_ids": "the proxy renders the prompt itself",
 }
 _MAX_LOGGED_NAMES = 200
-_logged_names: set[str] = set()
+_logged_names: set[str] = set()  # The unknown request fields that have been logged.
 
+# These values turn their option off, so they are accepted even if the engine lacks the option.
+_NEUTRAL_VALUES = {"repetition_penalty": 1, "top_k": -1}
+# The finish reasons of an aborted generation. Ollama's reason is empty when the connection to its runner has closed.
+_ABORT_REASONS = frozenset({"abort", "aborted", "cancelled", "canceled", "error", ""})
+# The token limit for an engine that needs one, when neither the request nor the context length suggests another.
+_FALLBACK_LIMIT = 4096
 
-# Values that ask for nothing, and so are no reason to refuse a request.
-_NEUTRAL = {"repetition_penalty": 1, "top_k": -1}
-# Finish reasons of a generation that broke off. Ollama's is empty when the connection to its runner has closed.
-_BROKEN_OFF = frozenset({"abort", "aborted", "cancelled", "canceled", "error", ""})
+# The token limit for a request that sets none: no limit, the context length, or the room that the prompt leaves.
+DefaultLimit = Literal["none", "context", "room"]
 
 
 class ModelCard(Struct, frozen=True):
-    """A model as the backend lists it. When this changes, another model has been loaded."""
+    """An entry of the backend's /v1/models. A changed card means that the backend has loaded another model."""
 
     id: str
     owned_by: str | None = None
     root: str | None = None
-    parent: str | None = None  # the base model, if this is an adapter
+    parent: str | None = None  # The base model, if this card is a LoRA adapter.
     max_model_len: int | None = None
     meta: Any = None
 
     @property
     def hub_id(self) -> str:
-        """Where the model's own files may be. A GGUF file's path leads to none."""
+        """The Hugging Face id or the folder that may hold the model's files. It is empty for a GGUF file."""
         place = self.root or self.id
         return "" if place.lower().endswith(".gguf") else place
 
@@ -70,56 +77,63 @@ class BackendInfo(Struct, frozen=True, kw_only=True):
     context: int | None = None
     hub_id: str = ""
     revision: str | None = None
-    source: TemplateSource | None = None  # the template and tokens that it reports
-    adds_bos: bool | None = None
+    source: TemplateSource | None = None  # The chat template and special tokens that the backend reports.
+    adds_bos: bool | None = None  # None means unknown.
     drops_special_tokens: bool = False
-    counts_first: bool = False  # it refuses a limit that does not fit beside the prompt
-    constrained_tokens: int | None = None  # after this many tokens it restarts a constraint from its beginning
+    count_prompt_first: bool = False  # The token limit must fit beside the prompt, so the prompt is counted first.
+    largest_limit: int | None = None  # A larger token limit is not sent, and the proxy enforces it instead.
+    constrained_tokens: int | None = None  # After this many tokens, the engine restarts a grammar from its beginning.
     supports_images: bool = False
-    obstacle: str = ""  # why the server takes no images, though its model supports them
-    sampling: Json = {}  # defaults of its own, which its raw route ignores
+    image_obstacle: str = ""  # Why the server takes no images, although its model supports them.
+    sampling: Json = {}  # The server's sampling defaults, which its completions route does not apply.
 
 
 class Asleep(Outage):
-    """The model is not in memory, and asking more would load it. Only a request may do that."""
+    """The model is not in memory, and a further query would load it. Only a client's request may cause that."""
 
     def __init__(self) -> None:
         super().__init__("The backend has not loaded the model", status=503, code="model_not_ready")
 
 
 @dataclass(slots=True)
-class _Learned:
-    """Facts that show only when the backend refuses a request."""
+class _LearnedInfo:
+    """The part of BackendInfo that shows only when the backend refuses a request."""
 
-    counts_first: bool = False
+    count_prompt_first: bool = False
 
 
 @dataclass(frozen=True)
 class Backend:
+    """One model on one engine. A subclass describes its engine in the class variables, and overrides the hooks."""
+
     name: ClassVar[str]
-    support: ClassVar[Support] = "nothing"
-    options: ClassVar[dict[str, str]]  # the sampling options that it takes, and its names for them
-    own_fields: ClassVar[frozenset[str]] = frozenset()  # request fields that only it knows, which go to it as they are
-    # The options that its chat route takes from a generation_config.json.
+    support: ClassVar[Support] = "nothing"  # The kind of constrained decoding that the engine offers.
+    options: ClassVar[dict[str, str]]  # Maps each supported sampling option to the engine's name for it.
+    own_fields: ClassVar[frozenset[str]] = frozenset()  # Engine-specific request fields, which are sent unchanged.
+    # The options that the engine's chat route takes from a generation_config.json.
     model_defaults: ClassVar[tuple[str, ...]] = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    has_adapters: ClassVar[bool] = False  # it lists LoRA adapters among its models
-    reserved_strings: ClassVar[tuple[str, ...]] = ()  # texts that it would act on in a prompt
-    health_route: ClassVar[str] = "/health"  # one that costs the engine no work
+    default_limit: ClassVar[DefaultLimit] = "none"
+    accepts_any_limit: ClassVar[bool] = False  # A token limit above the context length is no error.
+    has_adapters: ClassVar[bool] = False  # The engine lists LoRA adapters among its models.
+    reserved_strings: ClassVar[tuple[str, ...]] = ()  # Strings that the engine would interpret in a prompt.
+    health_route: ClassVar[str] = "/health"  # It is polled, so it must cost the engine no work.
     image_types: ClassVar[frozenset[str]] = TYPES
-    needs_placeholder: ClassVar[bool] = False  # it has no marker of its own for an image
-    renders: ClassVar[bool] = False  # it can apply its own chat template
+    needs_placeholder: ClassVar[bool] = False  # The engine has no image marker, so the template must write one.
+    renders: ClassVar[bool] = False  # The engine can apply its own chat template.
 
     http: Http
     card: ModelCard
     info: BackendInfo
-    # The template in use, which tells whether a prompt already has its BOS.
+    # The template in use, which tells whether a prompt already has its BOS token.
     template: TemplateSource = field(default_factory=lambda: TemplateSource(""))
-    extra_body: Json = field(default_factory=dict)  # the setting `backend_extra_body`
-    _learned: _Learned = field(default_factory=_Learned)
+    extra_body: Json = field(default_factory=dict)  # The setting `backend_extra_body`.
+    _learned: _LearnedInfo = field(default_factory=_LearnedInfo)
+
+    # The hooks that an adapter overrides.
 
     @classmethod
     async def inspect(cls, http: Http, card: ModelCard) -> BackendInfo:
-        """Ask the backend for its facts without loading the model. Raises Asleep if that cannot be done."""
+        """Query the backend without loading the model. Raises Asleep if the query would load it."""
         raise NotImplementedError
 
     @classmethod
@@ -127,13 +141,18 @@ class Backend:
         """Make the backend load a model that is Asleep."""
 
     @classmethod
+    def can_check_health(cls, http: Http) -> bool:
+        """Return False to skip the health check that is due now."""
+        return True
+
+    @classmethod
     def model_name(cls, card: ModelCard) -> str:
-        """What a request's `model` must be to reach that model or adapter."""
+        """Return the value of `model` by which a request reaches this model or LoRA adapter."""
         return card.id
 
     @classmethod
     def adapter_in(cls, name: str, base: ModelCard) -> str | None:
-        """The adapter, if the engine has a way to write one into a model's name and `name` uses it."""
+        """Return the LoRA adapter in a name such as `base:adapter`, if the engine has such a syntax."""
         return None
 
     async def request(
@@ -143,6 +162,7 @@ class Backend:
         raise NotImplementedError
 
     def read(self, event: bytes) -> Delta:
+        """Decode one event of the stream. Raises RequestError for an error event."""
         raise NotImplementedError
 
     def reader(self, completion: CompletionRequest) -> Callable[[bytes], Delta]:
@@ -150,56 +170,76 @@ class Backend:
         return self.read
 
     async def markers(self, completion: CompletionRequest) -> Iterable[str]:
-        """What stands in the prompt for each image."""
+        """Return the text that marks each image's position in the prompt."""
         return (completion.prompt[image.start : image.end] for image in completion.images)
 
     def finish(self, reason: str) -> FinishReason:
-        """Translate the engine's finish reason. A generation that broke off is an error, so that it can be resumed."""
-        if reason.lower() in _BROKEN_OFF:
+        """Translate the engine's finish reason. An aborted generation is an error, so that it can be resumed."""
+        if reason.lower() in _ABORT_REASONS:
             raise self.http.refusal(f"it ended the generation with the reason {reason!r}")
         return finish_reason(reason)
 
     def applies_defaults(self, *, images: bool) -> bool:
-        """False if the proxy must send the defaults in the model's generation_config.json itself."""
+        """Return False if the proxy must send the defaults in the model's generation_config.json itself."""
         return True
 
     async def tokenize(self, text: str) -> int | None:
-        """The number of tokens, if the backend has a route for that."""
+        """Count the tokens of a text. Return None if the backend has no route for that."""
         return None
 
     async def render(self, body: Json) -> str:
-        """The prompt for a chat completions request, if it `renders`."""
+        """Apply the engine's chat template to a chat completions request. Called only if `renders` is set."""
         raise NotImplementedError
+
+    async def probe(self) -> BackendInfo:
+        """Check the engine's health, and return its current info. Raises RequestError if it is unhealthy."""
+        try:
+            if self.health_route:
+                await self.http.json_if_offered(self.health_route, kind=object)
+        except RequestError as error:
+            if error.code != "backend_unauthorized":  # A gateway may deny access to this route only.
+                raise
+        return self.info
+
+    # What all adapters share.
+
+    def select_fields(self, fields: Json) -> Json:
+        """Of the request fields that no API defines, return those that the engine supports.
+
+        A field that must not be ignored raises RequestError. Any other is dropped, and its name is logged once.
+        """
+        selected = {}
+        for name, value in fields.items():
+            # A null in `backend_extra_body` declares a field that requests may set.
+            if name in self.own_fields or self.extra_body.get(name, False) is None:
+                selected[name] = value
+            elif name in _REFUSED_FIELDS:
+                if value or value == {}:
+                    raise RequestError(f"{name}: {_REFUSED_FIELDS[name]}", code="unsupported_parameter", param=name)
+            elif name[:64] not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
+                _logged_names.add(name[:64])
+                log.warning("ignoring the unknown request field %r", name[:64])
+        return selected
 
     def check(self, completion: CompletionRequest) -> None:
         """Refuse an option that would change the answer, and that this backend would ignore."""
-        if name := self.lacks(completion.sampling):
+        if name := self.unsupported_option(completion.sampling):
             message = f"{name}: the {self.name} backend has no such option"
             raise RequestError(message, code="unsupported_parameter", param=name)
         if completion.images and completion.sampling.get("return_token_ids"):
             message = "return_token_ids: the backend returns no token ids for a prompt with images"
             raise RequestError(message, code="unsupported_parameter", param="return_token_ids")
 
-    def lacks(self, sampling: Json) -> str | None:
-        asked = (name for name, value in sampling.items() if value and value != _NEUTRAL.get(name))
+    def unsupported_option(self, sampling: Json) -> str | None:
+        """Return the name of the first option in `sampling` that is turned on, and that the engine lacks."""
+        asked = (name for name, value in sampling.items() if value and value != _NEUTRAL_VALUES.get(name))
         return next((name for name in asked if not self._name_of(name) and name != "max_tokens"), None)
 
-    def knows(self, name: str) -> bool:
-        """Whether a request field that no API defines is to reach this backend."""
-        return name in self.own_fields or self.extra_body.get(name, False) is None
-
-    async def probe(self) -> BackendInfo:
-        """Check the engine's health, and return the current facts. Raises RequestError if it is unhealthy."""
-        try:
-            if self.health_route:
-                await self.http.json_if_offered(self.health_route, kind=object)
-        except RequestError as error:
-            if error.code != "backend_unauthorized":  # a gateway may keep this route to itself
-                raise
-        return self.info
-
     async def count(self, prompt: str, images: tuple[Image, ...] = (), *, by_usage: bool = True) -> int:
-        """The prompt's tokens. Where no route counts them, `by_usage` lets the backend read it and report them."""
+        """Count a prompt's tokens, or return 0 if they cannot be counted.
+
+        If no route can tokenize the prompt, `by_usage` allows generating one token to read the reported usage.
+        """
         completion = CompletionRequest(prompt=prompt, images=images, sampling={"max_tokens": 1})
         count = None if images else await self.tokenize(await self._prompt(completion))
         if count is None and by_usage:
@@ -207,7 +247,7 @@ class Backend:
         return count or 0
 
     async def open(self, completion: CompletionRequest, headers: Mapping[str, str]) -> Stream:
-        """A stream whose first event has come. The caller closes it."""
+        """Start a generation, and wait for its first event. The caller closes the stream."""
         backend = replace(self, card=ModelCard(completion.adapter, parent=self.card.id)) if completion.adapter else self
         try:
             return await (backend._open_with_images if completion.images else backend._open_to_fit)(completion, headers)
@@ -217,8 +257,19 @@ class Backend:
             raise
 
     def limit(self, wanted: int | None, prompt: str) -> int | None:
-        """The length limit to send, where the client's is `wanted`."""
-        return min(wanted, self.info.context) if wanted and self.info.context else wanted
+        """Return the token limit to send to the engine, given the request's `max_tokens`. None means no limit."""
+        context, largest = self.info.context, self.info.largest_limit
+        if wanted and largest and wanted > largest:
+            return None
+        limit = wanted
+        if not limit and self.default_limit == "context":
+            limit = context or _FALLBACK_LIMIT
+        elif not limit and self.default_limit == "room":
+            # A token has at least one byte, so the prompt leaves at least this much room.
+            limit = max(_FALLBACK_LIMIT, (context or 0) - len(prompt.encode()) - 2)
+        if limit and context and not self.accepts_any_limit:
+            return min(limit, context)
+        return limit
 
     def overflow(self, message: str) -> RequestError:
         """Make the error for a context overflow, in the wording by which agents recognise one."""
@@ -226,17 +277,17 @@ class Backend:
         return RequestError(known + message, code=OVERFLOW, param="messages")
 
     async def _open_to_fit(self, completion: CompletionRequest, headers: Mapping[str, str]) -> Stream:
-        """Send the length limit as it is. If that overflows the context, count the prompt and send one that fits."""
+        """Send the token limit as it is. If it overflows the context, count the prompt and send a smaller limit."""
         prompt = await self._prompt(completion)
         limit = self.limit(completion.sampling.get("max_tokens"), prompt)
-        if not (self.info.counts_first or self._learned.counts_first):
+        if not (self.info.count_prompt_first or self._learned.count_prompt_first):
             try:
                 return await self._open(completion, prompt, limit, headers)
             except RequestError as error:
                 if error.code != OVERFLOW or not limit or not self.info.context:
                     raise
-        stream = await self._open(completion, prompt, await self._fitted(prompt, limit), headers)
-        self._learned.counts_first = True
+        stream = await self._open(completion, prompt, await self._fit_limit(prompt, limit), headers)
+        self._learned.count_prompt_first = True
         return stream
 
     async def _open_with_images(self, completion: CompletionRequest, headers: Mapping[str, str]) -> Stream:
@@ -253,6 +304,7 @@ class Backend:
     async def _open(
         self, completion: CompletionRequest, prompt: str, limit: int | None, headers: Mapping[str, str]
     ) -> Stream:
+        """Send one request, with the fields of `backend_extra_body` added as defaults."""
         options = {own: value for name, value in completion.sampling.items() if (own := self._name_of(name))}
         path, body = await self.request(completion, prompt, limit, options)
         for name, value in self.extra_body.items():
@@ -269,12 +321,13 @@ class Backend:
         return stream
 
     def _name_of(self, option: str) -> str | None:
-        """The backend's name for an option, or None if it lacks that option."""
+        """Return the engine's name for an option, or None if it lacks that option."""
         return self.options.get(option) or (option if option in self.own_fields or option in self.extra_body else None)
 
-    async def _fitted(self, prompt: str, limit: int | None) -> int | None:
+    async def _fit_limit(self, prompt: str, limit: int | None) -> int | None:
+        """Shrink the token limit to the room that the prompt leaves in the context."""
         context = self.info.context
-        if not context or (limit and len(prompt.encode()) + limit < context):  # a token has at least a byte
+        if not context or (limit and len(prompt.encode()) + limit < context):  # A token has at least one byte.
             return limit
         count = await self.tokenize(prompt) or await _prompt_usage(
             await self._open(CompletionRequest(prompt=prompt), prompt, 1, {})
@@ -282,46 +335,31 @@ class Backend:
         return limit if count is None else max(1, min(limit or context, context - count - 1))
 
     async def _prompt(self, completion: CompletionRequest) -> str:
-        """The prompt as this engine needs it: with its marker for each image, no hazards, and no second BOS."""
+        """Insert the engine's image markers, escape its reserved strings, and avoid a second BOS token."""
         pieces, start = list[str](), 0
-        for image, marker in zip(
-            completion.images, await self.markers(completion) if completion.images else (), strict=True
-        ):
-            pieces += self._escape_hazards(completion.prompt[start : image.start]), marker
+        markers = await self.markers(completion) if completion.images else ()
+        for image, marker in zip(completion.images, markers, strict=True):
+            pieces += self._escape_reserved(completion.prompt[start : image.start]), marker
             start = image.end
-        pieces.append(self._escape_hazards(completion.prompt[start:]))
+        pieces.append(self._escape_reserved(completion.prompt[start:]))
         return "".join([self._without_bos(pieces[0]), *pieces[1:]])
 
-    def _escape_hazards(self, text: str) -> str:
-        """The guard has already escaped those in messages. This catches any from a template or its variables."""
-        for hazard in self.reserved_strings:
-            text = text.replace(hazard, hazard[0] + JOINER + hazard[1:])
+    def _escape_reserved(self, text: str) -> str:
+        """Messages are already escaped. This catches reserved strings from the template or its variables."""
+        for reserved in self.reserved_strings:
+            text = text.replace(reserved, reserved[0] + JOINER + reserved[1:])
         return text
 
     def _without_bos(self, prompt: str) -> str:
+        """Remove the BOS token if the engine adds one. If that is unknown, assume so if the template writes one."""
         adds = "bos_token" in self.template.text if self.info.adds_bos is None else self.info.adds_bos
         return prompt.removeprefix(self.template.tokens.get("bos_token", "")) if adds else prompt
 
 
 async def _prompt_usage(stream: Stream) -> int | None:
-    """Read the stream to its end, and return the prompt's tokens if it reports them."""
+    """Read the stream to its end, and return the prompt's token count if an event reports it."""
     count = None
     async with aclosing(stream):
         while deltas := await stream.read():
             count = next((delta.usage.prompt for delta in deltas if delta.usage), count)
     return count
-
-
-def engine_options(backend: Backend, fields: Json) -> Json:
-    """Pick the fields that the backend knows. The name of any that is ignored is logged once."""
-    options = {}
-    for name, value in fields.items():
-        if backend.knows(name):
-            options[name] = value
-        elif name in _REFUSED:
-            if value or value == {}:
-                raise RequestError(f"{name}: {_REFUSED[name]}", code="unsupported_parameter", param=name)
-        elif name[:64] not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
-            _logged_names.add(name[:64])
-            log.warning("ignoring the unknown request field %r", name[:64])
-    return options

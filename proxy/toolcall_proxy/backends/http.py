@@ -1,4 +1,7 @@
-"""HTTP to one backend. Every failure becomes a RequestError with the status that a client should see."""
+"""The HTTP client for one backend. Every failure becomes a RequestError with the status that a client should see.
+
+It uses httpx over aiohttp, which costs less per token than httpx's own transport and scales to more streams.
+"""
 
 import asyncio
 import errno
@@ -6,9 +9,10 @@ import functools
 import json
 import math
 import re
+import ssl
 import time
 from base64 import b64encode
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -17,51 +21,56 @@ from weakref import WeakSet
 import aiohttp
 import httpx
 import msgspec
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.http import HttpProcessingError
+from httpx_aiohttp import AiohttpTransport
 
-from toolcall_proxy.backends.transport import make_transport, tls_context
 from toolcall_proxy.core.errors import OVERFLOW, Outage, RequestError, StreamBroken
 
 # What the transport may raise. It maps most of aiohttp's errors to httpx's, but not those about garbled HTTP.
-TRANSPORT_ERRORS = (httpx.HTTPError, httpx.InvalidURL, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+TRANSPORT_ERRORS = (httpx.HTTPError, httpx.InvalidURL, aiohttp.ClientError, HttpProcessingError, OSError)
 
 _OVERFLOW_WORDING = re.compile(
     r"context (length|size|window)|max_model_len|maximum model length|`inputs` (tokens|must have less)"
 )
-_LOOKUP_SECONDS = 30
+_LOOKUP_SECONDS = 30.0
+_IDLE_SECONDS = 2  # Engines close an idle connection after 5 seconds.
+_BUFFER_BYTES = 64 << 10  # If a client reads slowly, the backend is paused once twice this much is unread.
+_MAX_FAILURES = 2  # This many failed health checks in a row take a backend out of service.
+_ANSWER_SECONDS = 5.0  # How long an event counts as proof that the backend is alive.
 _MAX_ERROR_BYTES = 1 << 16
 _MAX_QUOTED_CHARACTERS = 1000
-# A secret this long is no part of an ordinary word. A shorter one, such as the placeholder key "x", may well be.
+# A secret of this length does not occur inside ordinary words. A shorter one, such as the placeholder key "x", may.
 _DISTINCT_LENGTH = 8
 _WORD_START = r"(?:(?<![A-Za-z0-9])|(?<=%[0-9A-Fa-f]{2})|(?<=\\[nrt]))"  # An escaped space or newline ends a word too.
 
 
-# MERGED backends.health: Whether a backend is in service. A recent reply overrides a failed health check.
-
-
-_MAX_FAILURES = 2  # failed health checks in a row
-_ANSWER_SECONDS = 5.0  # how long a reply counts as proof that the backend is alive
+Send = Callable[[httpx.Request], Awaitable[httpx.Response]]
 
 
 class Health:
+    """Whether a backend is in service. A recent event from any stream outweighs a failed health check."""
+
     def __init__(self) -> None:
-        self.problem = "the backend has not been reached yet"  # from the last health check; empty if it passed
-        self.heard_at = -math.inf  # when a stream last delivered an event
-        self.unreachable = False  # the last attempt to connect failed
+        self.problem = "the backend has not been reached yet"  # From the last health check, and empty if it passed.
+        self.heard_at = -math.inf  # When a stream last delivered an event.
+        self.unreachable = False  # The last attempt to connect failed.
         self._lost_at = -math.inf
         self._failures = _MAX_FAILURES
 
     def mark_lost(self, *, unreachable: bool = False) -> None:
-        """Note that a connection was dropped, or with `unreachable` that none could be made."""
+        """Note that a connection was dropped or, with `unreachable`, that connecting failed."""
         self._lost_at, self.unreachable = time.monotonic(), unreachable
 
     def record_check(self, began: float, problem: str = "") -> None:
+        """Note a health check's result. A passed check clears a lost connection only if it began after the loss."""
         self.problem, self._failures = problem, self._failures + 1 if problem else 0
         if not problem and began > self._lost_at:
             self._lost_at = -math.inf
 
     @property
-    def in_doubt(self) -> bool:
-        """Whether it may have restarted with another model, and so needs a health check before it gets a prompt."""
+    def may_have_restarted(self) -> bool:
+        """Whether the backend may now serve another model, and so needs a health check before it gets a prompt."""
         return self._lost_at > self.heard_at
 
     @property
@@ -71,7 +80,7 @@ class Health:
 
 
 class Http:
-    """The connection pool for one backend. Its errors go to clients, so they hold neither the address nor a secret."""
+    """The connection pool for one backend. Its errors reach clients, so they hold no address and no secret."""
 
     def __init__(self, url: str, key: str | None, connect_timeout: float, silence_timeout: float) -> None:
         parsed = httpx.URL(url)
@@ -81,14 +90,14 @@ class Http:
         # A hosted API's base URL may hold its version elsewhere, as in /v1/openai. Its routes then have no /v1.
         self.may_omit_v1 = bool(bare.path.strip("/")) and not bare.path.rstrip("/").endswith("/v1")
         self.omits_v1 = bool(re.search(r"/v\d\w*/openai/?$", bare.path))
-        self.one_at_a_time = False  # if set, a request waits until the last one's response is closed
-        self._turn = asyncio.Lock()
+        self.send: Send = self._send  # Every request goes through this function, which an adapter may wrap.
+        self.lookup_timeout = _LOOKUP_SECONDS  # For `json`. A generation has `silence_timeout` instead.
         self.health, self.silence_timeout, self.closed = Health(), silence_timeout, False
         self._url = functools.cache(lambda path: _with_params(httpx.URL(self.address + path), parsed.params))
         self._timeout = httpx.Timeout(None, connect=connect_timeout).as_dict()
         login = b64encode(f"{parsed.username}:{parsed.password}".encode()).decode() if parsed.userinfo else ""
         values = [value for _, value in parsed.params.multi_items()]
-        self._secrets = _pattern_of(filter(None, (key, login, parsed.password or parsed.username, *values)))
+        self._secrets = _secret_pattern(filter(None, (key, login, parsed.password or parsed.username, *values)))
         self._headers = {
             "Content-Type": "application/json",
             "Accept-Encoding": "identity",
@@ -97,24 +106,19 @@ class Http:
         if login or key:
             self._headers["Authorization"] = f"Basic {login}" if login else f"Bearer {key}"
         self._responses: WeakSet[httpx.Response] = WeakSet()
-        tls = tls_context(parsed)
-        self._pooled, self._fresh = make_transport(tls, pooled=True), make_transport(tls, pooled=False)
-
-    @property
-    def occupied(self) -> bool:
-        """Whether a request would have to wait for another."""
-        return self._turn.locked()
+        tls = _tls_context(parsed)
+        self._pooled, self._fresh = _make_transport(tls, pooled=True), _make_transport(tls, pooled=False)
 
     async def close(self) -> None:
         """Close the pool. Open streams end with an error."""
         self.closed = True
-        for response in list(self._responses):  # closing the client alone would leave their readers waiting
+        for response in list(self._responses):  # Closing only the transports would leave their readers waiting.
             await response.aclose()
         await self._pooled.aclose()
         await self._fresh.aclose()
 
     async def relay(self, path: str, content: bytes | None, headers: Mapping[str, str]) -> httpx.Response:
-        """POST the bytes, or GET if there are none. The response has any status, and the caller reads and closes it."""
+        """POST the bytes, or GET if there are none. The response may have any status, and the caller closes it."""
         request = httpx.Request(
             "GET" if content is None else "POST",
             self._url(path.removeprefix("/v1") if self.omits_v1 else path),
@@ -124,7 +128,7 @@ class Http:
         )
         try:
             async with asyncio.timeout(self.silence_timeout):
-                response = await (self._send_in_turn if self.one_at_a_time else self._send)(request)
+                response = await self.send(request)
         except TRANSPORT_ERRORS as error:
             raise self.failure(error, connecting=True) from error
         self.health.unreachable = False
@@ -132,7 +136,7 @@ class Http:
         return response
 
     async def open(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> httpx.Response:
-        """A response with status 200 and its body unread, which the caller closes. Redirects are not followed."""
+        """Return a response with status 200, which the caller reads and closes. Any other status raises an error."""
         response = await self.relay(path, None if body is None else msgspec.json.encode(body), headers or {})
         if response.status_code == 200:
             return response
@@ -151,9 +155,9 @@ class Http:
         raise refusal
 
     async def json(self, path: str, body: object = None, kind: Any = dict[str, Any]) -> Any:
-        seconds = self.silence_timeout if self.one_at_a_time else _LOOKUP_SECONDS  # it may wait for a whole answer
+        """POST the body, or GET if there is none, and decode the response as the type `kind`."""
         try:
-            async with asyncio.timeout(seconds), aclosing(await self.open(path, body)) as response:
+            async with asyncio.timeout(self.lookup_timeout), aclosing(await self.open(path, body)) as response:
                 content = await response.aread()
             return msgspec.json.decode(content, type=kind)
         except TRANSPORT_ERRORS as error:
@@ -164,7 +168,7 @@ class Http:
             ) from error
 
     async def json_if_offered(self, path: str, body: object = None, kind: Any = dict[str, Any]) -> Any:
-        """None where the backend is up but has no such route."""
+        """Like `json`, but return None if the backend is up and has no such route."""
         try:
             return await self.json(path, body, kind)
         except RequestError as error:
@@ -179,8 +183,8 @@ class Http:
             status = status or (code if isinstance(code := error.get("code"), int) else None)
             error = error.get("message") or error.get("detail") or error
         original = str(error)[:_MAX_QUOTED_CHARACTERS]
-        redacted = self._secrets.sub("[key]", str(error))[:_MAX_QUOTED_CHARACTERS]  # Cutting first could halve a key.
-        refusal = _classified(status, redacted, overflow=bool(_OVERFLOW_WORDING.search(original)))
+        redacted = self._secrets.sub("[key]", str(error))[:_MAX_QUOTED_CHARACTERS]  # Cutting first could split a key.
+        refusal = _client_error(status, redacted, overflow=bool(_OVERFLOW_WORDING.search(original)))
         refusal.backend_text = original
         return refusal
 
@@ -202,17 +206,6 @@ class Http:
             return Outage(message, status=503, code="backend_unreachable")
         return StreamBroken("The backend's answer broke off", status=502, code="backend_stream_broken")
 
-    async def _send_in_turn(self, request: httpx.Request) -> httpx.Response:
-        await self._turn.acquire()
-        try:
-            response = await self._send(request)
-        except BaseException:
-            self._turn.release()
-            raise
-        assert isinstance(response.stream, httpx.AsyncByteStream)
-        response.stream = _NotifyingStream(response.stream, self._turn.release)
-        return response
-
     async def _send(self, request: httpx.Request) -> httpx.Response:
         if self.closed:
             raise ConnectionError
@@ -221,33 +214,49 @@ class Http:
         except httpx.ConnectError:
             if self.closed:
                 raise
-            # No byte has come. llama.cpp closes a connection after each stream, though it promised to keep it,
-            # and where one in the pool is dead the others are likely to be.
+            # No byte of a response has arrived, so try again. llama.cpp closes a keep-alive connection after
+            # each stream. If one pooled connection is dead the others probably are too, so use a new connection.
             return await self._fresh.handle_async_request(request)
 
 
-class _NotifyingStream(httpx.AsyncByteStream):
-    """A response's body that tells when it is closed, which httpx does only once."""
+class _FramingHandler(ResponseHandler):
+    """Raises an error in the body's reader at a garbled chunk. aiohttp closes the connection, but lets the reader hang.
 
-    def __init__(self, stream: httpx.AsyncByteStream, on_close: Callable[[], None]) -> None:
-        self._stream, self._on_close = stream, on_close
+    There is no public hook for this, so the class relies on internals, and pyproject.toml caps aiohttp's version.
+    """
 
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return aiter(self._stream)
-
-    async def aclose(self) -> None:
-        try:
-            await self._stream.aclose()
-        finally:
-            self._on_close()
+    def set_exception(self, exc: BaseException, *args: Any, **kwargs: Any) -> None:
+        super().set_exception(exc, *args, **kwargs)
+        if isinstance(exc, HttpProcessingError) and self._payload is not None and not self._payload.is_eof():
+            self._payload.set_exception(aiohttp.ClientPayloadError("The body's framing is garbled"))
 
 
-def _classified(status: int | None, text: str, *, overflow: bool) -> RequestError:
-    """The error for a client, which quotes `text`."""
+def _tls_context(url: httpx.URL) -> ssl.SSLContext:
+    """Loading certificates is slow, so a plain HTTP backend gets an empty context, which trusts no server."""
+    return httpx.create_ssl_context() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def _make_transport(tls: ssl.SSLContext, *, pooled: bool) -> httpx.AsyncBaseTransport:
+    """The transport follows no redirects and keeps no cookies, so a load balancer cannot pin it to one engine."""
+
+    def session() -> aiohttp.ClientSession:
+        idle = _IDLE_SECONDS if pooled else None
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=idle, force_close=not pooled, ssl=tls)
+        loop = asyncio.get_running_loop()
+        connector._factory = functools.partial(_FramingHandler, loop=loop)  # type: ignore[assignment]
+        return aiohttp.ClientSession(
+            connector=connector, cookie_jar=aiohttp.DummyCookieJar(), read_bufsize=_BUFFER_BYTES
+        )
+
+    return AiohttpTransport(verify=tls, client=session)
+
+
+def _client_error(status: int | None, text: str, *, overflow: bool) -> RequestError:
+    """Map the backend's status to the error that the client gets, which quotes `text`."""
     if status in (400, 413, 422):
         code = OVERFLOW if overflow else "backend_rejected_request"
         return RequestError(f"The backend refused the request: {text}", code=code)
-    kind = Outage if status in (502, 503, 504) else RequestError  # how a gateway reports a backend that is down
+    kind = Outage if status in (502, 503, 504) else RequestError  # A gateway reports a dead backend with these.
     if status in (429, 503):
         return kind(f"The backend is busy or still loading: {text}", status=status, code="backend_busy")
     if status in (401, 403):
@@ -258,16 +267,16 @@ def _classified(status: int | None, text: str, *, overflow: bool) -> RequestErro
     return kind(f"The backend failed: {text}", status=502, code="backend_error")
 
 
-def _pattern_of(secrets: Iterable[str]) -> re.Pattern[str]:
-    """Matches each secret as it is, URL-encoded, or escaped in a string. A short one counts only as a whole word."""
+def _secret_pattern(secrets: Iterable[str]) -> re.Pattern[str]:
+    """Match each secret as it is, URL-encoded, or escaped in a string. A short secret matches only as a word."""
     spellings = {
         spelling
         for secret in secrets
         for spelling in (secret, quote(secret), quote_plus(secret), json.dumps(secret)[1:-1], repr(secret)[1:-1])
     }
     patterns = (
-        re.escape(one) if len(one) >= _DISTINCT_LENGTH else f"{_WORD_START}{re.escape(one)}(?![A-Za-z0-9])"
-        for one in sorted(spellings, key=len, reverse=True)  # One secret may begin with another.
+        re.escape(text) if len(text) >= _DISTINCT_LENGTH else f"{_WORD_START}{re.escape(text)}(?![A-Za-z0-9])"
+        for text in sorted(spellings, key=len, reverse=True)  # One secret may begin with another.
     )
     return re.compile("|".join(patterns) or "(?!)")
 

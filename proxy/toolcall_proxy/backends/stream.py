@@ -10,13 +10,14 @@ from toolcall_proxy.backends.http import TRANSPORT_ERRORS, Http
 from toolcall_proxy.core.completion import Delta
 from toolcall_proxy.core.errors import WITHHELD, RequestError, StreamBroken
 
-_MAX_LINE_BYTES = 1 << 27  # llama.cpp's last event repeats the prompt
-# After the finish reason only usage is awaited, and after that only the body's end, which keeps the connection usable.
-_USAGE_SECONDS = 2.0
-_END_SECONDS = 0.05
+_MAX_LINE_BYTES = 1 << 27  # llama.cpp's last event repeats the prompt.
+_USAGE_SECONDS = 2.0  # How long to wait for the usage after the finish reason.
+_END_SECONDS = 0.05  # How long to wait for the end of the body after that, so that the connection can be reused.
 
 
 class Stream:
+    """The events of one generation, as deltas. Every token passes through `read` and `_deltas`."""
+
     def __init__(self, http: Http, response: httpx.Response, read_event: Callable[[bytes], Delta]) -> None:
         assert isinstance(response.stream, httpx.AsyncByteStream)
         self._http, self._response, self._read_event = http, response, read_event
@@ -24,8 +25,8 @@ class Stream:
         self._health, self._line = http.health, bytearray()
         self._unread: list[Delta] = []
         self._finished = False
-        self._failure: RequestError | None = None  # raised once the events before it have been taken
-        self._waiting_since = 0.0  # 0 while we wait for the client and not for the backend
+        self._failure: RequestError | None = None  # It is raised once the events before it have been read.
+        self._waiting_since = 0.0  # It is 0 between reads, since a slow client is no silence of the backend.
         self._timeout = http.silence_timeout
         self._timer = asyncio.get_running_loop().call_later(self._timeout, self._check_timeout)
 
@@ -35,7 +36,7 @@ class Stream:
         await self._response.aclose()
 
     async def begin(self) -> None:
-        """Wait for the first event, since a refusal may come as one."""
+        """Wait for the first event, since an engine may report a refusal in that event."""
         self._unread = await self.read()
 
     async def read(self) -> list[Delta]:
@@ -63,13 +64,13 @@ class Stream:
         raise self._failure or self._http.failure(cause or EOFError()) from cause
 
     def _check_timeout(self) -> None:
-        """Close a stream that has been silent for too long. One timer serves it, since one per token is costly."""
+        """Close a stream that has been silent for too long. A timer for each token would cost too much."""
         left = self._timeout - (time.monotonic() - self._waiting_since if self._waiting_since else 0)
         if left > 0:
             self._timer = asyncio.get_running_loop().call_later(left, self._check_timeout)
         else:
             self._failure = self._http.failure(TimeoutError())
-            self._closing = asyncio.create_task(self._response.aclose())  # this ends the read that is waiting
+            self._closing = asyncio.create_task(self._response.aclose())  # This ends the pending read.
 
     def _shorten_timeout(self, seconds: float) -> None:
         self._timeout = min(seconds, self._timeout)
@@ -78,7 +79,7 @@ class Stream:
 
     def _deltas(self, chunk: bytes) -> list[Delta]:
         """Parse each event that `chunk` completes."""
-        *lines, rest = chunk.split(b"\n")  # as text, U+2028 and its like would end a line too
+        *lines, rest = chunk.split(b"\n")  # Splitting decoded text into lines would also split at U+2028.
         if self._line and lines:
             lines[0] = bytes(self._line) + lines[0]
             self._line.clear()
@@ -92,7 +93,7 @@ class Stream:
                 continue
             if line.startswith(b"data:"):
                 line = line[5:]
-            elif line.startswith(b"error:"):  # older llama.cpp
+            elif line.startswith(b"error:"):  # Older llama.cpp builds send errors this way.
                 line = b'{"error":%b}' % line[6:]
             elif not line.startswith(b"{"):
                 continue

@@ -1,4 +1,4 @@
-"""`toolcall-proxy check`"""
+"""The command `check`, which tests each model step by step, from its settings to a real tool call."""
 
 import asyncio
 from argparse import Namespace
@@ -13,6 +13,7 @@ from toolcall_proxy.core.errors import RequestError, SetupError
 from toolcall_proxy.formats.catalogue import Catalogue
 from toolcall_proxy.generation.actions import RequestStats
 from toolcall_proxy.generation.request import RequestRunner
+from toolcall_proxy.models import loading
 from toolcall_proxy.models.render_pool import RenderPool
 from toolcall_proxy.models.served import ServedModel
 from toolcall_proxy.prompting.rendering import hidden_schema_kinds
@@ -52,19 +53,20 @@ async def _check_all(settings: Settings, *, live: bool) -> list[Step]:
 
 
 async def _check(settings: ModelSettings, server: Settings, catalogue: Catalogue) -> AsyncIterator[Step]:
+    """Yield the result of each step for one model, and stop at the first failure."""
     step, model = "settings", None
     try:
         model = ServedModel(settings, server, catalogue, RenderPool())
         step = "backend"
-        backend = await model.loader.wake(model.http)
+        backend = await loading.connect_and_wake(settings, model.http)
         context = f", context {backend.info.context} tokens" if backend.info.context else ""
-        images = ", sees images" if backend.info.supports_images else ", text only"
+        images = ", supports images" if backend.info.supports_images else ", text only"
         yield Step(step, "ok", f"{backend.name} at {model.http.address}, model {backend.card.id}{context}{images}")
         step = "template"
-        template = await model.loader.template(backend)
+        template = await loading.find_template(settings, backend, model.named_template)
         yield Step(step, "ok", template.source.origin)
         step = "format"
-        model.loaded = loaded = await model.loader.load(backend, template)
+        model.loaded = loaded = await loading.load(settings, catalogue, backend, template)
         yield Step(step, "ok", f"{loaded.capabilities.format.name} ({loaded.capabilities.choice.reason})")
         for warning in loaded.warnings():
             yield Step(step, "warning", warning)
@@ -72,12 +74,11 @@ async def _check(settings: ModelSettings, server: Settings, catalogue: Catalogue
         if kinds := await asyncio.to_thread(hidden_schema_kinds, loaded.capabilities, chat):
             remedy = "The proxy rewrites such tools, so that the model sees every field and enum value."
             yield Step(step, "ok", f"the template alone would hide or refuse: {', '.join(kinds)}.\n{remedy}")
-        if loaded.obstacle:
-            yield Step("images", "warning", f"they cannot reach the model: {loaded.obstacle}")
+        if loaded.image_obstacle:
+            yield Step("images", "warning", f"they cannot reach the model: {loaded.image_obstacle}")
         elif loaded.supports_images or backend.info.supports_images:
-            yield Step(
-                "images", "ok", "they reach the model" if loaded.supports_images else "left out, as --vision says"
-            )
+            detail = "they reach the model" if loaded.supports_images else "left out, as --vision says"
+            yield Step("images", "ok", detail)
         step = "call"
         yield await _call(model, server)
     except (SetupError, RequestError) as error:
@@ -89,6 +90,7 @@ async def _check(settings: ModelSettings, server: Settings, catalogue: Catalogue
 
 
 async def _call(model: ServedModel, server: Settings) -> Step:
+    """Ask a question that needs a tool, and explain what went wrong if the model makes no call."""
     question = [Message("user", "What is the weather in Paris?")]
     chat = model.with_defaults(
         Chat(messages=question, tools=[_TOOL], sampling={"temperature": 0, "max_tokens": _MAX_TOKENS})

@@ -1,4 +1,4 @@
-"""Settings from flags, the environment and a YAML file, which override one another in that order."""
+"""Settings from flags, the environment and a YAML file, where a flag beats a variable, which beats the file."""
 
 import argparse
 import json
@@ -12,18 +12,18 @@ from urllib.parse import urlsplit
 import yaml
 from msgspec import inspect
 
-from toolcall_proxy.cli import access, variables
+from toolcall_proxy.cli import safety
 from toolcall_proxy.core.chat import Sampling
 from toolcall_proxy.core.errors import SetupError, suggest
 from toolcall_proxy.core.files import check_version, convert
 from toolcall_proxy.settings import PASSED_ROUTES, ModelSettings, Settings
 
-PREFIX = variables.PREFIX
+PREFIX = safety.PREFIX
 MODEL_OPTIONS = ModelSettings.__struct_fields__
-# A model's entry adds to these, and replaces any other setting.
+# A model's entry in the file is merged into these settings. It replaces every other setting.
 _MERGED = ("sampling", "chat_template_kwargs", "backend_extra_body")
 _MAY_BE_SECRET = ("api_key", "backend_api_key", "backend_url", "store")  # In a file, these may be ${NAME}.
-_WITH_COMMAS = ("interventions", "pass_routes")  # Even in a flag or a file, one item may name several.
+_WITH_COMMAS = ("interventions", "pass_routes")  # These take comma-separated lists in flags and files too.
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
 _OFF = ("off", "none", "false", "no", "null", "disabled", "0")
 
@@ -31,6 +31,8 @@ Values = dict[str, Any]
 
 
 class Option(NamedTuple):
+    """A setting that is also a flag and an environment variable."""
+
     name: str
     type: inspect.Type
     default: Any
@@ -46,6 +48,7 @@ class Option(NamedTuple):
 
 
 def _options() -> Iterator[Option]:
+    """Yield every field of Settings that has a description."""
     described = inspect.type_info(Settings)
     assert isinstance(described, inspect.StructType)
     for field in described.fields:
@@ -57,6 +60,7 @@ OPTIONS = {option.name: option for option in _options()}
 
 
 def add_flags(parser: argparse.ArgumentParser, names: tuple[str, ...]) -> None:
+    """Add --config, and a flag for each of the named settings."""
     parser.add_argument("--config", metavar="FILE", help="a YAML file with the same settings, and several models")
     for option in (OPTIONS[name] for name in names):
         if isinstance(option.type, inspect.BoolType):
@@ -73,33 +77,35 @@ def add_flags(parser: argparse.ArgumentParser, names: tuple[str, ...]) -> None:
 
 
 def load(flags: Mapping[str, Any], *, needs_backend: bool = True) -> Settings:
-    """The settings, with at least one entry in `models`."""
+    """Load the settings. The result has at least one entry in `models`."""
     file = _config_file(flags)
     return _combine(flags, _from_file(_read_yaml(file), file) if file else {}, needs_backend)
 
 
 def load_to_serve(flags: Mapping[str, Any]) -> tuple[Settings, list[str]]:
-    """Like `load`, but refuses what may leave a server open. Also gives the unknown variables, to warn of."""
+    """Like `load`, but refuse settings that may leave the server open. Also return the unknown variables."""
     file = _config_file(flags)
     document = _read_yaml(file) if file else {}
     settings = _combine(flags, _from_file(document, file) if file else {}, needs_backend=False)
-    unknown = variables.unknown([*OPTIONS, "config"], _REFERENCE.findall(str(document)), has_key=bool(settings.api_key))
-    _check_models(settings, needs_backend=True)  # A misspelt variable is the better explanation of a missing backend.
-    access.check_host(settings)
+    referenced = _REFERENCE.findall(str(document))
+    unknown = safety.unknown_variables([*OPTIONS, "config"], referenced, has_key=bool(settings.api_key))
+    # This check comes second, since a misspelt variable is the more helpful explanation of a missing backend.
+    _check_models(settings, needs_backend=True)
+    safety.check_host(settings)
     return settings, unknown
 
 
 def _config_file(flags: Mapping[str, Any]) -> Path | None:
     if flags.get("config") == "":
         raise SetupError("--config: the file's name is empty")
-    name = flags.get("config") or variables.read("config")
+    name = flags.get("config") or safety.read_variable("config")
     return Path(name) if name else None
 
 
 def _combine(flags: Mapping[str, Any], values: Values, needs_backend: bool) -> Settings:
-    """The file's `values`, overridden by the environment and the flags."""
+    """Override the file's `values` with the environment and the flags, and build each model's settings."""
     for name, option in OPTIONS.items():
-        text = variables.read(name)
+        text = safety.read_variable(name)
         if flags.get(name) is not None:
             values[name] = _from_text(option, flags[name], option.flag)
         elif text or (text == "" and name == "api_key"):  # Any other empty variable counts as unset.
@@ -121,27 +127,28 @@ def _split(text: str) -> list[str]:
 
 
 def _from_text(option: Option, value: Any, source: str) -> Any:
+    """Read and check the value of a flag or an environment variable."""
     if option.name in _MERGED:
         try:
             value = json.loads(value)
         except ValueError as error:
             raise SetupError(f"{source}: not a JSON object: {error}") from error
-    value = _cleaned(option, value, source, Path())
+    value = _normalise(option, value, source, Path())
     _check_values({option.name: value}, source)
     return value
 
 
-def _cleaned(option: Option, value: Any, place: str, folder: Path) -> Any:
-    """A value from any source, in its one spelling. A relative path starts at `folder`."""
+def _normalise(option: Option, value: Any, place: str, folder: Path) -> Any:
+    """Bring a value from any source into its standard form. A relative path is resolved against `folder`."""
     match option.name, value:
         case _, list() | tuple() if option.repeats:
             if option.name in _WITH_COMMAS:
                 value = [part for item in value for part in _split(str(item))]
-            return [_cleaned(option, item, place, folder) for item in value]
+            return [_normalise(option, item, place, folder) for item in value]
         case "api_key", str() if "," in value:
             raise SetupError(f"{place}: a key cannot hold a comma; for several keys, repeat the flag or write a list")
         case "api_key" | "backend_api_key", str():
-            return access.clean_key(value, place)
+            return safety.clean_key(value, place)
         case "pass_routes", str():
             return _passed_route(value.strip(), place)
         case "store", str() | bool():
@@ -167,7 +174,7 @@ def _passed_route(text: str, place: str) -> str:
 
 
 def _store(text: str, place: str, folder: Path) -> str:
-    """A word that is not clearly a path never makes a file, since users' text would be kept in it."""
+    """Normalise the setting `store`. Only a clear path creates a file, since the file will hold users' text."""
     scheme, is_url, rest = text.partition("://")
     path = folder / os.path.expanduser(text)
     if text.lower() in _OFF:
@@ -184,7 +191,7 @@ def _store(text: str, place: str, folder: Path) -> str:
 
 def _read_yaml(file: Path) -> Values:
     try:
-        document = yaml.load(content := file.read_bytes(), _Loader)
+        document = yaml.load(content := file.read_bytes(), _UniqueKeyLoader)
     except OSError as error:
         raise SetupError(f"{file}: {error.strerror}; check --config") from error
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
@@ -203,13 +210,18 @@ def _from_file(document: Values, file: Path) -> Values:
     values = _from_table(document, file)
     check_version(values, file)
     if isinstance(values.get("models"), list):
-        values["models"] = [_from_table(one, file) if isinstance(one, dict) else one for one in values["models"]]
+        values["models"] = [
+            _from_table(entry, file) if isinstance(entry, dict) else entry for entry in values["models"]
+        ]
     _check_values(values, file)
     return values
 
 
 def _from_table(table: Values, file: Path) -> Values:
-    """A name may have dashes as its flag does, an empty value is unset, and a single item needs no list."""
+    """Read one YAML mapping of settings.
+
+    A name may be spelled with dashes, an empty value counts as unset, and a single item needs no list.
+    """
     named = {str(key).replace("-", "_"): value for key, value in table.items()}
     if len(named) < len(table):
         raise SetupError(f"{file}: a setting is given twice, once with dashes and once with underscores")
@@ -221,21 +233,22 @@ def _from_table(table: Values, file: Path) -> Values:
         if name == "api_key" and value and isinstance(value, dict):
             values |= _labelled_keys(value, file)
             continue
-        if name == "api_key":  # An empty key is an error, where any other empty value is unset.
+        if name == "api_key":  # An empty key is an error, whereas any other empty value counts as unset.
             value = value or ""
         if value is None and name in Settings.__struct_fields__:
             continue
         if option := OPTIONS.get(name):
             items = value if option.repeats and isinstance(value, list) else [value]
             expanded = [part for item in items for part in _expanded(option, item, place)]
-            folder = file.parent if expanded == items else Path()  # A path in a variable does not start at the file.
-            value = _cleaned(option, expanded if option.repeats else expanded[0], place, folder)
+            # A path is relative to the file, unless it came from an environment variable.
+            folder = file.parent if expanded == items else Path()
+            value = _normalise(option, expanded if option.repeats else expanded[0], place, folder)
         values[name] = value
     return values
 
 
 def _labelled_keys(table: Values, file: Path) -> Values:
-    """Each label has one key or several. No error shows a label, since it may be a key in the wrong place."""
+    """Read `api_key` as a mapping from labels to keys. No error shows a label, since it may be a misplaced key."""
     labels: dict[str, str] = {}
     for label, keys in table.items():
         for key in _from_table({"api_key": keys}, file)["api_key"]:
@@ -247,7 +260,7 @@ def _labelled_keys(table: Values, file: Path) -> Values:
 
 
 def _expanded(option: Option, item: Any, place: str) -> list[Any]:
-    """The item, or what the variable that it names holds."""
+    """Expand an item of the form ${NAME} from the environment. Any other item stays as it is."""
     if option.name not in _MAY_BE_SECRET or not (reference := _REFERENCE.fullmatch(str(item))):
         return [item]
     if not (text := os.environ.get(reference[1], "").strip()):
@@ -295,8 +308,8 @@ def _is_url(text: str) -> bool:
         return False
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which YAML would silently let replace the first."""
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """Refuses a repeated key. PyYAML would silently keep only the last value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()

@@ -1,4 +1,4 @@
-"""`toolcall-proxy connect`"""
+"""The command `connect`, which asks a running proxy about its model and prints a coding agent's configuration."""
 
 import shlex
 from argparse import Namespace
@@ -15,10 +15,12 @@ _TIMEOUT_SECONDS = 10
 
 
 class ServedCard(Struct):
+    """An entry of the proxy's own /v1/models."""
+
     id: str
     input_modalities: list[str]
     context_window: int | None = None
-    parent: str | None = None  # set for a LoRA adapter
+    parent: str | None = None  # Set for a LoRA adapter.
 
 
 class ServedList(Struct):
@@ -56,7 +58,7 @@ def _cards(address: str, key: str | None) -> list[ServedCard]:
         raise SetupError(f"cannot reach a proxy at {address} ({error}); start it, or correct --url") from error
     if listing.status_code == 401:
         raise SetupError(f"the proxy at {address} {'refused the key' if key else 'needs a key'}; give one with --key")
-    if readiness.status_code == 503:  # until then it knows neither the model's name nor its context
+    if readiness.status_code == 503:  # Until it is ready, the proxy knows neither the model's name nor its context.
         raise SetupError(f"the proxy at {address} is not ready yet; {address}/ready tells why")
     try:
         return msgspec.json.decode(listing.content, type=ServedList).data
@@ -76,7 +78,7 @@ def _choose(cards: list[ServedCard], name: str | None) -> ServedCard:
 
 def _as_text(target: Target, setup: Setup) -> str:
     context = f"{target.context:,} tokens of context" if target.context else "context unknown"
-    heading = f"{target.model} at {target.url}: {context}, {'sees' if target.images else 'no'} images"
+    heading = f"{target.model} at {target.url}: {context}, {'supports' if target.images else 'no'} images"
     files = (f"# Put this in {path}, or merge it with what is there:\n{text}" for path, text in setup.files.items())
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in setup.environment.items())
     notes = "".join(f"# {note}\n" for note in (heading, *setup.notes))

@@ -1,8 +1,8 @@
-"""The command line: its arguments, and how errors are reported."""
+"""The entry point: it defines the arguments, runs the chosen command, and reports an error in one line."""
 
 import argparse
-import importlib
 import io
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -12,8 +12,61 @@ from typing import NoReturn
 from toolcall_proxy.cli import config
 from toolcall_proxy.core.errors import RequestError, SetupError, suggest
 
+log = logging.getLogger(__name__)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # prometheus_client reads these on import. Inherited values would mix in another process's counters.
+    for name in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
+        os.environ.pop(name, None)
+    try:
+        flags, unknown = _parser().parse_known_args(arguments)
+        if unknown:
+            word = unknown[0].partition("=")[0]
+            hint = suggest(word, (option.flag for option in config.OPTIONS.values() if option.flag != word))
+            raise SetupError(f"unknown argument {word}{hint or f'; see `toolcall-proxy {flags.command} --help`'}")
+        return _run_command(flags)
+    except (SetupError, RequestError) as error:
+        print(f"toolcall-proxy: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run_command(flags: argparse.Namespace) -> int:
+    """Import a command's module only when it runs, so that no command waits for the imports of another."""
+    match flags.command:
+        case "serve":
+            return _serve(flags)
+        case "check":
+            from toolcall_proxy.cli.check import run
+        case "connect":
+            from toolcall_proxy.cli.connect import run
+        case "report":
+            from toolcall_proxy.cli.report import run
+        case _:
+            from toolcall_proxy.cli.inspection import run
+    return run(flags)
+
+
+def _serve(flags: argparse.Namespace) -> int:
+    from toolcall_proxy.server import logs
+    from toolcall_proxy.server.run import serve
+
+    settings, unknown_variables = config.load_to_serve(vars(flags))
+    logs.configure(settings.log_format, settings.log_level)
+    for name in unknown_variables:
+        log.warning("the variable %s is not a setting, and is ignored", name)
+    serve(settings, reread=lambda: config.load_to_serve(vars(flags))[0])
+    return 0
+
 
 class _Parser(argparse.ArgumentParser):
+    """Raises SetupError instead of printing the usage and exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise SetupError(f"{message}; see `{self.prog} --help`")
 
@@ -31,9 +84,9 @@ def _parser() -> argparse.ArgumentParser:
             added.add_argument("--json", action="store_true", help="print JSON")
         return added
 
-    of_a_model = (*config.MODEL_OPTIONS, "format_file")
+    model_options = (*config.MODEL_OPTIONS, "format_file")
     command("serve", "run the proxy", tuple(config.OPTIONS))
-    command("check", "try a backend step by step, up to a real tool call", of_a_model)
+    command("check", "test a backend step by step, up to a real tool call", model_options)
 
     parse = command(
         "parse",
@@ -42,13 +95,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     parse.add_argument("file", nargs="?", default="-", help="the text, or a capture (default: standard input)")
     parse.add_argument(
-        "--tools", metavar="FILE", help="JSON with the offered tools, or a whole request; their schemas type the values"
+        "--tools",
+        metavar="FILE",
+        help="JSON with the offered tools, or a complete request; their schemas type the values",
     )
     parse.add_argument("--in-reasoning", action="store_true", help="the prompt left reasoning open")
     parse.add_argument("--keep-crlf", action="store_true", help="the model itself ended every line with CRLF")
     parse.add_argument("--finish", choices=["stop", "length"], help="why the text ended (default: stop)")
 
-    render = command("render", "print the exact prompt for a request", of_a_model)
+    render = command("render", "print the exact prompt for a request", model_options)
     render.add_argument("file", nargs="?", default="-", help="the request's JSON body (default: standard input)")
     render.add_argument("--api", choices=["chat", "responses", "messages"], default="chat", help="the request's API")
 
@@ -71,25 +126,3 @@ def _parser() -> argparse.ArgumentParser:
     connect.add_argument("--key", help="the proxy's API key, if it has one")
     connect.add_argument("--json", action="store_true", help="print JSON")
     return parser
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    # prometheus_client reads these on import. Inherited ones would mix our counters with another process's.
-    for name in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
-        os.environ.pop(name, None)
-    try:
-        flags, unknown = _parser().parse_known_args(arguments)
-        if unknown:
-            word = unknown[0].partition("=")[0]
-            hint = suggest(word, (option.flag for option in config.OPTIONS.values() if option.flag != word))
-            raise SetupError(f"unknown argument {word}{hint or f'; see `toolcall-proxy {flags.command} --help`'}")
-        # Imported by name, so that `parse` does not wait for the web stack to load.
-        status: int = importlib.import_module(f"toolcall_proxy.cli.{flags.command}").run(flags)
-    except (SetupError, RequestError) as error:
-        print(f"toolcall-proxy: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    return status

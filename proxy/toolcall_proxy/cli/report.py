@@ -1,4 +1,4 @@
-"""`toolcall-proxy report`"""
+"""The command `report`, which turns a folder of captures into one HTML page."""
 
 import os
 from argparse import Namespace
@@ -33,7 +33,7 @@ def run(flags: Namespace) -> int:
 
 
 def _files(path: Path) -> list[Path]:
-    """A folder's hidden files are left out, since macOS and editors put their own there."""
+    """List the captures at a path. Hidden files are skipped, since macOS and editors create such files."""
     try:
         files = sorted(path.iterdir())
     except NotADirectoryError:
@@ -44,9 +44,11 @@ def _files(path: Path) -> list[Path]:
 
 
 def _write_privately(path: Path, pieces: Iterable[str]) -> None:
+    """Write a file that only its owner can read, since the report quotes prompts."""
     try:
         with open(path, "w", encoding="utf-8", newline="\n", opener=partial(os.open, mode=0o600)) as file:
-            if path.is_file():  # an existing file keeps its old mode, and a device's is not ours to change
+            # An existing file would keep its old mode. A device, such as /dev/stdout, must not be changed.
+            if path.is_file():
                 path.chmod(0o600)
             file.writelines(pieces)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Output for the debugging commands."""
+"""Printing to the terminal, shared by the commands."""
 
 import json
 import re
@@ -9,6 +9,6 @@ def print_json(value: object) -> None:
 
 
 def print_row(label: str, text: str, width: int = 12) -> None:
-    """Print a labelled row. Control characters are escaped, so that a model's text cannot command the terminal."""
+    """Print a labelled row. Control characters are escaped, so that a model's text cannot control the terminal."""
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
     print(label.ljust(width) + text.replace("\n", "\n" + " " * width))

@@ -1,4 +1,7 @@
-"""A request's turns, fed from the backend: the one place where generation does I/O."""
+"""Runs one request: it waits for the model, renders the prompt, and runs a turn for each of the `n` choices.
+
+This is the only module in the package that does I/O.
+"""
 
 import asyncio
 import dataclasses
@@ -21,16 +24,19 @@ from toolcall_proxy.generation.loop import DeltaStream, EventSource, Turn
 from toolcall_proxy.generation.state import Limits, TurnState
 from toolcall_proxy.library.prompt import Prompt
 from toolcall_proxy.memory.turns import Turns
-from toolcall_proxy.models.loading import ReadyModel, Served
+from toolcall_proxy.models.loading import ReadyModel
+from toolcall_proxy.models.served import ServedModel
 
 T = TypeVar("T")
 
-_PAUSE_SECONDS = 0.25  # at first; it doubles up to the next
+_PAUSE_SECONDS = 0.25  # The first pause in an outage. It doubles with each attempt.
 _LONGEST_PAUSE_SECONDS = 2.0
-_CONTEXT_MARGIN = 32  # tokens; engines keep back a few, and count in their own ways
+_CONTEXT_MARGIN = 32  # Engines reserve a few tokens of the context, and differ in how they count.
 
 
 class Span(Protocol):
+    """The tracing span of a request."""
+
     async def open(
         self, generation: Generation, backend: Backend, completion: CompletionRequest, headers: Mapping[str, str]
     ) -> DeltaStream:
@@ -38,22 +44,30 @@ class Span(Protocol):
 
 
 class Caller(NamedTuple):
-    owner: str  # stands for the API key
+    """Who sent a request: what is needed to route it, trace it, and remember its turns."""
+
+    owner: str  # Identifies the API key.
     session: str
     turns: Turns
     trace_headers: Mapping[str, str]
-    span: Span | None  # the request's, if spans are exported
+    span: Span | None  # The request's span, if spans are exported.
 
 
 class RequestRunner:
-    """`wait` is the seconds for which each outage of the backend is waited out."""
+    """Runs one request against a served model. Call `prepare`, and then `run`, `collect` or `count`.
 
+    `wait` is the number of seconds for which each outage of the backend is waited out. `max_held` limits the
+    characters that the parser holds back. `large` says that the request is too large to render on the event loop.
+    `record` keeps each choice's state and events for a capture.
+    """
+
+    # `prepare` sets these two, and replaces `chat` with the resolved request.
     loaded: ReadyModel
     prompt: Prompt
 
     def __init__(
         self,
-        model: Served,
+        model: ServedModel,
         chat: Chat,
         stats: RequestStats,
         caller: Caller | None = None,
@@ -70,35 +84,35 @@ class RequestRunner:
             self._headers |= {"X-Session-Id": caller.session, **caller.trace_headers}
         self._wait, self._max_held, self._large = wait, max_held, large
         self._record = record
-        self.recorded: list[tuple[TurnState, list[Event]]] = []  # with `record`, each choice and the events it yielded
+        self.recorded: list[tuple[TurnState, list[Event]]] = []  # Filled only if `record` is set.
 
     async def prepare(self) -> None:
-        """Wait for the model and render the prompt. Call this first."""
+        """Wait for the model, resolve the request, and render the prompt."""
 
         async def render() -> None:
-            self.loaded = await self._model.ready()
-            chat = self.loaded.adapt(self.chat, await self._model.choose_adapter(self.chat))
+            self.loaded, chat = await self._model.resolve(self.chat)
             if caller := self._caller:
                 chat = await caller.turns.recall(caller.owner, self.loaded.backend.card.id, chat)
             self._compute = self._model.compute(self.loaded, large=self._large)
             self.prompt = await self._compute(partial(self.loaded.render, chat))
-            self.chat = self.prompt.chat
+            self.chat = chat
 
-        await self._patiently(render)
+        await self._wait_out_outage(render)
 
     async def count(self) -> int:
+        """Count the prompt's tokens."""
         completion = self.prompt.completion
-        return await self._patiently(partial(self.loaded.backend.count, completion.prompt, completion.images))
+        return await self._wait_out_outage(partial(self.loaded.backend.count, completion.prompt, completion.images))
 
     def run(self) -> EventSource:
-        """Each choice's last event is a Finish. Closing the generator stops the backend."""
+        """Yield the events of all choices. Each choice ends in a Finish. Closing the generator stops the backend."""
         return self._choice(0) if self.chat.n == 1 else _merged([*map(self._choice, range(self.chat.n))])
 
     async def collect(self) -> list[list[Event]]:
-        """All the events of each choice."""
+        """Run the request to its end, and return the events of each choice."""
         choices: list[list[Event]] = [[] for _ in range(self.chat.n)]
-        async with aclosing(self.run()) as batches:
-            async for index, events in batches:
+        async with aclosing(self.run()) as source:
+            async for index, events in source:
                 choices[index] += events
         return choices
 
@@ -106,33 +120,34 @@ class RequestRunner:
         backend = self.loaded.backend
         limits = Limits(backend.support, self._max_held, backend.info.constrained_tokens)
         turn = Turn(self._prompt_for(index), limits, self.stats, self._compute, index)
-        batches = turn.run(lambda completion: self._patiently(partial(self._open, turn, completion)), self._finish)
-        return self._recording(turn.state, batches) if self._record else batches
+        source = turn.run(lambda completion: self._wait_out_outage(partial(self._open, turn, completion)), self._finish)
+        return self._recording(turn.state, source) if self._record else source
 
-    async def _recording(self, state: TurnState, batches: EventSource) -> EventSource:
+    async def _recording(self, state: TurnState, source: EventSource) -> EventSource:
         yielded: list[Event] = []
         self.recorded.append((state, yielded))
-        async with aclosing(batches):
-            async for index, events in batches:
+        async with aclosing(source):
+            async for index, events in source:
                 yielded += events
                 yield index, events
 
     async def _finish(self, state: TurnState) -> Finish:
-        """Completes a turn's usage and remembers its calls, before the client has the end and may send them back."""
+        """Build a turn's last event. Its calls are stored first, since the client may send them back at once."""
         backend, text, transcript, call_ids = self.loaded.backend, state.text, state.transcript, state.delivery.call_ids
         assert text.finish
         transcript.prompt_tokens = await self._prompt_tokens(transcript)
         if self.chat.agent_mode and text.finish.reason == "length" and self._filled_context(transcript):
             raise backend.overflow("The prompt leaves too little room for the answer")
         if self._caller and call_ids:
-            was_cut = text.reason != "stop" or isinstance(transcript[-1].action, Stop)
-            whole = not was_cut and len(call_ids) == len(text.calls)
-            remembered = RawTurn(text.raw, self.prompt.completion.start, tuple(call_ids), whole)
+            truncated = text.reason != "stop" or isinstance(transcript[-1].action, Stop)
+            unedited = not truncated and len(call_ids) == len(text.calls)
+            remembered = RawTurn(text.raw, self.prompt.completion.start, tuple(call_ids), unedited)
             await self._caller.turns.remember(self._caller.owner, backend.card.id, remembered)
         self.stats.finish = text.finish.reason
         return replace(text.finish, usage=transcript.usage, interventions=transcript.intervention_records)
 
     async def _open(self, turn: Turn, completion: CompletionRequest) -> DeltaStream:
+        """Start a generation, unless the backend has changed its model since the prompt was rendered."""
         loaded = await self._model.ready()
         if loaded.capabilities is not self.loaded.capabilities or loaded.backend.card.id != self.loaded.backend.card.id:
             raise RequestError("The backend now serves another model; ask again", status=503, code="model_not_ready")
@@ -143,7 +158,8 @@ class RequestRunner:
         self.stats.first_token_at = self.stats.first_token_at or time.monotonic()
         return stream
 
-    async def _patiently(self, step: Callable[[], Awaitable[T]]) -> T:
+    async def _wait_out_outage(self, step: Callable[[], Awaitable[T]]) -> T:
+        """Run `step`, and repeat it for up to `wait` seconds while the backend is down or loading."""
         deadline, pause = time.monotonic() + self._wait, _PAUSE_SECONDS
         while True:
             try:
@@ -155,7 +171,7 @@ class RequestRunner:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _prompt_for(self, index: int) -> Prompt:
-        """With one seed for all, the choices would be the same."""
+        """Give each choice its own seed, since the choices would otherwise be identical."""
         completion = self.prompt.completion
         if not index or "seed" not in completion.sampling:
             return self.prompt
@@ -163,7 +179,10 @@ class RequestRunner:
         return dataclasses.replace(self.prompt, completion=replace(completion, sampling=sampling))
 
     async def _prompt_tokens(self, transcript: Transcript) -> int:
-        """Counts them if the first generation did not report them. If it ran to its end, no other would either."""
+        """Count the prompt's tokens if the first generation did not report them. Otherwise return 0.
+
+        If that generation finished and still gave no usage, generating again to read the usage would not help.
+        """
         if transcript[0].usage or not self.chat.wants_usage:
             return 0
         completion = self.prompt.completion
@@ -171,11 +190,11 @@ class RequestRunner:
             return await self.loaded.backend.count(
                 completion.prompt, completion.images, by_usage=not transcript[0].finish
             )
-        except RequestError:  # the answer is complete, and worth more than its count
+        except RequestError:  # A failed count must not fail an answer that is already complete.
             return 0
 
     def _filled_context(self, transcript: Transcript) -> bool:
-        """Whether it was the context that cut the answer, and no limit of the client's or the engine's."""
+        """Whether the context length truncated the answer, rather than a token limit of the client or the engine."""
         usage, context = transcript[-1].usage, self.loaded.backend.info.context
         if not usage or not context or transcript.tokens >= self.prompt.completion.sampling.get("max_tokens", context):
             return False
@@ -183,15 +202,15 @@ class RequestRunner:
 
 
 async def _merged(choices: list[EventSource]) -> EventSource:
-    """Their batches as they come. One's failure stops the others."""
+    """Yield the events of all choices as they arrive. If one choice fails, the others are stopped."""
     reading = {asyncio.ensure_future(anext(choice, None)): choice for choice in choices}
     try:
         while reading:
             done, _ = await asyncio.wait(reading, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 choice = reading.pop(task)
-                if batch := task.result():
-                    yield batch
+                if indexed_events := task.result():
+                    yield indexed_events
                     reading[asyncio.ensure_future(anext(choice, None))] = choice
     finally:
         with anyio.CancelScope(shield=True):

@@ -1,1 +1,1 @@
-"""Rendering and parsing with no I/O: the public module `toolcall_proxy`, whose first user is the server."""
+"""Rendering and parsing with no network I/O. The package `toolcall_proxy` exports these classes to users."""

@@ -6,31 +6,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
-
 from toolcall_proxy.apis.chat.reader import CHAT
-from toolcall_proxy.core.chat import Chat, Effort
+from toolcall_proxy.core.chat import Effort
 from toolcall_proxy.core.client_json import read_body
-from toolcall_proxy.core.completion import Support
 from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.formats.catalogue import Catalogue
 from toolcall_proxy.library.prompt import Prompt
 from toolcall_proxy.prompting.prompt import build_completion_request
-from toolcall_proxy.settings import Thinking
 from toolcall_proxy.templates import sources
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
 from toolcall_proxy.templates.template import JinjaTemplate
-from toolcall_proxy.templates.traits import VisionSupport
 
 
 @dataclass(frozen=True, repr=False)
 class Model:
-    """Renders prompts for one model. Get one from `Model.load`, and share it between threads as you like."""
+    """Renders prompts for one model. Create it with `Model.load`. It is safe to share between threads."""
 
-    # These three and `render_chat` are the server's, and no part of the public interface.
-    capabilities: TemplateCapabilities
-    vision: VisionSupport | None = None
-    thinking: Thinking = "auto"
+    capabilities: TemplateCapabilities  # This is not part of the public interface.
 
     @classmethod
     def load(
@@ -58,11 +50,8 @@ class Model:
 
     @property
     def warnings(self) -> list[str]:
-        """What loading found doubtful, such as a named format that does not read the template's own calls."""
-        found = [self.capabilities.choice.warning]
-        if self.capabilities.template.source.lacks_eos:
-            found.append("the template writes eos_token, whose text is unknown; name the model's folder instead")
-        return [*filter(None, found)]
+        """Problems found in loading, such as a named format that cannot parse the template's own calls."""
+        return template_warnings(self.capabilities)
 
     def render(
         self,
@@ -81,7 +70,7 @@ class Model:
     ) -> Prompt:
         """Render a request, given as the fields of OpenAI's Chat Completions API. Raises RequestError if it is bad.
 
-        `grammar` says that the engine takes a GBNF grammar. Without one, a call is forced by writing its beginning.
+        `grammar` says that the engine takes a GBNF grammar. Otherwise an assistant prefix forces a call.
         """
         request = {
             "messages": messages,
@@ -100,17 +89,17 @@ class Model:
             body = json.dumps(request, default=_as_json).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"The request cannot be written as JSON: {error}", code="invalid_json") from error
-        return self.render_chat(CHAT.read(read_body(body))[0], "grammar" if grammar else "nothing")
+        chat, _ = CHAT.read(read_body(body))
+        completion = build_completion_request(chat, self.capabilities, "grammar" if grammar else "nothing")
+        return Prompt(chat, self.capabilities, completion)
 
-    def render_chat(self, chat: Chat, support: Support) -> Prompt:
-        """Render for an engine that can enforce `support`. A fixed thinking mode overrides the request's."""
-        if self.thinking != "auto":
-            on = "medium" if chat.effort in (None, "none") else chat.effort
-            effort: Effort = "none" if self.thinking == "off" else on
-            switches = self.capabilities.efforts[effort]
-            variables = {key: one for key, one in chat.template_variables.items() if key not in switches}
-            chat = replace(chat, effort=effort, template_variables=variables)
-        return Prompt(chat, self.capabilities, build_completion_request(chat, self.capabilities, support, self.vision))
+
+def template_warnings(capabilities: TemplateCapabilities) -> list[str]:
+    """Return the problems with a template and its format that do not prevent their use."""
+    found = [capabilities.choice.warning]
+    if capabilities.template.source.lacks_eos:
+        found.append("the template writes eos_token, whose text is unknown; name the model's folder instead")
+    return [*filter(None, found)]
 
 
 def _as_json(value: object) -> object:

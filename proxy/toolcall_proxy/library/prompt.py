@@ -1,4 +1,4 @@
-"""A rendered request."""
+"""A rendered prompt, and the parser for the text that the model generates after it."""
 
 import secrets
 from collections.abc import Mapping
@@ -13,7 +13,41 @@ from toolcall_proxy.parsing.parser import FormatParser
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
 from toolcall_proxy.templates.escaping import TokenEscaper, restore
 
-# MERGED library.parser: The parser of one prompt's answer.
+
+@dataclass(frozen=True, repr=False)
+class Prompt:
+    """What an engine needs to answer a request, and the parser for its answer. Get one from `Model.render`."""
+
+    # These three fields are for the server, and are not part of the public interface.
+    chat: Chat
+    capabilities: TemplateCapabilities
+    completion: CompletionRequest
+
+    @property
+    def text(self) -> str:
+        """The complete prompt. It holds the BOS token if the model wants one, so the engine must add none."""
+        return self.completion.prompt
+
+    @property
+    def stop(self) -> list[str]:
+        """The strings that end the turn, besides the tokenizer's EOS token."""
+        return [*self.completion.stops]
+
+    @property
+    def keep_tokens(self) -> list[str]:
+        """The markers that must stay in the engine's output, even if they are special tokens."""
+        return [*self.completion.preserved]
+
+    @property
+    def grammar(self) -> str | None:
+        """A GBNF grammar for the answer, if `render` was called with `grammar=True` and the request needs one."""
+        return self.completion.constraint.grammar or None
+
+    def parser(self) -> "Parser":
+        """Create a parser for one answer."""
+        return Parser(
+            self.capabilities, {tool.name: tool.parameters for tool in self.chat.offered_tools}, self.completion
+        )
 
 
 class Parser:
@@ -40,16 +74,17 @@ class Parser:
         self._assistant_prefix, self._suffix = completion.constraint.assistant_prefix, completion.constraint.suffix
 
     def feed(self, text: str) -> list[Event]:
-        """The events that this piece of text completes. The result is the same however the text is cut."""
+        """Return the events that this piece of text completes. How the text is split does not change the result."""
         text, self._assistant_prefix = self._assistant_prefix + text, ""
-        return self._finished(self._parser.feed(text))
+        return self._postprocess(self._parser.feed(text))
 
     def finish(self, reason: str | None = "stop") -> list[Event]:
-        """The last events, ending in a Finish. Unless the model itself ended the text, an open call is aborted."""
+        """Return the last events, ending in a Finish. An open call is aborted unless the model stopped by itself."""
         reason = finish_reason(reason)
-        return self.feed(self._suffix if reason == "stop" else "") + self._finished(self._parser.finish(reason))
+        return self.feed(self._suffix if reason == "stop" else "") + self._postprocess(self._parser.finish(reason))
 
-    def _finished(self, events: list[Event]) -> list[Event]:
+    def _postprocess(self, events: list[Event]) -> list[Event]:
+        """Give each call an id, and restore any escaped special tokens."""
         for event in events:
             if type(event) is CallStart:
                 event.id = secrets.token_hex(12)
@@ -57,24 +92,27 @@ class Parser:
 
 
 class TurnParser(Parser):
-    """For the server, which looks at the parser's state to decide whether to intervene."""
+    """The server's parser. It exposes its state, from which the server decides whether to retry or continue."""
 
     @property
     def state(self) -> FormatParser:
         return self._parser
 
     def restore_tokens(self) -> None:
-        """A later generation's prompt has a broken control token, which the model may copy."""
+        """Start restoring special tokens. Call this if a later generation's prompt holds an escaped token."""
         self._restore = self._restore or TokenRestorer(self._escaper)
 
 
 class TokenRestorer:
-    """Takes the guard's joiner out of the control tokens that the model copied from its prompt."""
+    """Undoes the escaping of special tokens that the model copied from its prompt.
+
+    Such a token may be split across events, so each run of text events of one type goes through a scanner.
+    """
 
     def __init__(self, escaper: TokenEscaper) -> None:
         self._markers = escaper.escaped
         self._passed: list[Event] = []
-        self._kind: type[Piece] | None = None  # of the run of pieces that is being read
+        self._kind: type[Piece] | None = None  # The event type of the current run.
         self._scan = Scanner()
 
     def __call__(self, events: list[Event]) -> list[Event]:
@@ -96,39 +134,3 @@ class TokenRestorer:
         while hit := (yield from self._scan.until(self._markers, lambda text: self._passed.append(kind(text)))):
             token = self._scan.take(hit)
             self._passed.append(kind(restore(token) if kind is Arguments or token[1] != "\\" else token))
-
-
-@dataclass(frozen=True, repr=False)
-class Prompt:
-    """What an engine needs to answer a request, and the parser for its answer. Get one from `Model.render`."""
-
-    # These three are the server's, and no part of the public interface.
-    chat: Chat
-    capabilities: TemplateCapabilities
-    completion: CompletionRequest
-
-    @property
-    def text(self) -> str:
-        """The whole prompt. It holds the BOS token if the model wants one, so the engine must add none."""
-        return self.completion.prompt
-
-    @property
-    def stop(self) -> list[str]:
-        """The strings that end the turn, besides the tokenizer's EOS token."""
-        return [*self.completion.stops]
-
-    @property
-    def keep_tokens(self) -> list[str]:
-        """The markers that must stay in the engine's output, even if they are special tokens."""
-        return [*self.completion.preserved]
-
-    @property
-    def grammar(self) -> str | None:
-        """A GBNF grammar for the answer, if one was asked for and the request makes a demand that needs it."""
-        return self.completion.constraint.grammar or None
-
-    def parser(self) -> Parser:
-        """A new parser, for one answer."""
-        return Parser(
-            self.capabilities, {tool.name: tool.parameters for tool in self.chat.offered_tools}, self.completion
-        )

@@ -1,4 +1,7 @@
-"""Runs CPU-heavy work in tiers, by the time that it turns out to need, so that quick work never waits behind slow."""
+"""Runs CPU-heavy work, such as rendering a prompt, so that quick work never waits behind slow work.
+
+There are three tiers: the event loop, and two pools of threads. Each tier allows more CPU time than the one before.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,7 +19,7 @@ _THREAD_SECONDS = (0.5, 20.0)
 
 
 class RenderPool:
-    """Each busy thread slows the event loop, so there are few, unless the work waits for a backend that renders."""
+    """Each busy thread slows the event loop, so raise `threads` only for work that mostly waits for a backend."""
 
     def __init__(self, threads: int = 2) -> None:
         self._tiers = [(seconds, anyio.CapacityLimiter(threads)) for seconds in _THREAD_SECONDS]
@@ -30,6 +33,7 @@ class RenderPool:
         return await self.in_thread(work)
 
     async def in_thread(self, work: Callable[[], T], /) -> T:
+        """Run the work in a thread. Raises RequestError if it overruns the last tier."""
         for seconds, limiter in self._tiers:
             budget = CpuBudget(seconds)
             try:
@@ -37,6 +41,6 @@ class RenderPool:
             except Overrun:
                 continue
             finally:
-                budget.cancel()  # if the client has left, the thread stops at its next checkpoint
+                budget.cancel()  # If the client has left, the thread stops at its next checkpoint.
         message = f"The chat template took over {_THREAD_SECONDS[-1]:g} s on this request; shorten the history"
         raise RequestError(message, code="template_error")

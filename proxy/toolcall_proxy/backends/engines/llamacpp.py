@@ -1,4 +1,4 @@
-"""llama.cpp's native /completion, which says why it stopped."""
+"""llama.cpp's native /completion, which reports why a generation stopped."""
 
 import re
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from toolcall_proxy.core.errors import Outage, RequestError
 from toolcall_proxy.core.events import Usage
 from toolcall_proxy.templates.sources import from_config
 
-_PATTERN_TRIGGER = 2
+_PATTERN_TRIGGER = 2  # llama.cpp's number for a grammar trigger that is a regular expression.
 
 
 class _Timings(Struct, frozen=True):
@@ -49,7 +49,7 @@ class _Props(Struct):
     modalities: dict[str, bool] = {}
     media_marker: str = "<__media__>"
     is_sleeping: bool = False
-    models_autoload: bool = False  # of a router
+    models_autoload: bool = False  # Only a server in router mode sets this.
 
 
 class _Tokens(Struct):
@@ -99,7 +99,7 @@ class LlamaCpp(Backend):
             props: _Props = await http.json(f"/props?model={quote(card.id)}&autoload=false", kind=_Props)
             if props.is_sleeping:
                 raise Asleep
-            bos: _Tokens = await http.json("/tokenize?autoload=false", _tokenizing(card, ""), _Tokens)
+            bos: _Tokens = await http.json("/tokenize?autoload=false", _tokenize_body(card, ""), _Tokens)
         except RequestError as error:
             if error.status != 400 or "not loaded" not in error.backend_text:
                 raise
@@ -119,7 +119,8 @@ class LlamaCpp(Backend):
 
     @classmethod
     async def wake(cls, http: Http, card: ModelCard) -> None:
-        async with aclosing(await http.open("/tokenize", _tokenizing(card, ""))):  # with a generation's long timeout
+        # Loading may be slow, and `open` has the long timeout of a generation.
+        async with aclosing(await http.open("/tokenize", _tokenize_body(card, ""))):
             pass
 
     async def markers(self, completion: CompletionRequest) -> Iterable[str]:
@@ -158,7 +159,7 @@ class LlamaCpp(Backend):
         return Delta(decoded.content, (), self.finish(reason), usage)
 
     async def tokenize(self, text: str) -> int | None:
-        tokens: _Tokens = await self.http.json("/tokenize", _tokenizing(self.card, text), _Tokens)
+        tokens: _Tokens = await self.http.json("/tokenize", _tokenize_body(self.card, text), _Tokens)
         return len(tokens.tokens)
 
     async def render(self, body: Json) -> str:
@@ -166,5 +167,5 @@ class LlamaCpp(Backend):
         return rendered.prompt
 
 
-def _tokenizing(card: ModelCard, text: str) -> Json:
+def _tokenize_body(card: ModelCard, text: str) -> Json:
     return {"model": card.id, "content": text, "add_special": True}

@@ -31,7 +31,7 @@ class _Event(Struct, gc=False):
 
 class _Shown(Struct):
     template: str = ""
-    parameters: str = ""  # the Modelfile's, one a line
+    parameters: str = ""  # The Modelfile's parameters, one on each line.
     capabilities: list[str] | None = None
     model_info: Json | None = None
 
@@ -45,8 +45,8 @@ class _Processes(Struct):
     models: list[_Running] | None = None
 
 
-class _Facts(BackendInfo, frozen=True, kw_only=True):
-    fixed_context: bool  # by the Modelfile
+class _OllamaInfo(BackendInfo, frozen=True, kw_only=True):
+    fixed_context: bool  # The Modelfile sets the context length.
 
 
 _decode = msgspec.json.Decoder(_Event).decode
@@ -56,13 +56,15 @@ class Ollama(Backend):
     name = "ollama"
     support = "schema"
     reserved_strings = ("[img-",)
-    image_types = Backend.image_types - {"image/gif", "image/webp"}  # not all of its runners decode those
+    image_types = Backend.image_types - {"image/gif", "image/webp"}  # Some runners cannot decode these.
     options: ClassVar[dict[str, str]] = {"repetition_penalty": "repeat_penalty"} | {
         name: name
         for name in ("temperature", "top_p", "top_k", "min_p", "seed", "frequency_penalty", "presence_penalty")
     }
     own_fields = frozenset({"repeat_penalty"})
-    info: _Facts
+    # The limit is never capped, since the context length that Ollama reports may come from another client's request.
+    accepts_any_limit = True
+    info: _OllamaInfo
 
     @classmethod
     async def inspect(cls, http: Http, card: ModelCard) -> BackendInfo:
@@ -70,7 +72,7 @@ class Ollama(Backend):
         shown: _Shown = await http.json("/api/show", {"model": card.id}, _Shown)
         info, asked = shown.model_info or {}, re.search(r"^num_ctx\s+([1-9]\d*)$", shown.parameters, re.MULTILINE)
         trained = info.get(f"{info.get('general.architecture')}.context_length")
-        return _Facts(
+        return _OllamaInfo(
             context=min(int(asked[1]), trained or int(asked[1])) if asked else None,
             fixed_context=bool(asked),
             supports_images="vision" in (shown.capabilities or ()),
@@ -82,16 +84,13 @@ class Ollama(Backend):
         )
 
     async def probe(self) -> BackendInfo:
-        """Unless the Modelfile sets the context, it shows only while the model is loaded."""
+        """Unless the Modelfile sets the context length, Ollama reports it only while the model is loaded."""
         running: _Processes | None = await self.http.json_if_offered("/api/ps", kind=_Processes)
-        ours = [one for one in (running and running.models) or () if one.name == self.card.id and one.context_length]
+        models = (running and running.models) or ()
+        ours = [model for model in models if model.name == self.card.id and model.context_length]
         if not ours or self.info.fixed_context:
             return self.info
         return replace(self.info, context=ours[0].context_length)
-
-    def limit(self, wanted: int | None, prompt: str) -> int | None:
-        """Ollama accepts any limit, and the context length that we saw may come from another client's request."""
-        return wanted
 
     async def markers(self, completion: CompletionRequest) -> Iterable[str]:
         return (f"[img-{index}]" for index in range(len(completion.images)))
@@ -99,14 +98,14 @@ class Ollama(Backend):
     async def request(
         self, completion: CompletionRequest, prompt: str, limit: int | None, options: Json
     ) -> tuple[str, Json]:
-        # An explicit stop list replaces the model's own, which could cut a call. Without `truncate` and `shift`,
-        # Ollama drops the start of a long prompt and says nothing.
+        # An explicit stop list replaces the model's own, which could cut a call. Unless `truncate` and `shift` are
+        # false, Ollama silently drops the start of a long prompt.
         options = options | {"stop": completion.stops, "num_predict": limit or -1}
         body = {
             "model": self.card.id,
             "prompt": prompt,
             "raw": True,
-            "think": False,  # else it takes the reasoning out of the text, even in raw mode
+            "think": False,  # Otherwise Ollama removes the reasoning from the text, even in raw mode.
             "truncate": False,
             "shift": False,
             "options": options,

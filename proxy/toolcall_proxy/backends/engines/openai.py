@@ -1,26 +1,30 @@
-"""Any plain /v1/completions server. The classes for vLLM, SGLang and llama-cpp-python add to this one."""
+"""Servers that offer a plain /v1/completions: the generic adapter, and its variant for llama-cpp-python."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import httpx
 import msgspec
+from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from toolcall_proxy.backends.base import Backend, BackendInfo, ModelCard
-from toolcall_proxy.backends.http import Http
+from toolcall_proxy.backends.base import Backend, BackendInfo, DefaultLimit, ModelCard
+from toolcall_proxy.backends.http import Http, Send
+from toolcall_proxy.backends.stream import Stream
 from toolcall_proxy.core.client_json import Json
 from toolcall_proxy.core.completion import CompletionRequest, Delta, Logprob
-from toolcall_proxy.core.errors import WITHHELD, RequestError
+from toolcall_proxy.core.errors import WITHHELD, RequestError, StreamBroken
 from toolcall_proxy.core.events import FinishReason, TokenIds, Usage
 
-# The route's own default is 16 tokens, so this is sent when neither the client nor the context gives a limit.
-_DEFAULT_LIMIT = 4096
-_MAX_SILENT_TOKENS = 8  # special tokens and the parts of one character bring no text
+_MAX_SILENT_TOKENS = 8  # A few tokens without text are normal: special tokens, and the bytes of one character.
+_MAX_CACHED_COUNTS = 1024
 
 
 class _Logprobs(Struct):
-    content: tuple[Logprob, ...] | None = None  # the chat API's shape, in place of the lists
+    content: tuple[Logprob, ...] | None = None  # Some servers send the chat API's shape instead of the lists.
     tokens: list[str] = []
     token_logprobs: list[float | None] = []
     top_logprobs: list[dict[str, float | None] | None] | None = None
@@ -57,13 +61,20 @@ class _ChunkIds(Struct):
     choices: list[_ChoiceIds] | None = None
 
 
+class _Count(Struct):
+    count: int
+
+
 _decode = msgspec.json.Decoder(_Chunk).decode
 _decode_ids = msgspec.json.Decoder(_ChunkIds).decode
 
 
 class OpenAI(Backend):
+    """Any server with /v1/completions. The adapters for vLLM and SGLang extend this class."""
+
     name = "openai"
-    health_route = ""  # no such route is standard, and on some gateways it calls every model
+    health_route = ""  # No health route is standard, and on some gateways /health calls every model.
+    default_limit: ClassVar[DefaultLimit] = "room"  # With no limit, this route stops after 16 tokens.
     image_types = frozenset[str]()
     options: ClassVar[dict[str, str]] = {
         name: name for name in ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty", "logit_bias")
@@ -72,10 +83,6 @@ class OpenAI(Backend):
     @classmethod
     async def inspect(cls, http: Http, card: ModelCard) -> BackendInfo:
         return BackendInfo(context=card.max_model_len, hub_id=card.hub_id, drops_special_tokens=True)
-
-    def limit(self, wanted: int | None, prompt: str) -> int | None:
-        """With no limit wanted, this is room that the prompt surely leaves, since a token has at least a byte."""
-        return super().limit(wanted or max(_DEFAULT_LIMIT, (self.info.context or 0) - len(prompt.encode()) - 2), prompt)
 
     async def request(
         self, completion: CompletionRequest, prompt: str, limit: int | None, options: Json
@@ -104,9 +111,10 @@ class OpenAI(Backend):
     def reader(self, completion: CompletionRequest) -> Callable[[bytes], Delta]:
         if completion.sampling.get("return_token_ids"):
             return self._reader_with_ids()
-        return self._reader_that_notices_loss() if self.info.drops_special_tokens else self.read
+        return self._reader_with_loss_check() if self.info.drops_special_tokens else self.read
 
     def _reader_with_ids(self) -> Callable[[bytes], Delta]:
+        """Return a reader that adds the token ids to each delta, and the prompt's ids to the first."""
         first = True
 
         def read(event: bytes) -> Delta:
@@ -122,8 +130,11 @@ class OpenAI(Backend):
 
         return read
 
-    def _reader_that_notices_loss(self) -> Callable[[bytes], Delta]:
-        """A server that takes reasoning out of the text sends an empty event for each of its tokens, or none."""
+    def _reader_with_loss_check(self) -> Callable[[bytes], Delta]:
+        """Return a reader that fails if the server removes the reasoning from the text.
+
+        Such a server counts the removed tokens in its usage, and sends either an empty event for each or no event.
+        """
         leading_empty = with_text = 0
 
         def read(event: bytes) -> Delta:
@@ -147,6 +158,102 @@ class OpenAI(Backend):
         return super().finish(reason)
 
 
+@dataclass(frozen=True)
+class LlamaCppPython(OpenAI):
+    """llama-cpp-python's server. By default, any request that waits for its model ends the stream that is open.
+
+    This adapter therefore makes the HTTP client send one request at a time, on every route.
+    """
+
+    name = "llama-cpp-python"
+    options: ClassVar[dict[str, str]] = OpenAI.options | {
+        "top_k": "top_k",
+        "min_p": "min_p",
+        "min_tokens": "min_tokens",
+        "repetition_penalty": "repeat_penalty",
+    }
+    own_fields = frozenset({"repeat_penalty", "mirostat_mode", "mirostat_tau", "mirostat_eta"})
+    default_limit = "none"  # With no limit, the server generates until the context is full.
+    accepts_any_limit = True  # The server shrinks a limit to fit the context.
+
+    # Token counts, by the hash of the prompt.
+    _counts: LRUCache[int, int] = field(default_factory=lambda: LRUCache(_MAX_CACHED_COUNTS))
+
+    @classmethod
+    async def inspect(cls, http: Http, card: ModelCard) -> BackendInfo:
+        if not isinstance(http.send, _OneAtATime):
+            http.send = _OneAtATime(http.send)
+            http.lookup_timeout = http.silence_timeout  # A lookup may now have to wait for an entire generation.
+        bos = await cls(http, card, BackendInfo()).tokenize("")
+        return BackendInfo(hub_id=card.hub_id, adds_bos=None if bos is None else bos > 0, drops_special_tokens=True)
+
+    @classmethod
+    def can_check_health(cls, http: Http) -> bool:
+        """A check would have to wait for the open request, and that request itself shows whether the server works."""
+        return not (isinstance(http.send, _OneAtATime) and http.send.lock.locked())
+
+    async def open(self, completion: CompletionRequest, headers: Mapping[str, str]) -> Stream:
+        """The stream reports no usage. Count the prompt now, since a later count would wait behind other streams."""
+        await self.tokenize(await self._prompt(completion))
+        # The server answers with an empty 400 if the request id is not a UUID.
+        headers = {name: value for name, value in headers.items() if name != "X-Request-Id"}
+        return await super().open(completion, headers)
+
+    async def _open(
+        self, completion: CompletionRequest, prompt: str, limit: int | None, headers: Mapping[str, str]
+    ) -> Stream:
+        """The server refuses a stream by closing it. Repeat the request without streaming to get the reason."""
+        try:
+            return await super()._open(completion, prompt, limit, headers)
+        except StreamBroken:
+            await self.http.json("/v1/completions", {"model": self.card.id, "prompt": prompt, "max_tokens": 1})
+            raise
+
+    async def tokenize(self, text: str) -> int | None:
+        if hash(text) not in self._counts:
+            body = {"model": self.card.id, "input": text}
+            counted: _Count | None = await self.http.json_if_offered("/extras/tokenize/count", body, _Count)
+            if not counted:
+                return None
+            self._counts[hash(text)] = counted.count
+        return self._counts[hash(text)]
+
+
+class _OneAtATime:
+    """Wraps `Http.send`, so that a request waits until the previous response is closed."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.lock = asyncio.Lock()
+
+    async def __call__(self, request: httpx.Request) -> httpx.Response:
+        await self.lock.acquire()
+        try:
+            response = await self._send(request)
+        except BaseException:
+            self.lock.release()
+            raise
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        response.stream = _NotifyingStream(response.stream, self.lock.release)
+        return response
+
+
+class _NotifyingStream(httpx.AsyncByteStream):
+    """A response body that calls `on_close` when it is closed. httpx closes a body only once."""
+
+    def __init__(self, stream: httpx.AsyncByteStream, on_close: Callable[[], None]) -> None:
+        self._stream, self._on_close = stream, on_close
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return aiter(self._stream)
+
+    async def aclose(self) -> None:
+        try:
+            await self._stream.aclose()
+        finally:
+            self._on_close()
+
+
 def _withheld(what: str) -> RequestError:
     message = (
         f"The backend took {what} out of the model's text, as mlx-lm does. "
@@ -165,6 +272,6 @@ def _logprobs(logprobs: _Logprobs) -> tuple[Logprob, ...]:
         return logprobs.content
     tops = logprobs.top_logprobs or [None] * len(logprobs.tokens)
     return tuple(
-        Logprob(token, logprob, top_logprobs=tuple(Logprob(*one) for one in (top or {}).items()))
+        Logprob(token, logprob, top_logprobs=tuple(Logprob(*pair) for pair in (top or {}).items()))
         for token, logprob, top in zip(logprobs.tokens, logprobs.token_logprobs, tops, strict=True)
     )

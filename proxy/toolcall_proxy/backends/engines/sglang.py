@@ -1,4 +1,4 @@
-"""SGLang's /v1/completions. Its native route repeats the whole text in every event, so only images go there."""
+"""SGLang's /v1/completions. Its native route repeats all the text in every event, so it is used only for images."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -15,8 +15,9 @@ from toolcall_proxy.core.completion import CompletionRequest, Delta, Logprob
 from toolcall_proxy.core.events import Usage
 
 _NATIVE_NAMES = {"seed": "sampling_seed", "min_tokens": "min_new_tokens"}
-_REQUEST_FIELDS = ("session_id", "extra_key", "routed_dp_rank")  # own fields that are no sampling options
-_Scored = tuple[float | None, int, str | None]  # a token's logprob, id and text
+# The engine-specific fields that the native route takes outside `sampling_params`.
+_REQUEST_FIELDS = ("session_id", "extra_key", "routed_dp_rank")
+_Scored = tuple[float | None, int, str | None]  # A token's logprob, id and text.
 
 
 class _Model(Struct):
@@ -33,7 +34,7 @@ class _Server(Struct):
     incremental_streaming_output: bool = False
 
 
-class _Facts(BackendInfo, frozen=True, kw_only=True):
+class _SglangInfo(BackendInfo, frozen=True, kw_only=True):
     server: _Server
 
 
@@ -79,11 +80,12 @@ class Sglang(OpenAI):
         )
     }
     own_fields = frozenset({"stop_regex", "custom_params", "watermark", *_REQUEST_FIELDS})
+    default_limit = "context"
     has_adapters = True
-    health_route = "/ready"  # /health generates a token, and takes a second at least
+    health_route = "/ready"  # /health generates a token, and takes at least a second.
     image_types = Backend.image_types
     needs_placeholder = True
-    info: _Facts
+    info: _SglangInfo
 
     @classmethod
     async def inspect(cls, http: Http, card: ModelCard) -> BackendInfo:
@@ -92,13 +94,13 @@ class Sglang(OpenAI):
         backend = cls(http, card, BackendInfo())
         with_bos, without = await backend.tokenize("a"), await backend.tokenize("a", special=False)
         preferred = model.preferred_sampling_params if isinstance(model.preferred_sampling_params, dict) else {}
-        return _Facts(
+        return _SglangInfo(
             # A small KV pool, and the draft tokens of EAGLE, make the real limit lower than the card's.
             context=min(filter(None, (card.max_model_len, server.max_req_input_len)), default=None),
             hub_id=model.tokenizer_path or card.hub_id,
             revision=server.revision,
             adds_bos=with_bos > without if with_bos and without else None,
-            counts_first=True,
+            count_prompt_first=True,
             supports_images=model.has_image_understanding,
             sampling={name: value for name, value in preferred.items() if name in cls.options},
             server=server,
@@ -106,7 +108,7 @@ class Sglang(OpenAI):
 
     @classmethod
     def model_name(cls, card: ModelCard) -> str:
-        """An adapter's bare name would get the base model."""
+        """SGLang answers with the base model if a request gives only the adapter's name."""
         return f"{card.parent}:{card.id}" if card.parent else card.id
 
     @classmethod
@@ -116,30 +118,28 @@ class Sglang(OpenAI):
     def applies_defaults(self, *, images: bool) -> bool:
         return self.info.server.sampling_defaults != "model"
 
-    def limit(self, wanted: int | None, prompt: str) -> int | None:
-        return super().limit(wanted or self.info.context, prompt)
-
     async def request(
         self, completion: CompletionRequest, prompt: str, limit: int | None, options: Json
     ) -> tuple[str, Json]:
         options = options | {"skip_special_tokens": False}
-        if options.get("top_k") == 0:  # elsewhere that means no limit
+        if options.get("top_k") == 0:  # Other engines take 0 to mean no limit.
             options["top_k"] = -1
         if "priority" in options and not self.info.server.schedule_low_priority_values_first:
-            options["priority"] = min(-options["priority"], 2**63 - 1)  # in vLLM, and so here, the lower is the sooner
+            # The proxy follows vLLM, which schedules lower values first.
+            options["priority"] = min(-options["priority"], 2**63 - 1)
         if completion.constraint.grammar:
             options["ebnf"] = completion.constraint.grammar
         if completion.images:
-            return "/generate", self._with_images(completion, prompt, limit, options)
+            return "/generate", self._image_request_body(completion, prompt, limit, options)
         return await super().request(completion, prompt, limit, options)
 
-    def _with_images(self, completion: CompletionRequest, prompt: str, limit: int | None, options: Json) -> Json:
+    def _image_request_body(self, completion: CompletionRequest, prompt: str, limit: int | None, options: Json) -> Json:
         body: Json = {
             name: options.pop(name) for name in ("priority", "cache_salt", *_REQUEST_FIELDS) if name in options
         }
         options = {_NATIVE_NAMES.get(name, name): value for name, value in options.items()}
         options |= {"max_new_tokens": limit, "stop": completion.stops, "spaces_between_special_tokens": False}
-        # As URLs, since a bare JPEG begins with a slash and is first tried as a path.
+        # Send data URLs, since a JPEG's bare base64 begins with a slash, and SGLang would first try it as a path.
         body |= {"text": prompt, "image_data": [image.url for image in completion.images]}
         if self.card.parent:
             body["lora_path"] = self.card.id
@@ -152,7 +152,7 @@ class Sglang(OpenAI):
         return body | {"sampling_params": options, "stream": True}
 
     def reader(self, completion: CompletionRequest) -> Callable[[bytes], Delta]:
-        characters = tokens = 0  # how much of the next event repeats earlier ones
+        characters = tokens = 0  # How much of the next event repeats earlier events.
 
         def read_native(event: bytes) -> Delta:
             nonlocal characters, tokens
@@ -182,6 +182,6 @@ def _logprobs(meta: _Meta, skipped: int) -> tuple[Logprob, ...]:
     chosen = meta.output_token_logprobs[skipped:]
     tops = meta.output_top_logprobs[skipped:] or [None] * len(chosen)
     return tuple(
-        Logprob(text or "", logprob, top_logprobs=tuple(Logprob(one[2] or "", one[0]) for one in top or ()))
+        Logprob(text or "", logprob, top_logprobs=tuple(Logprob(other[2] or "", other[0]) for other in top or ()))
         for (logprob, _, text), top in zip(chosen, tops, strict=True)
     )

@@ -15,8 +15,8 @@ from toolcall_proxy.core.completion import CompletionRequest, Delta, Logprob
 from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.core.events import Usage
 
-_BROKEN_IMAGE = "![](data:image/png;base64,AAAA)"  # only a vision model refuses this
-_ROUND_TOKENS = 1024  # TGI generates in rounds, each a new request of its own
+_BROKEN_IMAGE = "![](data:image/png;base64,AAAA)"  # Only a vision model refuses this.
+_ROUND_TOKENS = 1024  # TGI generates in rounds of this many tokens, and each round is a new internal request.
 _STATUS_OF_ERROR = {"validation": 400, "overloaded": 429}
 
 
@@ -47,7 +47,7 @@ class _Info(Struct):
     version: str = ""
 
 
-class _Facts(BackendInfo, frozen=True, kw_only=True):
+class _TgiInfo(BackendInfo, frozen=True, kw_only=True):
     max_stops: int | None
 
 
@@ -68,10 +68,10 @@ class Tgi(Backend):
     options: ClassVar[dict[str, str]] = {
         name: name for name in ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "repetition_penalty")
     }
-    reserved_strings = ("![](",)  # with a vision model, TGI would fetch the address
+    reserved_strings = ("![](",)  # With a vision model, TGI would fetch the URL that follows.
     own_fields = frozenset({"adapter_id"})
     renders = True
-    info: _Facts
+    info: _TgiInfo
 
     @classmethod
     async def inspect(cls, http: Http, card: ModelCard) -> BackendInfo:
@@ -80,26 +80,22 @@ class Tgi(Backend):
         supports_images = (
             spans is not None and await http.json_if_offered("/tokenize", {"inputs": _BROKEN_IMAGE}, object) is None
         )
-        return _Facts(
+        needs_limit = info.version.startswith(("1.", "2."))  # These releases stop at 100 tokens unless given a limit.
+        return _TgiInfo(
             max_stops=info.max_stop_sequences,
             context=info.max_total_tokens,
             hub_id=info.model_id,
             revision=info.model_sha,
             supports_images=supports_images,
-            adds_bos=spans[0].stop == 0 if spans else None,  # a token that the tokenizer added covers no text
-            counts_first=info.version.startswith(("1.", "2.")),  # these stop at 100 tokens unless given a limit
+            adds_bos=spans[0].stop == 0 if spans else None,  # A token that the tokenizer added covers no text.
+            count_prompt_first=needs_limit,
+            # TGI always runs full rounds, so it would overshoot a larger limit, or stop where a round does not fit.
+            largest_limit=None if needs_limit else _ROUND_TOKENS,
             constrained_tokens=_ROUND_TOKENS,
         )
 
     def applies_defaults(self, *, images: bool) -> bool:
         return False
-
-    def limit(self, wanted: int | None, prompt: str) -> int | None:
-        """The proxy enforces a limit of more than one round by itself.
-
-        TGI would make every round a whole one, and so either overshoot or stop early where one does not fit.
-        """
-        return None if (wanted or 0) > _ROUND_TOKENS and not self.info.counts_first else super().limit(wanted, prompt)
 
     async def markers(self, completion: CompletionRequest) -> Iterable[str]:
         return (f"![]({image.url})" for image in completion.images)
@@ -116,8 +112,8 @@ class Tgi(Backend):
     async def request(
         self, completion: CompletionRequest, prompt: str, limit: int | None, options: Json
     ) -> tuple[str, Json]:
-        stops = completion.stops[: self.info.max_stops]  # `reader` watches for the others
-        parameters = {"details": True, "stop": stops, **_accepted(options)}
+        stops = completion.stops[: self.info.max_stops]  # `reader` enforces the other stop strings.
+        parameters = {"details": True, "stop": stops, **_tgi_options(options)}
         if limit:
             parameters["max_new_tokens"] = limit
         if completion.top_logprobs:
@@ -127,14 +123,14 @@ class Tgi(Backend):
         return "/generate_stream", {"inputs": prompt, "parameters": parameters}
 
     def reader(self, completion: CompletionRequest) -> Callable[[bytes], Delta]:
-        """Ends the answer, as TGI would, at a stop string for which the request had no room."""
+        """Return a reader that also stops at the stop strings that exceed TGI's --max-stop-sequences."""
         if self.info.max_stops is None or not (stops := completion.stops[self.info.max_stops :]):
             return self.read
         tail, longest = "", max(map(len, stops))
 
         def read(event: bytes) -> Delta:
             nonlocal tail
-            if tail.endswith(stops):  # after the finish reason, an error only ends the stream
+            if tail.endswith(stops):  # After the finish reason, an error just ends the stream.
                 raise RequestError("The answer has ended")
             delta = self.read(event)
             tail = (tail + delta.text)[-longest:]
@@ -149,7 +145,7 @@ class Tgi(Backend):
         token, details = decoded.token, decoded.details
         text, logprobs = "", tuple[Logprob, ...]()
         if token and not (details and details.finish_reason == "eos_token"):
-            top = tuple(Logprob(one.text, one.logprob) for one in decoded.top_tokens)
+            top = tuple(Logprob(other.text, other.logprob) for other in decoded.top_tokens)
             text, logprobs = token.text, (Logprob(token.text, token.logprob, top_logprobs=top),)
         if not details:
             return Delta(text, logprobs)
@@ -165,8 +161,8 @@ class Tgi(Backend):
         return rendered.templated_text
 
 
-def _accepted(options: Json) -> Json:
-    """TGI refuses the values that elsewhere mean greedy or unlimited. Leaving them out means the same."""
+def _tgi_options(options: Json) -> Json:
+    """TGI refuses the values that mean greedy or unlimited in other engines. Omitting them has that meaning."""
     options = dict(options)
     if "seed" in options:
         options["seed"] %= 2**64

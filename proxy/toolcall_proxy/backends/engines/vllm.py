@@ -1,4 +1,4 @@
-"""vLLM's /v1/completions. That takes no images, so those go to its route for token ids."""
+"""vLLM's /v1/completions. That route takes no images, so a prompt with images goes to the route for token ids."""
 
 from typing import ClassVar
 
@@ -14,15 +14,18 @@ from toolcall_proxy.core.errors import Outage, RequestError
 from toolcall_proxy.templates.sources import from_config
 
 _GENERATE = "/inference/v1/generate"
-_BLACK_SQUARE = (  # of 64 pixels, since some models refuse a smaller one
+_BLACK_SQUARE = (  # It is 64 pixels wide, since some models refuse a smaller image.
     "data:image/png;base64,"
     "iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxzAAAAD0lEQVR42mNgGAWjgHwAAAJAAAHgTR1EAAAAAElFTkSuQmCC"
 )
-_REQUEST_FIELDS = ("session_id", "return_tokens_as_token_ids")  # own fields that are no sampling options
+# The engine-specific fields that the route for token ids takes outside `sampling_params`.
+_REQUEST_FIELDS = ("session_id", "return_tokens_as_token_ids")
 _RAW_TEXT = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
 
 
 class Tokens(Struct):
+    """The answer of /tokenize, in vLLM and in SGLang."""
+
     count: int
     tokens: list[int] = []
 
@@ -39,6 +42,7 @@ class Vllm(OpenAI):
     }
     own_fields = frozenset({"watermarking", "stream_interval", "logprob_token_ids", *_REQUEST_FIELDS})
     model_defaults = (*Backend.model_defaults, "presence_penalty", "frequency_penalty")
+    default_limit = "context"
     has_adapters = True
     health_route = "/health"
     image_types = Backend.image_types
@@ -56,12 +60,12 @@ class Vllm(OpenAI):
             source=source,
             adds_bos=False,
             supports_images=supports_images,
-            obstacle=await _obstacle(http) if supports_images else "",
+            image_obstacle=await _image_obstacle(http) if supports_images else "",
         )
 
     @property
     def _needs_bos(self) -> bool:
-        """vLLM adds a BOS only if asked, and is asked only if the template wants one whose text is unknown."""
+        """Whether to ask vLLM to add the BOS token. That is needed if the template uses it and its text is unknown."""
         return "bos_token" in self.template.text and "bos_token" not in self.template.tokens
 
     async def probe(self) -> BackendInfo:
@@ -73,9 +77,6 @@ class Vllm(OpenAI):
                 raise
         return self.info
 
-    def limit(self, wanted: int | None, prompt: str) -> int | None:
-        return super().limit(wanted or self.info.context, prompt)
-
     def applies_defaults(self, *, images: bool) -> bool:
         return not images
 
@@ -86,11 +87,13 @@ class Vllm(OpenAI):
         if completion.constraint.grammar:
             options["structured_outputs"] = {"grammar": completion.constraint.grammar}
         if completion.images:
-            return _GENERATE, await self._with_images(completion, prompt, limit, options)
+            return _GENERATE, await self._image_request_body(completion, prompt, limit, options)
         return await super().request(completion, prompt, limit, options | {"add_special_tokens": self._needs_bos})
 
-    async def _with_images(self, completion: CompletionRequest, prompt: str, limit: int | None, options: Json) -> Json:
-        tokens: Tokens = await self.http.json("/tokenize", self._tokenizing(prompt), Tokens)
+    async def _image_request_body(
+        self, completion: CompletionRequest, prompt: str, limit: int | None, options: Json
+    ) -> Json:
+        tokens: Tokens = await self.http.json("/tokenize", self._tokenize_body(prompt), Tokens)
         body = {name: options.pop(name) for name in ("priority", "cache_salt", *_REQUEST_FIELDS) if name in options}
         options |= {
             "stop": completion.stops,
@@ -108,10 +111,10 @@ class Vllm(OpenAI):
         }
 
     async def tokenize(self, text: str) -> int | None:
-        tokens: Tokens | None = await self.http.json_if_offered("/tokenize", self._tokenizing(text), Tokens)
+        tokens: Tokens | None = await self.http.json_if_offered("/tokenize", self._tokenize_body(text), Tokens)
         return tokens.count if tokens else None
 
-    def _tokenizing(self, text: str) -> Json:
+    def _tokenize_body(self, text: str) -> Json:
         return {"model": self.card.id, "prompt": text, "add_special_tokens": self._needs_bos}
 
     async def render(self, body: Json) -> str:
@@ -126,14 +129,17 @@ async def _supports_images(http: Http, card: ModelCard) -> bool:
     try:
         await http.json("/tokenize", {"model": card.id, "messages": [message]}, Tokens)
     except RequestError as error:
-        if isinstance(error, Outage) or error.status in (429, 504):  # the backend has not answered the question
+        if isinstance(error, Outage) or error.status in (429, 504):  # These errors say nothing about images.
             raise
         return False
     return True
 
 
-async def _obstacle(http: Http) -> str:
-    """Find why the image route cannot be used, if so. A release that can answer in text names that mode in its 400."""
+async def _image_obstacle(http: Http) -> str:
+    """Return why the route for images cannot be used, or an empty string if it can.
+
+    The probe sends an invalid `output_mode`. A release that can answer in text names that mode in its 400.
+    """
     try:
         await http.json(_GENERATE, {"token_ids": [], "sampling_params": {}, "output_mode": "?"})
     except Outage:
