@@ -12,7 +12,7 @@ RAW = "<think>Hm.</think>On it.\n" + call("Tromsø")
 
 
 def spelled(ids):
-    """The stand-in's ids are code points."""
+    """The mock backend's token ids are code points."""
     return "".join(map(chr, ids))
 
 
@@ -41,7 +41,8 @@ def test_a_field_reaches_the_engine_that_knows_it(template_file, engine, fields)
 )
 def test_a_constraint_or_an_adapter_is_never_ignored(proxy, backend, path, field):
     response = proxy.http.post(path, json={"messages": HELLO} | field)
-    assert response.status_code == 400 and response.json()["error"]["message"].startswith(*field)
+    assert response.status_code == 400
+    assert response.json()["error"]["message"].startswith(*field)
     assert not backend.requests
 
 
@@ -60,13 +61,14 @@ def test_token_ids_spell_the_prompt_and_the_raw_text(template_file, engine):
     ask = {"tools": TOOLS, "return_token_ids": True, "n": 2}
     with FakeBackend(engine) as backend, serving(backend, chat_template=template_file) as proxy:
         backend.say(RAW)
-        whole = proxy.post(**ask).json()
-        assert [spelled(choice["token_ids"]) for choice in whole["choices"]] == [RAW + END_TOKEN] * 2
-        assert spelled(whole["prompt_token_ids"]) == backend.prompt
+        unstreamed = proxy.post(**ask).json()
+        assert [spelled(choice["token_ids"]) for choice in unstreamed["choices"]] == [RAW + END_TOKEN] * 2
+        assert spelled(unstreamed["prompt_token_ids"]) == backend.prompt
         chunks = proxy.events(**ask, tool_call_delivery="atomic")
         for index in (0, 1):
             first, *rest = (chunk for chunk in chunks if chunk["choices"][0]["index"] == index)
-            assert first["choices"][0]["delta"]["role"] and spelled(first["prompt_token_ids"]) == backend.prompt
+            assert first["choices"][0]["delta"]["role"]
+            assert spelled(first["prompt_token_ids"]) == backend.prompt
             assert spelled(id for chunk in rest for id in chunk["choices"][0].get("token_ids", ())) == RAW + END_TOKEN
         assert "token_ids" not in proxy.post(return_token_ids=False).text
 
@@ -96,7 +98,8 @@ def test_token_ids_turn_interventions_off(proxy, backend):
 def test_token_ids_are_refused_where_there_are_no_true_ones(engine, server, path):
     with FakeBackend(engine, server=server) as backend, serving(backend) as proxy:
         response = proxy.http.post(path, json={"messages": HELLO, "return_token_ids": True, "stream": True})
-        assert response.status_code == 400 and "return_token_ids" in response.text
+        assert response.status_code == 400
+        assert "return_token_ids" in response.text
 
 
 @pytest.mark.parametrize(("engine", "penalty"), [("vllm", 0.5), ("sglang", None)])

@@ -29,7 +29,7 @@ def test_a_call_comes_through_with_its_special_tokens(pair):
     assert message["content"].count("word") == 20
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(backend.prompt), len(backend.scripts[0].pieces))
     assert usage.get("prompt_tokens_details") == (None if backend.engine in ("tgi", "ollama") else {"cached_tokens": 3})
-    if backend.engine != "openai":  # which has no switch to keep them
+    if backend.engine != "openai":  # A plain server has no switch to keep them.
         assert (message["reasoning_content"], message["tool_calls"][0]["function"]["arguments"]) == (
             "Hm.",
             '{"city": "Oslo"}',
@@ -47,7 +47,7 @@ def test_the_length_limit_is_honoured_and_shrunk_to_fit(pair):
     backend, proxy = pair
     backend.say(["a"] * 9)
     assert proxy.choice(max_tokens=4)["finish_reason"] == "length"
-    if backend.engine != "openai":  # which does not tell its context length
+    if backend.engine != "openai":  # A plain server does not report its context length.
         assert proxy.choice(max_tokens=10**6)["message"]["content"] == "a" * 9
 
 
@@ -64,7 +64,9 @@ def test_a_failure_is_never_a_clean_end(pair, fault):
     backend.say("Half an", pause=0.01, **fault)
     assert proxy.post().status_code == 502
     stream = proxy.post(stream=True).text
-    assert '"error":' in stream and "[DONE]" not in stream and '"finish_reason":"' not in stream
+    assert '"error":' in stream
+    assert "[DONE]" not in stream
+    assert '"finish_reason":"' not in stream
 
 
 def test_logprobs_have_the_chat_shape(pair):
@@ -131,7 +133,8 @@ def test_the_backend_renders_when_asked_or_when_no_template_is_found(engine, fla
             proxy.choice(tools=TOOLS, messages=[{"role": "user", "content": "<|assistant|>"}])["finish_reason"]
             == "tool_calls"
         )
-        assert backend.prompt.startswith("ENGINE[") and backend.prompt.count("<|assistant|>") == 1
+        assert backend.prompt.startswith("ENGINE[")
+        assert backend.prompt.count("<|assistant|>") == 1
 
 
 @pytest.mark.parametrize(
@@ -160,7 +163,7 @@ def test_the_end_of_turn_token_is_a_stop_string(pair):
     backend.say("Fine.")
     proxy.choice(stop="END")
     request = backend.requests[-1]
-    told_of_eos = backend.engine in ("vllm", "llamacpp")  # then it is known to stop there by itself
+    told_of_eos = backend.engine in ("vllm", "llamacpp")  # These report the EOS token, and stop at it.
     stops = (request.get("parameters") or request.get("options") or request).get("stop", [])
     assert stops == ([] if told_of_eos else ["<|im_end|>"])
 
@@ -180,7 +183,8 @@ def test_only_a_natural_end_completes_an_open_call(pair, reason):
     backend, proxy = pair
     backend.say(UNCLOSED_CALL, finish=reason)
     choice = proxy.choice(tools=TOOLS)
-    assert choice["finish_reason"] == "length" and not choice["message"].get("tool_calls")
+    assert choice["finish_reason"] == "length"
+    assert not choice["message"].get("tool_calls")
     backend.say(UNCLOSED_CALL)
     assert proxy.choice(tools=TOOLS)["finish_reason"] == "tool_calls"
 

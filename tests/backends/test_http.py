@@ -1,3 +1,5 @@
+"""The HTTP client for backends: logins, redaction of secrets, cookies and TLS."""
+
 import base64
 import ssl
 
@@ -29,7 +31,8 @@ def test_a_short_key_hides_no_overflow_and_garbles_no_other_word(backend, key, s
     with serving(backend, backend_api_key=key) as proxy:
         backend.say("", status=400, error=OVERFLOW)
         error = proxy.post().json()["error"]
-    assert error["code"] == "context_length_exceeded" and shown in error["message"]
+    assert error["code"] == "context_length_exceeded"
+    assert shown in error["message"]
 
 
 def test_an_adapter_recognises_an_error_whose_wording_holds_the_key(tmp_path):
@@ -76,7 +79,7 @@ def test_https_needs_a_certificate_that_is_trusted(tmp_path, monkeypatch):
             assert "".join(delta.get("content", "") for delta in proxy.deltas()).split() == ["word"] * 500
 
 
-def test_a_bug_in_the_health_check_is_told(backend, monkeypatch, caplog):
+def test_a_bug_in_the_health_check_is_reported(backend, monkeypatch, caplog):
     monkeypatch.setattr(discovery, "find_model", None)
     with serving(backend, ready=False) as proxy:
         eventually(lambda: "its log has the details" in proxy.http.get("/ready").text)

@@ -1,4 +1,4 @@
-"""Images through each engine's stand-in, which refuses one that lacks its place."""
+"""Images through each mock engine, which refuses an image that has no marker in the prompt."""
 
 import json
 
@@ -56,7 +56,8 @@ def test_images_arrive_in_their_places_and_a_call_comes_back(pair):
         "ollama": ["[img-0]", "[img-1]"],
         "tgi": [f"![](data:image/png;base64,{data})" for data in (RED, BLUE)],
     }.get(backend.engine, [PLACEHOLDER] * 2)
-    assert f"\nBefore{first}between{second}after<|im_end|>" in backend.prompt and backend.images == [RED, BLUE]
+    assert f"\nBefore{first}between{second}after<|im_end|>" in backend.prompt
+    assert backend.images == [RED, BLUE]
     assert backend.prompt.startswith("<s>") == (backend.engine == "vllm")
 
 
@@ -64,7 +65,8 @@ def test_typed_markers_stay_text_and_come_back_as_typed(pair):
     backend, proxy = pair
     typed = f"{PLACEHOLDER} {backend.marker} [img-0] ![](http://127.0.0.1:9/a.png)"
     proxy.choice(messages=[say("user", [text(typed), image()])])
-    assert backend.images == [RED] and typed in backend.prompt.replace("\u2060", "")
+    assert backend.images == [RED]
+    assert typed in backend.prompt.replace("\u2060", "")
     backend.say(backend.prompt.partition("user\n")[2].partition(".png)")[0] + ".png)")
     assert proxy.choice(messages=[say("user", [text(typed), image()])])["message"]["content"] == typed
 
@@ -74,7 +76,9 @@ def test_an_address_reaches_no_engine(pair):
     remote = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}
     assert "fetches no image" in proxy.post(messages=[say("user", [remote])]).json()["error"]["message"]
     proxy.choice(messages=[say("user", [remote, image()]), say("assistant", "Yes."), say("user", "Well?")])
-    assert backend.images == [RED] and "a.png" not in json.dumps(backend.requests) and "left out" in backend.prompt
+    assert backend.images == [RED]
+    assert "a.png" not in json.dumps(backend.requests)
+    assert "left out" in backend.prompt
 
 
 def test_a_forced_call_is_constrained(pair):
@@ -109,7 +113,9 @@ def test_images_are_counted(pair):
         messages = [say("user", [text("a"), *parts])]
         return proxy.anthropic.messages.count_tokens(model="any", messages=messages).input_tokens
 
-    assert count(image(api="messages")) - count() == pytest.approx(IMAGE_TOKENS, abs=1)  # some count the BOS
+    assert count(image(api="messages")) - count() == pytest.approx(
+        IMAGE_TOKENS, abs=1
+    )  # Some engines count the BOS token.
 
 
 def test_the_length_is_limited_by_the_client_or_else_by_the_context(pair):
@@ -134,7 +140,8 @@ def test_a_conversation_keeps_its_prefix(pair):
     proxy.choice(messages=SHOWING, tools=TOOLS)
     before = backend.prompt
     proxy.choice(messages=[*SHOWING, calling(c1="{}"), result("c1", [image(RED)])], tools=TOOLS)
-    assert backend.prompt.startswith(before) and backend.images == [RED, BLUE, RED]
+    assert backend.prompt.startswith(before)
+    assert backend.images == [RED, BLUE, RED]
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -159,7 +166,8 @@ def test_a_remembered_turn_and_a_stored_response_keep_their_images():
             "output": [image(BLUE, "responses")],
         }
         proxy.openai.responses.create(previous_response_id=first.id, input=[shot], **asking)
-        assert backend.prompt.startswith(before + written) and backend.images == [RED, BLUE]
+        assert backend.prompt.startswith(before + written)
+        assert backend.images == [RED, BLUE]
 
 
 def test_llama_cpps_marker_is_the_one_of_its_latest_start():
@@ -171,12 +179,13 @@ def test_llama_cpps_marker_is_the_one_of_its_latest_start():
 
 
 @pytest.mark.parametrize("engine", ["llamacpp", "vllm", "sglang", "tgi", "ollama", "openai"])
-def test_a_model_that_cannot_see_is_sent_no_image(folder, engine):
+def test_a_text_only_model_is_sent_no_image(folder, engine):
     with FakeBackend(engine) as backend, serving(backend, chat_template=folder) as proxy:
         assert proxy.error(messages=SHOWING) == (400, "unsupported_content")
         assert proxy.http.get("/v1/models").json()["data"][0]["input_modalities"] == ["text"]
         assert proxy.http.post("/agent/v1/chat/completions", json={"messages": SHOWING}).status_code == 200
-        assert backend.prompt.count("left out") == 2 and RED not in json.dumps(backend.requests)
+        assert backend.prompt.count("left out") == 2
+        assert RED not in json.dumps(backend.requests)
 
 
 @pytest.mark.parametrize(("vision", "told", "images"), [("off", True, []), ("on", False, [RED, BLUE])])

@@ -56,7 +56,8 @@ def test_llama_cpp_python_is_free_again_after_a_client_leaves(llama_cpp_python):
     script = backend.say(["a"] * 2000, "Fine.", pause=0.01)
     with proxy.openai.chat.completions.create(model="any", messages=[{"role": "user"}], stream=True) as stream:
         next(stream)
-    assert script.abandoned.wait(10) and proxy.choice()["message"]["content"] == "Fine."
+    assert script.abandoned.wait(10)
+    assert proxy.choice()["message"]["content"] == "Fine."
 
 
 def test_llama_cpp_pythons_overflow_is_named(llama_cpp_python):
@@ -79,10 +80,11 @@ def test_a_gguf_file_is_not_read_as_a_template(tmp_path, monkeypatch, path):
 @pytest.mark.parametrize(
     ("pieces", "finish"), [([], "tool_calls"), ([""] * 20, "length"), ([""] * 20 + ["Yes."], "stop")]
 )
-def test_text_that_the_server_keeps_back_is_an_error(plain, pieces, finish):
+def test_text_that_the_server_withholds_is_an_error(plain, pieces, finish):
     backend, proxy = plain
     backend.say(pieces, finish=finish)
-    assert proxy.error(tools=TOOLS) == (502, "backend_withheld_text") and len(backend.requests) == 1
+    assert proxy.error(tools=TOOLS) == (502, "backend_withheld_text")
+    assert len(backend.requests) == 1
 
 
 def test_a_few_empty_events_are_no_error(plain):
@@ -96,7 +98,8 @@ def test_a_context_length_that_is_set_is_shown_and_filled(template_file):
     with FakeBackend("openai", context=9000) as backend, serving(backend, **flags) as proxy:
         assert proxy.http.get("/v1/models").json()["data"][0]["context_window"] == 9000
         backend.say(["a"] * 4200)
-        assert proxy.choice()["finish_reason"] == "stop" and len(backend.requests) == 1
+        assert proxy.choice()["finish_reason"] == "stop"
+        assert len(backend.requests) == 1
         backend.say("Fine.")
         assert proxy.choice(messages=[{"role": "user", "content": "x" * 8000}])["message"]["content"] == "Fine."
 
@@ -109,7 +112,8 @@ def test_extra_fields_are_sent_and_a_request_changes_only_the_options_among_them
     ):
         backend.say(call())
         assert proxy.choice(tools=TOOLS)["finish_reason"] == "tool_calls"
-        assert backend.requests[-1]["top_k"] == 20 and "min_p" not in backend.requests[-1]
+        assert backend.requests[-1]["top_k"] == 20
+        assert "min_p" not in backend.requests[-1]
         proxy.choice(top_k=5, min_p=0.1, typical_p=0.9, provider="b", skip_special_tokens=True)
         sent = {"top_k": 5, "min_p": 0.1, "typical_p": 0.9, "provider": {"only": "a"}, "skip_special_tokens": False}
         assert sent.items() <= backend.requests[-1].items()
@@ -138,10 +142,11 @@ def test_a_hosted_api_is_asked_under_its_base_url(template_file, path, base):
         FakeBackend("openai", server={"base": base}) as backend,
         serving(backend_url=backend.url + path, chat_template=template_file, backend_model="fake") as proxy,
     ):
-        assert proxy.choice()["message"]["content"] == "Fine." and f"{base}/completions" in backend.paths
+        assert proxy.choice()["message"]["content"] == "Fine."
+        assert f"{base}/completions" in backend.paths
 
 
-def test_a_server_that_only_tells_ollamas_version_is_a_plain_one(template_file):
+def test_a_server_that_only_reports_ollamas_version_is_a_plain_one(template_file):
     server = {"pages": {"/api/version": lambda: {"version": "0.7.0"}}}
     with FakeBackend("openai", server=server) as backend, serving(backend, chat_template=template_file) as proxy:
         assert proxy.choice()["message"]["content"] == "Fine."

@@ -14,7 +14,7 @@ from toolcall_proxy.cli.main import main
 
 @pytest.fixture
 def command(capsys, monkeypatch):
-    monkeypatch.setattr(logging.root, "handlers", [])  # `serve` leaves one on this test's stderr
+    monkeypatch.setattr(logging.root, "handlers", [])  # `serve` leaves a handler on this test's stderr.
 
     def run(*arguments):
         status = main([*map(str, arguments)])
@@ -28,16 +28,21 @@ def test_check_walks_up_to_a_real_call(command, backend):
     backend.say(call("Paris", "get_weather"))
     status, printed = command("check", "--backend-url", backend.url, "--json")
     steps = json.loads(printed)["steps"]
-    assert status == 0 and [step["step"] for step in steps] == ["backend", "template", "format", "call"]
+    assert status == 0
+    assert [step["step"] for step in steps] == ["backend", "template", "format", "call"]
     assert steps[-1]["detail"] == 'get_weather {"city": "Paris"}'
 
 
-def test_check_fails_with_a_mend(command, backend):
+def test_check_fails_and_suggests_a_fix(command, backend):
     backend.say("<act>get_weather(Paris)</act>")
     status, printed = command("check", "--backend-url", backend.url)
-    assert status == 1 and "<act>" in printed and "--tool-call-parser" in printed
+    assert status == 1
+    assert "<act>" in printed
+    assert "--tool-call-parser" in printed
     status, printed = command("check", "--backend-url", f"http://127.0.0.1:{free_port()}")
-    assert status == 1 and "failed  backend" in printed and "correct --backend-url" in printed
+    assert status == 1
+    assert "failed  backend" in printed
+    assert "correct --backend-url" in printed
 
 
 def test_parse_shows_the_parts_and_names_each_repair(command, tmp_path):
@@ -57,7 +62,9 @@ def test_render_prints_what_the_backend_would_get(command, proxy, backend, tmp_p
 
 def test_formats_lists_the_users_own_too(command):
     status, printed = command("formats", "--format-file", "config/my-format.toml")
-    assert status == 0 and "my_model" in printed and "qwen3_coder" in printed
+    assert status == 0
+    assert "my_model" in printed
+    assert "qwen3_coder" in printed
 
 
 @pytest.mark.parametrize(
@@ -74,7 +81,8 @@ def test_formats_lists_the_users_own_too(command):
 )
 def test_a_bad_flag_stops_the_start_with_one_line(command, backend, flags, message):
     status, printed = command("serve", "--backend-url", backend.url, *flags)
-    assert (status, printed.count("\n")) == (2, 1) and message in printed
+    assert (status, printed.count("\n")) == (2, 1)
+    assert message in printed
 
 
 def test_parse_reads_a_file_that_was_saved_on_windows_like_any_other(command, tmp_path):

@@ -22,7 +22,8 @@ def test_the_examples_load(file, monkeypatch):
     monkeypatch.setenv("CLIENT_KEY", "client\n")
     monkeypatch.setenv("VLLM_KEY", "engine")
     settings = config.load({"config": str(file)})
-    assert ServedModels(settings).names and settings.api_key in ((), ("client",))
+    assert ServedModels(settings).names
+    assert settings.api_key in ((), ("client",))
 
 
 def test_flags_beat_the_environment_which_beats_the_file_and_a_models_entry_beats_all(tmp_path, monkeypatch):
@@ -60,9 +61,11 @@ def from_flags(*arguments):
 
 
 def test_allow_anonymous_is_a_switch(monkeypatch):
-    assert not from_flags().allow_anonymous and from_flags("--allow-anonymous").allow_anonymous
+    assert not from_flags().allow_anonymous
+    assert from_flags("--allow-anonymous").allow_anonymous
     monkeypatch.setenv("TOOLCALL_PROXY_ALLOW_ANONYMOUS", "true")
-    assert from_flags().allow_anonymous and not from_flags("--no-allow-anonymous").allow_anonymous
+    assert from_flags().allow_anonymous
+    assert not from_flags("--no-allow-anonymous").allow_anonymous
 
 
 @pytest.mark.parametrize(("text", "names"), [("mend, loop", ("mend", "loop")), ("none", ("none",))])
@@ -157,7 +160,7 @@ def test_a_wrong_table_of_keys_is_refused_and_not_quoted(tmp_path, table):
     assert "s3cret" not in str(error.value).replace(str(tmp_path), "")
 
 
-def test_passed_routes_are_named_whole(tmp_path):
+def test_passed_routes_are_named_by_their_full_path(tmp_path):
     assert load(tmp_path, URL + "pass_routes: /tokenize, /rerank").pass_routes == ("/tokenize", "/rerank")
     assert load(tmp_path, URL + "pass_routes: off").pass_routes == ("none",)
     for text, complaint in (("/embeddings", "did you mean '/v1/embeddings'"), ("[all, none]", "not both")):

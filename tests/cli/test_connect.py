@@ -31,8 +31,10 @@ def test_it_prints_the_url_the_model_and_the_context_and_writes_nothing(proxy, c
     status, text = connect(agent, "--url", f"{proxy.url}/v1/")
     setup = json.loads(connect(agent, "--url", proxy.url, "--json")[1])
     configuration = "".join([*setup["files"].values(), *setup["environment"].values()])
-    assert all(fact in configuration for fact in (f"{proxy.url}/agent", "fake", "100000"))
-    assert status == 0 and all(file in text for file in setup["files"].values()) and "no images" in text
+    assert all(value in configuration for value in (f"{proxy.url}/agent", "fake", "100000"))
+    assert status == 0
+    assert all(file in text for file in setup["files"].values())
+    assert "no images" in text
     assert not [*tmp_path.iterdir()]
 
 
@@ -43,7 +45,8 @@ def test_names_and_keys_stay_text(backend, connect):
         script = connect("claude-code", *options)[1].rpartition("claude")[0]
         assert "needs a key" in connect("pi", "--url", proxy.url)[1]
         assert "refused the key" in connect("pi", "--url", proxy.url, "--key", "other")[1]
-    assert tomllib.loads(files["~/.codex/config.toml"])["model"] == NAME and "$ey" not in str(files)
+    assert tomllib.loads(files["~/.codex/config.toml"])["model"] == NAME
+    assert "$ey" not in str(files)
     shown = subprocess.check_output(
         ["sh", "-c", script + shlex.join(["printenv", "ANTHROPIC_MODEL", "ANTHROPIC_AUTH_TOKEN"])], env={}
     )
@@ -51,7 +54,7 @@ def test_names_and_keys_stay_text(backend, connect):
 
 
 @pytest.mark.parametrize("agent", ["codex", "opencode", "qwen", "pi"])
-def test_an_agent_is_told_whether_the_model_sees(agent):
+def test_an_agent_is_told_whether_the_model_supports_images(agent):
     for images in (False, True):
         text = "".join(AGENTS[agent](Target("http://proxy/agent", "m", 1000, images, None)).files.values())
         assert ('"image"' in text and '"image": false' not in text) == images
@@ -77,4 +80,5 @@ def test_each_mistake_is_named(proxy, backend, connect):
             (["pi", "--url", proxy.url, "--key", "a\nb"], "--key: only printable ASCII"),
         ]:
             status, text = connect(*arguments)
-            assert status == 2 and problem in text
+            assert status == 2
+            assert problem in text

@@ -43,7 +43,8 @@ def test_the_calls_after_a_malformed_one_are_reported_too(model):
 def test_a_request_is_rendered_and_its_answer_read(model):
     prompt = model.render(HELLO, TOOLS, reasoning_effort="high")
     assert (model.format, model.warnings, prompt.stop, prompt.grammar) == ("hermes", [], ["<|im_end|>"], None)
-    assert prompt.text.endswith("assistant\n<think>\n") and {"<tool_call>", "</think>"} <= {*prompt.keep_tokens}
+    assert prompt.text.endswith("assistant\n<think>\n")
+    assert {"<tool_call>", "</think>"} <= {*prompt.keep_tokens}
     answer = answer_to(prompt, f"Hm.\n</think>\nLooking.\n{call('Oslo')}\n{call('Rome')}<|im_end|>")
     assert (answer.reasoning, answer.content, answer.finish.reason) == ("Hm.", "Looking.", "tool_calls")
     assert [json.loads(one.arguments) for one in answer.calls] == [{"city": "Oslo"}, {"city": "Rome"}]
@@ -56,17 +57,20 @@ def test_the_prompt_is_the_one_that_the_server_sends(model, proxy, backend):
     assert model.render(tuple(map(MappingProxyType, messages)), TOOLS).text == backend.prompt
 
 
-def test_a_call_is_forced_by_a_prefill_or_by_a_grammar(model):
+def test_a_call_is_forced_by_an_assistant_prefix_or_by_a_grammar(model):
     prefilled, bound = (model.render(HELLO, TOOLS, tool_choice="required", grammar=on) for on in (False, True))
-    assert prefilled.text.endswith('"weather", "arguments":') and prefilled.grammar is None
+    assert prefilled.text.endswith('"weather", "arguments":')
+    assert prefilled.grammar is None
     assert [one.name for one in answer_to(prefilled, ' {"city": "Oslo"}}\n</tool_call>').calls] == ["weather"]
-    assert bound.text.endswith("assistant\n") and "weather" in bound.grammar
+    assert bound.text.endswith("assistant\n")
+    assert "weather" in bound.grammar
 
 
 def test_the_length_limit_aborts_an_open_call(model):
     parser = model.render(HELLO, TOOLS).parser()
     events = parser.feed(call("Oslo").partition("lo")[0]) + parser.finish("length")
-    assert CallAborted(cut=True) in events and fold(events).calls == []
+    assert CallAborted(cut=True) in events
+    assert fold(events).calls == []
 
 
 @pytest.mark.parametrize("reason", ["length", "abort", "max_tokens", "limit", "error", "content_filter", "", None])

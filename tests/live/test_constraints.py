@@ -21,7 +21,7 @@ def text(longest=12):
     return {"type": "string", "maxLength": longest}
 
 
-def whole(low, high):
+def integer(low, high):
     return {"type": "integer", "minimum": low, "maximum": high}
 
 
@@ -35,22 +35,22 @@ SCHEMAS = [
     record(),
     record(city=text()),
     record(colour=COLOUR, lit=BOOLEAN),
-    record(age=whole(0, 120), debt=whole(-50, -1)),
+    record(age=integer(0, 120), debt=integer(-50, -1)),
     record(price={"type": "number"}),
     record(größe={"enum": ["groß", "klein"]}, 颜色={"enum": ["红", "绿"]}),
     record(quote={"enum": ['say "hi"', "back\\slash", "a<b>&c"]}),
     record(version={"const": 2}, kind={"const": "plain"}),
     record(note={"type": ["string", "null"], "maxLength": 10}),
-    record(size={"anyOf": [whole(1, 9), {"enum": ["small", "large"]}]}),
+    record(size={"anyOf": [integer(1, 9), {"enum": ["small", "large"]}]}),
     record(tags=array(COLOUR, 1)),
-    record(grid=array(array(whole(0, 9), 2, 2), 2, 2)),
-    record(owner=record(name=text(), address=record(city=text(), floor=whole(0, 30)))),
-    record(lines=array(record(item=text(8), count=whole(1, 5)), 1, 2)),
-    record(["b"], a=BOOLEAN, b=COLOUR, c=whole(0, 3)),
+    record(grid=array(array(integer(0, 9), 2, 2), 2, 2)),
+    record(owner=record(name=text(), address=record(city=text(), floor=integer(0, 30)))),
+    record(lines=array(record(item=text(8), count=integer(1, 5)), 1, 2)),
+    record(["b"], a=BOOLEAN, b=COLOUR, c=integer(0, 3)),
     record([], a=BOOLEAN, b=text(5)),
-    record(shape={"anyOf": [record(radius=whole(1, 9)), record(width=whole(1, 9), height=whole(1, 9))]}),
+    record(shape={"anyOf": [record(radius=integer(1, 9)), record(width=integer(1, 9), height=integer(1, 9))]}),
     record(start={"$ref": "#/$defs/point"}, end={"$ref": "#/$defs/point"})
-    | {"$defs": {"point": record(x=whole(0, 9), y=whole(0, 9))}},
+    | {"$defs": {"point": record(x=integer(0, 9), y=integer(0, 9))}},
     record(list={"$ref": "#/$defs/node"}) | {"$defs": {"node": NODE}},
     record(**{"site.id": {"type": "string", "minLength": 3, "maxLength": 6}, "dry run": BOOLEAN}),
 ]

@@ -48,7 +48,8 @@ def test_a_call_streams_to_the_sdk_and_its_result_goes_back(live):
         answer = stream.get_final_completion()
     (call,) = answer.choices[0].message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Paris"})
-    assert answer.usage.prompt_tokens > 50 and answer.usage.completion_tokens > 5
+    assert answer.usage.prompt_tokens > 50
+    assert answer.usage.completion_tokens > 5
     history = [*ASK["messages"], answer.choices[0].message.model_dump(), result(call.id, "Sunny")]
     assert live.choice(**ASK | {"messages": history}, max_tokens=4)["message"]["content"]
 
@@ -93,8 +94,10 @@ def test_token_ids_decode_to_the_raw_text(live, captures):
         return text.get("prompt") or text["text"]  # vLLM's name, or SGLang's
 
     *ids, end_token = answer["choices"][0]["token_ids"]
-    assert len(ids) + 1 == answer["usage"]["completion_tokens"] and decoded([end_token])
-    assert decoded(ids) == capture["raw"] and "get_weather" in capture["raw"]
+    assert len(ids) + 1 == answer["usage"]["completion_tokens"]
+    assert decoded([end_token])
+    assert decoded(ids) == capture["raw"]
+    assert "get_weather" in capture["raw"]
     assert decoded(answer["prompt_token_ids"]) == capture["prompt"]
     chunks = live.events(**ASK, return_token_ids=True, max_tokens=100)
     assert chunks[0]["prompt_token_ids"] == answer["prompt_token_ids"]

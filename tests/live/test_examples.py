@@ -14,7 +14,8 @@ def run(module, *flags):
 
 def test_the_demo_makes_a_call_that_nothing_forces():
     shown = run("examples.demo")
-    assert '"name": "get_weather"' in shown and "Paris" in shown.partition("What the model wrote")[2]
+    assert '"name": "get_weather"' in shown
+    assert "Paris" in shown.partition("What the model wrote")[2]
 
 
 def test_the_evaluation_asks_each_route():
@@ -23,7 +24,7 @@ def test_the_evaluation_asks_each_route():
     assert [(valid, errors) for _, _, valid, _, errors, _ in rows[-3:]] == [("1", "0")] * 3
 
 
-def test_the_evaluation_replays_slips_and_runs_tasks():
+def test_the_evaluation_replays_malformed_calls_and_runs_tasks():
     shown = run("benchmarks.accuracy", "--parts", "slips", "tasks", "--slips", "1", "--tasks", "1")
     bodies = [table.partition("--- |\n")[2] for table in shown.split("\n### ")[1:]]
     assert [len(body.splitlines()) for body in bodies] == [3, 3]

@@ -10,16 +10,16 @@ CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Oslo"]}}, "
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}]
 
 
-def test_a_stream_and_a_whole_answer_agree(live):
+def test_a_streamed_and_a_non_streaming_answer_agree(live):
     options = {"messages": QUESTION, "temperature": 0, "max_tokens": 6}
-    live.post(**options)  # so that both below find the prompt in the cache
-    whole = live.post(**options).json()
+    live.post(**options)  # Both requests below then find the prompt in the cache.
+    unstreamed = live.post(**options).json()
     assert (
         "".join(delta.get("content", "") for delta in live.deltas(**options))
-        == whole["choices"][0]["message"]["content"]
+        == unstreamed["choices"][0]["message"]["content"]
         != ""
     )
-    assert 0 < whole["usage"]["prompt_tokens_details"]["cached_tokens"] < whole["usage"]["prompt_tokens"]
+    assert 0 < unstreamed["usage"]["prompt_tokens_details"]["cached_tokens"] < unstreamed["usage"]["prompt_tokens"]
 
 
 def test_a_forced_call_streams_to_the_sdk_and_its_result_goes_back(live):

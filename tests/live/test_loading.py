@@ -8,7 +8,7 @@ from tests.live.servers import THRIFTY
 from tests.live.test_llamacpp import QUESTION
 from tests.support.proxy import Clients, eventually
 
-LOOKS = 4.5  # seconds, for two looks at least
+TWO_CHECKS_SECONDS = 4.5  # Long enough for at least two health checks.
 
 
 def test_two_models_take_turns_on_a_router(tmp_path):
@@ -25,7 +25,7 @@ def test_two_models_take_turns_on_a_router(tmp_path):
         proxy = Clients(server.url)
         for name in "aba":
             assert proxy.choice(model=name, messages=QUESTION, max_tokens=2)["message"]["content"]
-        time.sleep(LOOKS)
+        time.sleep(TWO_CHECKS_SECONDS)
         assert router.log.count("spawning server instance with name") == 3
         assert [model["ready"] for model in proxy.http.get("/ready").json()["models"]] == [True, True]
 

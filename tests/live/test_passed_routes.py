@@ -22,12 +22,13 @@ def test_embeddings_are_the_engines_own(clients):
     engine, proxy = clients
     own = engine.embeddings.create(model="granite", input=["heron", "crane"]).data
     passed = proxy.embeddings.create(model="mine", input=["heron", "crane"]).data
-    assert len(passed) == 2 and passed[0].embedding != passed[1].embedding
+    assert len(passed) == 2
+    assert passed[0].embedding != passed[1].embedding
     for one, other in zip(own, passed, strict=True):
         assert other.embedding == pytest.approx(one.embedding, abs=0.01)
 
 
-def test_a_completion_comes_whole_and_streamed(clients):
+def test_a_completion_comes_with_and_without_streaming(clients):
     engine, proxy = clients
     ask = {"prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}
     own = engine.completions.create(model="granite", **ask).choices[0].text

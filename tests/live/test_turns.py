@@ -30,7 +30,7 @@ def granite(port):
     return processes.running([*command, "--ctx-size", 1024, "--parallel", 1, "--threads", 1], port, "/health")
 
 
-def test_an_engine_that_is_killed_in_a_call_and_restarted_gives_one_whole_call(tmp_path):
+def test_an_engine_that_is_killed_in_a_call_and_restarted_gives_one_complete_call(tmp_path):
     port = processes.free_port()
     flags = "--backend-url", f"http://127.0.0.1:{port}", "--capture-dir", tmp_path
     with processes.proxy(*flags, wait_for="/health") as server, ThreadPoolExecutor(1) as pool:
@@ -45,11 +45,12 @@ def test_an_engine_that_is_killed_in_a_call_and_restarted_gives_one_whole_call(t
             eventually(lambda: slots.get("/slots").json()[0].get("next_token", [{}])[0].get("n_decoded", 0) > 24, 300)
             engine.process.kill()
         with granite(port):
-            (whole,) = asked.result().message.tool_calls
+            (complete,) = asked.result().message.tool_calls
         (capture,) = eventually(lambda: [json.loads(file.read_text()) for file in tmp_path.glob("*.json")])
-    assert "save_note" in capture["raw"] and "</tool_call>" not in capture["raw"]
+    assert "save_note" in capture["raw"]
+    assert "</tool_call>" not in capture["raw"]
     assert [later["cause"] for later in capture["rewinds"]] == ["resume"]
-    assert json.loads(whole.function.arguments)["body"].rstrip(".") == BODY
+    assert json.loads(complete.function.arguments)["body"].rstrip(".") == BODY
 
 
 def test_a_client_that_reorders_arguments_costs_no_cache_while_there_is_a_store():

@@ -30,7 +30,8 @@ def test_replicas_share_valkey_and_outlive_its_stall_and_its_death(backend):
         two.openai.responses.create(model="any", input=[say("user", "Heron"), first.output[-1]], tools=tools)
         assert "A plan." in backend.prompt
         second = two.openai.responses.create(model="any", input="More", previous_response_id=first.id)
-        assert "Heron" in backend.prompt and one.openai.responses.retrieve(second.id) == second
+        assert "Heron" in backend.prompt
+        assert one.openai.responses.retrieve(second.id) == second
         with redis.Redis(port=store.port, host="127.0.0.1") as keys:
             assert all(0 < keys.ttl(key) <= 86_400 * 1.01 for key in keys.scan_iter())
         one.openai.responses.delete(second.id)
@@ -53,7 +54,8 @@ def test_the_entries_of_an_earlier_release_are_read(backend, tmp_path):
         with test_upgrade.serving_old_key(backend, store.url) as proxy:
             test_upgrade.assert_whole(proxy, backend)
             assert proxy.http.delete(f"/v1/responses/{test_upgrade.FIRST}").status_code == 200
-        assert not [*client.scan_iter(f"*{test_upgrade.FIRST}")] and not [*client.scan_iter("*:item:fc_*")]
+        assert not [*client.scan_iter(f"*{test_upgrade.FIRST}")]
+        assert not [*client.scan_iter("*:item:fc_*")]
 
 
 def test_a_cluster_is_refused(tmp_path):
@@ -70,11 +72,13 @@ def test_a_password_and_a_database_are_used_and_a_wrong_password_is_logged(caplo
         open_store(f"{url}/3", 60, 0).put("a", "group", {"key": b"value"})
         assert [open_store(f"{url}/{db}", 60, 0).get("a", ["key"]) for db in (0, 3)] == [[None], [b"value"]]
         open_store(url.replace("s3cret", "wr0ng"), 60, 0)
-    assert "AuthenticationError" in caplog.text and "wr0ng" not in caplog.text
+    assert "AuthenticationError" in caplog.text
+    assert "wr0ng" not in caplog.text
 
 
 def test_a_server_that_is_full_can_still_be_read():
     with valkey() as server, redis.Redis(port=server.port, host="127.0.0.1") as client:
         (store := open_store(server.url, 60, 0)).put("a", "group", {"key": b"value"})
         client.config_set("maxmemory", 1)
-        assert store.get("a", ["key"]) == [b"value"] and store.delete("a", ["key"])
+        assert store.get("a", ["key"]) == [b"value"]
+        assert store.delete("a", ["key"])

@@ -14,7 +14,7 @@ from tests.support.proxy import Clients
 
 OWN = os.environ.get("VISION_BACKEND_URL")
 QUESTION = "What color is this image? Answer with one word."
-# Free text, since this small model, shown a list of colors, picks red whatever it sees.
+# Free text, since this small model, shown a list of colors, picks red whatever the image shows.
 FIELDS = {"properties": {"description": {"type": "string", "maxLength": 30}}, "required": ["description"]}
 SHORT = {"temperature": 0, "max_tokens": 8}
 both_squares = pytest.mark.parametrize(("color", "data"), [("red", RED), ("blue", BLUE)], ids=["red", "blue"])
@@ -34,7 +34,7 @@ def live(request, tmp_path_factory):
             url = stack.enter_context(ollama(tmp_path_factory.mktemp("ollama"), smolvlm=modelfile)).url
             flags = ["--chat-template", downloads.SMOLVLM]
         server = stack.enter_context(processes.proxy("--backend-url", url, *flags))
-        assert "sees images" in server.log
+        assert "supports images" in server.log
         yield Clients(server.url)
 
 
@@ -78,7 +78,7 @@ def test_the_image_is_counted_and_stays_in_the_cache(live):
     first = live.post(messages=showing(RED), **SHORT).json()["usage"]["prompt_tokens"]
     assert first == count(showing(RED, "messages")) >= count([say("user", QUESTION)]) + 16
     later = live.post(messages=[*showing(RED), say("assistant", "Red."), say("user", "Sure?")], **SHORT).json()["usage"]
-    if details := later.get("prompt_tokens_details"):  # Ollama reports none, and vLLM counts whole blocks
+    if details := later.get("prompt_tokens_details"):  # Ollama reports none, and vLLM counts full blocks.
         assert details["cached_tokens"] > first // 2
 
 

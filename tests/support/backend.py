@@ -1,6 +1,6 @@
-"""A scripted backend on loopback, which speaks as each engine does and has each engine's traps.
+"""A scripted mock backend on loopback, which imitates the API and the quirks of each engine.
 
-A token is a character of the prompt, or one of a script's pieces. An image is IMAGE_TOKENS of them.
+Each character of a prompt counts as a token, as does each piece of a script. An image counts as IMAGE_TOKENS.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from tests.support import templates
 
 SPECIAL = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 BOS = "<s>"
-END_TOKEN = "\3"  # it has an id, and brings no text
+END_TOKEN = "\3"  # It has a token id, but no text.
 IMAGE_TOKENS = 100
 PLACEHOLDER = "<|image|>"
 TGI_ROUND = 1024
@@ -28,12 +28,14 @@ _MARKDOWN_IMAGE = re.compile(r"!\[\]\(([^)]*)\)")
 
 @dataclass
 class Script:
+    """What the backend does for one generation, and how far it got."""
+
     pieces: list
-    finish: str | None = "stop"  # None: the stream just ends
-    pause: float = 0  # before each piece
-    error: str = ""  # an error event after the pieces
+    finish: str | None = "stop"  # With None, the stream ends without a finish reason.
+    pause: float = 0  # The seconds before each piece.
+    error: str = ""  # An error event to send after the pieces.
     status: int = 200
-    garbage: bytes = b""  # sent after the pieces
+    garbage: bytes = b""  # Bytes to send after the pieces.
     sent: int = 0
     abandoned: threading.Event = field(default_factory=threading.Event)
 
@@ -49,7 +51,7 @@ class Refused(Exception):
 
 
 def _decoded(url):
-    """The base64 of a data URL. A real engine would fetch any other."""
+    """Return the base64 of a data URL. A real engine would fetch any other URL."""
     assert url.startswith("data:image/"), f"asked to fetch {url}"
     if not base64.b64decode(data := url.partition(",")[2], validate=True).strip(b"\0"):
         raise Refused("Input validation error: invalid image", 422)
@@ -94,7 +96,7 @@ class FakeBackend:
         self.requests, self.headers, self.paths, self.images = [], [], [], []
 
     def say(self, *texts, **options):
-        """Answer the next requests with these texts in turn; the last one stays."""
+        """Answer the next requests with these texts in turn; the last text repeats."""
         self.scripts = [Script(tokens(text) if isinstance(text, str) else text, **options) for text in texts]
         return self.scripts[0]
 
@@ -130,7 +132,7 @@ class FakeBackend:
             return web.json_response({"error": f"Unauthorized: {request.headers.get('Authorization')}"}, status=401)
         self.paths.append(request.path)
         if self.engine == "llama-cpp-python":
-            self._interruptions += self._streams  # a request that waits for the model ends the stream that has it
+            self._interruptions += self._streams  # A request that waits for the model ends the open stream.
             if not _is_uuid(request.headers.get("X-Request-Id", uuid.uuid4().hex)):
                 return web.Response(status=400)
         if self.engine == "tgi" and (request.content_length or 0) > self.server.get("payload_limit", 2_000_000):
@@ -143,7 +145,7 @@ class FakeBackend:
             "sglang": ["/v1/completions", "/generate"],
             "vllm": ["/v1/completions", "/inference/v1/generate"],
         }.get(self.engine, ["/v1/completions"])
-        base = self.server.get("base", "/v1")  # a hosted API may have its routes under another path
+        base = self.server.get("base", "/v1")  # A hosted API may have its routes under another path.
         path = "/v1" + request.path.removeprefix(base) if request.path.startswith(f"{base}/") else request.path
         try:
             self._admit(request, body, routes)
@@ -182,7 +184,7 @@ class FakeBackend:
 
     @property
     def _capacity(self):
-        """SGLang's is less than its context with a small KV pool, or with EAGLE's draft tokens."""
+        """SGLang's capacity is less than its context with a small KV pool, or with EAGLE's draft tokens."""
         return min(self.context, self.server.get("max_total_tokens", self.context)) - self.server.get("draft_tokens", 0)
 
     def _pages(self, body):
@@ -279,7 +281,7 @@ class FakeBackend:
         except Refused as refusal:
             if self.engine == "tgi":
                 return web.Response(body=self._frame({"error": str(refusal), "error_type": "validation"}))
-            if self.engine == "llama-cpp-python" and body.get("stream"):  # it fails after the headers, with no word
+            if self.engine == "llama-cpp-python" and body.get("stream"):  # It fails silently after the headers.
                 return web.Response(content_type="text/event-stream")
             if request.path == "/generate":
                 return web.Response(body=self._frame({"error": {"message": str(refusal), "code": 400}}))
@@ -288,7 +290,7 @@ class FakeBackend:
         await response.prepare(request)
         written = script.pieces
         if self.engine == "tgi" and "grammar" in body["parameters"] and len(written) > TGI_ROUND:
-            written = written[:TGI_ROUND] * 2  # each round begins the grammar again
+            written = written[:TGI_ROUND] * 2  # Each round restarts the grammar.
         pieces, said, thinking = written[:limit], [], False
         self._streams, interruptions = self._streams + 1, self._interruptions
         try:
@@ -327,7 +329,7 @@ class FakeBackend:
         return response
 
     def _read_prompt(self, body):
-        """Its tokens. Notes its images, each of which needs its place."""
+        """Count the prompt's tokens and record its images, each of which needs a marker."""
         marker, images = re.escape(PLACEHOLDER), []
         match self.engine:
             case "llamacpp" if isinstance(body["prompt"], dict):
@@ -348,7 +350,7 @@ class FakeBackend:
         return len(text) + IMAGE_TOKENS * len(images)
 
     def _accept(self, body, used):
-        """The length limit, and the special tokens that stay in the text."""
+        """Validate the request. Return the token limit, and the special tokens that stay in the text."""
         if self.engine == "tgi":
             options = body["parameters"]
             limit = options.get("max_new_tokens")
@@ -364,7 +366,7 @@ class FakeBackend:
                 raise Refused(f"Input validation error: `stop` supports up to {most} stop sequences.")
             if used + min(limit or 1, TGI_ROUND) > self.context:
                 raise Refused(f"Input validation error: `inputs` tokens + `max_new_tokens` must be <= {self.context}.")
-            if (limit or 0) > TGI_ROUND:  # only whole rounds, and none that does not fit
+            if (limit or 0) > TGI_ROUND:  # TGI runs only full rounds, and none that does not fit.
                 limit = min(-(-limit // TGI_ROUND), (self.context - used) // TGI_ROUND) * TGI_ROUND
             return limit or self.context - used, SPECIAL
         if used >= self.context and body.get("truncate", self.engine == "ollama") is False:
@@ -386,7 +388,7 @@ class FakeBackend:
         ) is False else ()
 
     def _native(self, said, body, reason=None, prompt=0):
-        """An event of SGLang's own route, which as a rule repeats all that came before."""
+        """An event of SGLang's native route, which by default repeats all the earlier text."""
         shown = said if not self.server.get("incremental_streaming_output") else [] if reason else said[-1:]
         meta = {"finish_reason": reason and {"type": reason}, "prompt_tokens": prompt, "cached_tokens": 3}
         if body.get("return_logprob"):
@@ -408,7 +410,7 @@ class FakeBackend:
                 )
                 return {"content": text, "stop": False, "tokens_predicted": 1, **probabilities}
             case "tgi":
-                tops = [{"text": one["token"], "logprob": one["logprob"]} for one in top]
+                tops = [{"text": entry["token"], "logprob": entry["logprob"]} for entry in top]
                 return {
                     "token": tops[0],
                     "top_tokens": tops if body["parameters"].get("top_n_tokens") else [],

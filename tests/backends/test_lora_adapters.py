@@ -44,10 +44,12 @@ def test_a_resumed_answer_stays_with_its_adapter():
 def test_the_list_follows_the_engines_and_an_unloaded_adapter_is_not_the_base_model(capsys):
     with FakeBackend(adapters=["tuned"]) as backend, serving(backend, served_model_name="mine") as proxy:
         assert listed(proxy) == [("mine", None), ("tuned", "mine")]
-        assert main(["connect", "pi", "--url", proxy.url]) == 0 and "# mine at" in capsys.readouterr().out
+        assert main(["connect", "pi", "--url", proxy.url]) == 0
+        assert "# mine at" in capsys.readouterr().out
         backend.adapters = []
         eventually(lambda: listed(proxy) == [("mine", None)])
-        assert proxy.error(model="tuned") == (404, "model_not_found") and not backend.requests
+        assert proxy.error(model="tuned") == (404, "model_not_found")
+        assert not backend.requests
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What one engine does and the others do not."""
+"""Behaviour that is specific to one engine: loading, health routes, token limits and sampling defaults."""
 
 import json
 
@@ -29,24 +29,24 @@ def sampling(backend):
     return {name: value for name, value in body.get("parameters", body).items() if name in [*DEFAULTS][:4]}
 
 
-def looked_again(backend):
-    """Waits until a whole look has come and gone."""
+def wait_for_health_check(backend):
+    """Wait until one health check has run from start to end."""
     backend.paths.clear()
     eventually(lambda: backend.paths.count("/v1/models") >= 2)
 
 
 @pytest.fixture(autouse=True)
-def _quick_looks(monkeypatch):
+def _quick_polls(monkeypatch):
     monkeypatch.setattr("toolcall_proxy.models.served._POLL_SECONDS", 0.05)
 
 
-def test_a_router_loads_its_model_for_a_request_and_never_for_a_look():
+def test_a_router_loads_its_model_for_a_request_and_never_for_a_health_check():
     with FakeBackend("llamacpp", server={"router": True}) as backend, serving(backend) as proxy:
         for loads in (0, 1):
-            looked_again(backend)
+            wait_for_health_check(backend)
             assert (backend.loads, proxy.http.get("/ready").status_code, card(proxy)["id"]) == (loads, 200, "fake")
             assert proxy.choice()["message"]["content"] == "Fine."
-            backend.unload()  # as for another model's sake
+            backend.unload()  # A router does this to make room for another model.
         assert backend.loads == 2
 
 
@@ -60,12 +60,12 @@ def test_a_router_that_loads_nothing_on_request_is_ready_once_its_model_is_loade
 
 
 @pytest.mark.parametrize(("parameters", "before"), [("", None), ('stop "x"\nnum_ctx        4000', 4000)])
-def test_ollama_tells_its_context_in_the_modelfile_or_once_it_has_loaded(folder, parameters, before):
+def test_ollama_reports_its_context_in_the_modelfile_or_once_it_has_loaded(folder, parameters, before):
     with (
         FakeBackend("ollama", context=4000, server={"parameters": parameters}) as backend,
         serving(backend, chat_template=folder) as proxy,
     ):
-        looked_again(backend)
+        wait_for_health_check(backend)
         assert (backend.loads, card(proxy).get("context_window")) == (0, before)
         proxy.choice()
         eventually(lambda: card(proxy).get("context_window") == 4000)
@@ -76,7 +76,7 @@ def test_ollama_tells_its_context_in_the_modelfile_or_once_it_has_loaded(folder,
 )
 def test_health_is_asked_where_that_costs_the_engine_nothing(folder, engine, route):
     with FakeBackend(engine) as backend, serving(backend, chat_template=folder) as proxy:
-        looked_again(backend)
+        wait_for_health_check(backend)
         assert set(backend.paths) == {"/v1/models", route}
         backend.well = False
         proxy.until_ready(503)
@@ -84,7 +84,7 @@ def test_health_is_asked_where_that_costs_the_engine_nothing(folder, engine, rou
 
 def test_a_plain_server_is_asked_for_its_models_alone(folder):
     with FakeBackend("openai") as backend, serving(backend, chat_template=folder):
-        looked_again(backend)
+        wait_for_health_check(backend)
         assert set(backend.paths) == {"/v1/models"}
 
 
@@ -110,7 +110,8 @@ def test_an_adapter_has_the_length_and_the_template_of_its_base(folder, engine, 
     ):
         backend.say(["a"] * 4200)
         assert proxy.choice()["message"]["content"] == "a" * 4200
-        assert backend.requests[-1]["model"] == name and backend.prompt.startswith("<|im_start|>")
+        assert backend.requests[-1]["model"] == name
+        assert backend.prompt.startswith("<|im_start|>")
 
 
 @pytest.mark.parametrize(
@@ -140,7 +141,8 @@ def test_a_broken_generation_config_is_named_and_left_out(folder, tmp_path, capl
     (tmp_path / "generation_config.json").write_text('{"top_p": 7}')
     with FakeBackend("sglang", root=folder) as backend, serving(backend) as proxy:
         proxy.choice()
-    assert sampling(backend) == {} and "generation_config.json: top_p" in caplog.text
+    assert sampling(backend) == {}
+    assert "generation_config.json: top_p" in caplog.text
 
 
 @pytest.mark.parametrize("engine", ["tgi", "sglang"])
@@ -155,7 +157,8 @@ def test_the_hub_is_asked_for_the_revision_that_is_served(folder, tmp_path, monk
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with FakeBackend(engine, root="maker/model", server={"revision": "abc123"}) as backend, serving(backend) as proxy:
         proxy.choice()
-        assert backend.prompt.startswith("<|im_start|>") and sampling(backend)["top_k"] == 20
+        assert backend.prompt.startswith("<|im_start|>")
+        assert sampling(backend)["top_k"] == 20
 
 
 @pytest.fixture
@@ -193,10 +196,11 @@ def test_tgis_overshoot_is_cut(tgi):
 def test_tgis_payload_limit_is_named(tgi):
     _, proxy = tgi
     response = proxy.post(messages=[{"role": "user", "content": "x" * 2_100_000}])
-    assert response.status_code == 400 and "--payload-limit" in response.text
+    assert response.status_code == 400
+    assert "--payload-limit" in response.text
 
 
-def test_tgi_reaches_a_limit_where_a_whole_further_round_would_not_fit(folder):
+def test_tgi_reaches_a_limit_where_a_further_full_round_would_not_fit(folder):
     with FakeBackend("tgi", context=2000) as backend, serving(backend, chat_template=folder) as proxy:
         backend.say(["a"] * 3000)
         assert proxy.choice(max_tokens=1500)["message"]["content"] == "a" * 1500

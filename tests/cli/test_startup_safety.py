@@ -1,4 +1,4 @@
-"""What stops a start that would leave the proxy open. These tests load settings, and listen nowhere."""
+"""Settings that would leave the proxy open stop it from starting. These tests load settings, and listen nowhere."""
 
 import pytest
 
@@ -31,7 +31,7 @@ def start(tmp_path, monkeypatch):
         ("\ufeffhunter2", "invisible"),
     ],
 )
-def test_a_slip_in_the_key_stops_the_start(start, key, problem):
+def test_a_mistake_in_the_key_stops_the_start(start, key, problem):
     in_file = key.encode("unicode_escape").decode().replace('"', '\\"')
     for source in (
         {"file": f'api_key: "{in_file}"'},
@@ -55,7 +55,7 @@ def test_a_slip_in_the_key_stops_the_start(start, key, problem):
         ("backend_api_key: $KEY", "not expanded"),
     ],
 )
-def test_so_does_a_slip_in_the_file(start, file, problem):
+def test_a_mistake_in_the_files_key_stops_the_start(start, file, problem):
     with pytest.raises(SetupError, match=problem):
         start(file)
 
@@ -87,7 +87,7 @@ def test_a_variable_that_is_near_a_setting_stops_the_start(start, name, meant):
         start(variables={name: "x"})
 
 
-def test_other_variables_are_only_warned_of_and_those_of_kubernetes_not_even_that(start):
+def test_other_variables_are_warned_of_unless_kubernetes_injected_them(start):
     made = {
         "PORT": "tcp://10.0.0.1:80",
         "SERVICE_HOST": "10.0.0.1",
@@ -99,7 +99,7 @@ def test_other_variables_are_only_warned_of_and_those_of_kubernetes_not_even_tha
     assert (settings.port, unknown) == (8090, ["TOOLCALL_PROXY_VERSION"])
 
 
-def test_the_variables_of_connect_and_of_the_file_are_no_slips(start):
+def test_the_variables_of_connect_and_of_the_file_are_not_taken_for_misspellings(start):
     variables = {"TOOLCALL_PROXY_KEY": "a", "TOOLCALL_PROXY_API_KEY_2": "b"}
     settings, unknown = start("api_key: ${TOOLCALL_PROXY_API_KEY_2}", variables)
     assert (settings.api_key, unknown) == (("b",), [])
