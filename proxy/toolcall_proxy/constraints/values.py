@@ -1,8 +1,9 @@
-"""JSON Schema to grammar rules, in a format's own notation.
+"""Compiles a JSON Schema to grammar rules, in the notation of a format's arguments: JSON, Python or tags.
 
-The rules allow every value that the schema allows, since a model that is kept from one value writes another, and that
-one validates. A keyword that is not read here is left to validation. There are two exceptions: declared keys come in
-the schema's order, and an object that lists its keys gets no key that the schema does not mention.
+The rules must allow every value that the schema allows. If a valid value were masked, the model would write a different
+value, which would pass validation unnoticed. There are two exceptions: declared keys must come in the schema's order,
+and an object that lists its keys gets no key that the schema does not mention. A keyword that is not read here is left
+to validation.
 """
 
 import re
@@ -34,48 +35,57 @@ from toolcall_proxy.schema.alternatives import (
     constants_of,
     properties_of,
     required_of,
-    rewritten,
     stated_types,
     type_name,
 )
+from toolcall_proxy.schema.rewriting import Location, rewritten
 
 PLAIN_JSON = Format(call=(CallSyntax(open=("",)),))
 
-_ANY_KEY = "\ue000"
+_ANY_KEY = "\ue000"  # This placeholder stands for any key that the schema does not declare.
 # Each of these may allow or demand a key that `properties` does not list.
 _MENTION_OTHER_KEYS = (
     *("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "minProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas", "if", "not", "$dynamicRef", "$recursiveRef"),
 )
-# For keys that stand without quotes, the characters that cannot be the first, and those that can stand nowhere.
 _PUNCTUATION = {*map(chr, range(128))} - {*string.ascii_letters, *string.digits, *"_$@.-"}
+# For each notation with unquoted keys: the characters that cannot begin a key, and those that cannot occur later in it.
 _NOT_IN_KEY = {
     "python": (_PUNCTUATION, _PUNCTUATION),
     "bare_keys": ({*" \t\r\n:,{}[]<\"'"}, {*"\n:,{}<"}),
     "tags": ({*" \t\r\n<>/\"'"}, {*"\n<>"}),
 }
 
+# Returns the rule for one member of an object, given the member's key and schema.
 Member = Callable[[str, object], str]
 
 
 class ValueRules:
+    """Adds the rules for one root schema to a grammar.
+
+    `in_tag` is set for the inner compiler that writes arrays and objects as JSON inside an argument's tags.
+    """
+
     def __init__(self, rules: Rules, format: Format, root: Schema, *, in_tag: bool = False) -> None:
         self._rules, self._format, self._root = rules, format, root if in_tag else _without_rebased_references(root)
         self._body = format.call[0].body
         self._tags = format.call[0].has_tags
         self._json = ValueRules(rules, PLAIN_JSON, self._root, in_tag=True) if self._body == "tagged" else self
-        # An unescaped string is matched by characters, so every value that may stand in its place must be too.
+        # An unescaped string is matched one character at a time, so every value that may take its place must be too.
         # Elsewhere each key, string and number is one lexeme for llguidance, which is far faster.
         self._by_characters = in_tag or self._body not in ("json", "python")
         self._spell = characters if self._by_characters else literal
-        # Bounded, since a model that may pad forever sometimes does.
+        # Whitespace is bounded, because a model that is allowed to write it forever sometimes does.
         self._space = rules.either([APART], ['" "'], [r'"\n" [ \t]{0,24}'])
-        self._made: dict[tuple[str, int], tuple[object, str]] = {}  # holds each schema, so that its id stays its own
+        # Each entry keeps its schema alive, so that no other object can reuse the id in the entry's key.
+        self._made: dict[tuple[str, int], tuple[object, str]] = {}
 
     def answer(self) -> str:
+        """Return the rule for any value that the root schema allows."""
         return self._value(self._root)
 
     def arguments(self) -> str:
+        """Return the rule for a call's arguments, which are the objects that the root schema allows."""
         objects = [kind for plain in self._plain(self._root) for type, kind in _kinds(plain) if type == "object"]
         if self._body == "python":
             return self._rules.either(*(['"("', self._members(plain, self._keyword), '")"'] for plain in objects))
@@ -85,7 +95,7 @@ class ValueRules:
         return self._once("", schema, lambda: [self._symbols(*kind) for kind in self._kinds(schema)])
 
     def _once(self, key: str, schema: object, make: Callable[[], list[Alternative]]) -> str:
-        """One rule for each schema under a key, which is how a recursive one ends."""
+        """Make only one rule for each key and schema. A recursive schema then refers back to its own rule."""
         if (key, id(schema)) not in self._made:
             name = self._rules.reserve()
             self._made[key, id(schema)] = schema, name
@@ -93,7 +103,7 @@ class ValueRules:
         return self._made[key, id(schema)][1]
 
     def _plain(self, schema: object) -> list[Schema]:
-        """The schema's alternatives. One that lacks a key of another is left open, since the schema mentions it."""
+        """Return the schema's alternatives. An alternative may have undeclared keys if another mentions more keys."""
         plains = alternatives(schema, self._root)
         mentioned = [{*properties_of(plain), *required_of(plain)} for plain in plains]
         total = len(set[str]().union(*mentioned))
@@ -106,6 +116,7 @@ class ValueRules:
         return [kind for plain in self._plain(schema) for kind in _kinds(plain)]
 
     def _symbols(self, type: str, plain: Schema) -> Alternative:
+        """Return the symbols for a value of this type that matches the plain schema."""
         if type in ("array", "object"):
             return self._json._array(plain) if type == "array" else self._json._object(plain)
         if "const" in plain:
@@ -117,11 +128,12 @@ class ValueRules:
             return [self._spell(quote), self._raw_string(plain, Delimiters(quote, followers=",]}"))]
         return [self._quoted_string(plain)]
 
-    def _lexeme(self, *alternatives: Alternative) -> str:
-        return self._rules.either(*([*one, APART] if self._by_characters else one for one in alternatives))
+    def _lexeme(self, *options: Alternative) -> str:
+        """Return a rule that llguidance compiles into one lexeme, unless values are matched by characters."""
+        return self._rules.either(*([*symbols, APART] if self._by_characters else symbols for symbols in options))
 
     def _text(self, text: str) -> str:
-        """The symbol for fixed text, in which `_ANY_KEY` stands for any key that the notation can hold."""
+        """Return the symbol for fixed text, in which `_ANY_KEY` stands for any key that the notation can hold."""
         before, free, after = text.partition(_ANY_KEY)
         if not free:
             return self._spell(text)
@@ -152,8 +164,8 @@ class ValueRules:
             low = len(items)
         else:
             low, high = _count(plain, "minItems") or 0, _count(plain, "maxItems")
-            one = item(True if plain.get("prefixItems") else plain.get("items", True))
-            items = [one, rules.repeat([*comma, one], max(low - 1, 0), None if high is None else high - 1)]
+            any_item = item(True if plain.get("prefixItems") else plain.get("items", True))
+            items = [any_item, rules.repeat([*comma, any_item], max(low - 1, 0), None if high is None else high - 1)]
         inside = self._padded(items or [NEVER], may_be_empty=not low)
         return [inside] if self._tags else ['"["', inside, '"]"']
 
@@ -161,26 +173,28 @@ class ValueRules:
         return [self._members(plain, self._tag)] if self._tags else ['"{"', self._members(plain, self._pair), '"}"']
 
     def _members(self, plain: Schema, member: Member) -> str:
+        """Return the rule for an object's members: the declared keys in order, and then any undeclared keys."""
         rules, required, others = self._rules, set(required_of(plain)), _undeclared_values(plain)
         comma = [] if self._tags else ['","', self._space]
         declared = properties_of(plain)
-        schemas = {key: [one] for key, one in declared.items()}
+        schemas = {key: [schema] for key, schema in declared.items()}
         schemas |= {key: others for key in required_of(plain) if key not in declared}
 
         def any_of(key: str, options: list[object]) -> str:
             members = [member(key, schema) for schema in options]
-            return members[0] if len(members) == 1 else rules.either(*([one] for one in members))
+            return members[0] if len(members) == 1 else rules.either(*([symbol] for symbol in members))
 
-        # The free key also matches a declared one. Excluding those would make a model that writes a key out of order
-        # misspell it.
+        # The pattern for undeclared keys also matches declared keys. If it excluded them, a model that writes a key out
+        # of order would be forced to misspell that key.
         other = any_of(_ANY_KEY, others) if _has_undeclared_keys(plain) else NEVER
-        # From the last key back: `rest` is what may follow a key, `first` the members when none came before.
+        # The rules are built from the last key backwards. `rest` matches the remaining members after an earlier member,
+        # so each has a comma before it. `first` matches the remaining members when no member came before.
         rest = rules.repeat([*comma, other])
         first = rules.either([other, rest])
         for key, options in reversed(schemas.items()):
-            one = any_of(key, options)
-            first = rules.either([one, rest], *([] if key in required else [[first]]))
-            rest = rules.either([*comma, one, rest], *([] if key in required else [[rest]]))
+            current = any_of(key, options)
+            first = rules.either([current, rest], *([] if key in required else [[first]]))
+            rest = rules.either([*comma, current, rest], *([] if key in required else [[rest]]))
         return self._padded([first], may_be_empty=not required)
 
     def _padded(self, inside: Alternative, *, may_be_empty: bool) -> str:
@@ -188,6 +202,7 @@ class ValueRules:
         return self._rules.either([space, *inside, space], *([[space]] if may_be_empty else []))
 
     def _pair(self, key: str, schema: object) -> str:
+        """Return the rule for a member written as `key: value`."""
         bare = self._body == "bare_keys"
         if key == _ANY_KEY:
             written = self._rules.either([self._quoted_string({})], [self._text(key) if bare else NEVER])
@@ -198,14 +213,18 @@ class ValueRules:
         return self._rules.either([written, '":"', '" "?', APART, self._value(schema)])
 
     def _keyword(self, key: str, schema: object) -> str:
+        """Return the rule for a Python keyword argument."""
         return self._rules.either([self._text(key), '"="', APART, self._value(schema)])
 
     def _tag(self, key: str, schema: object) -> str:
+        """Return the rule for a member written between an opening and a closing tag."""
+
         def make() -> list[Alternative]:
             kinds = self._kinds(schema)
-            # A free string also matches nested elements, since their first opener releases the grammar. To keep the
-            # other alternatives would double the engine's stacks at each `item`, which may be an array's or a key.
-            if self._body == "elements" and any(map(_is_free_string, kinds)):
+            # An unrestricted string also matches nested elements, since their first opener ends the grammar. Keeping
+            # the other alternatives would double the engine's stacks at each `item` tag, because that tag may be either
+            # an array's item or an object's key.
+            if self._body == "elements" and any(map(_is_unrestricted_string, kinds)):
                 kinds = [("string", {})]
             return [self._tagged(key, *kind) for kind in kinds]
 
@@ -235,7 +254,7 @@ class ValueRules:
 
 
 def _kinds(plain: Schema) -> Iterator[tuple[str, Schema]]:
-    """Each type that fits, with a schema for it. A listed value has a schema of its own, in which it is the `const`."""
+    """Yield each allowed type with its schema. A listed value, a boolean or null gets a schema of its own."""
     constants = constants_of(plain)
     if constants is None:
         types = stated_types(plain) or set(TYPES)
@@ -245,13 +264,13 @@ def _kinds(plain: Schema) -> Iterator[tuple[str, Schema]]:
         yield from ((type, plain) for type in TYPES if type in types and type not in skipped)
     for value in constants:
         if isinstance(value, dict):
-            properties = {key: {"const": one} for key, one in value.items()}
+            properties = {key: {"const": item} for key, item in value.items()}
             yield "object", {"properties": properties, "required": [*value]}
         else:
             yield type_name(value), {"const": value}
 
 
-def _is_free_string(kind: tuple[str, Schema]) -> bool:
+def _is_unrestricted_string(kind: tuple[str, Schema]) -> bool:
     type, plain = kind
     return type == "string" and "const" not in plain and _count(plain, "maxLength") is None
 
@@ -262,7 +281,7 @@ def _has_undeclared_keys(plain: Schema) -> bool:
 
 
 def _undeclared_values(plain: Schema) -> list[object]:
-    """The value of a key that `properties` does not list fits one of these. Patterns are not matched against keys."""
+    """Return the schemas that an undeclared key's value may match. Patterns are not matched against the keys."""
     others, patterns = plain.get("additionalProperties"), plain.get("patternProperties")
     if others is not False and not isinstance(others, dict):
         return [True]
@@ -270,20 +289,24 @@ def _undeclared_values(plain: Schema) -> list[object]:
 
 
 def _without_rebased_references(root: Schema) -> Schema:
-    """Below a nested `$id`, a reference starts at that schema and not at the root. Such a reference is not followed."""
+    """Rename each `$ref` below a nested `$id` to `$dynamicRef`, which the compiler does not follow.
 
-    def unfollowed(schema: Schema) -> Schema:
+    Such a reference is relative to the schema with that `$id`, whereas `resolve` would look it up from the root.
+    """
+
+    def unfollowed(schema: Schema, _: Location) -> Schema:
         return {"$dynamicRef" if key == "$ref" else key: value for key, value in schema.items()}
 
-    def rule(schema: Schema) -> Schema:
+    def transform(schema: Schema, _: Location) -> Schema:
         identifier = schema.get("$id")
         rebased = isinstance(identifier, str) and identifier.partition("#")[0]
         return rewritten(schema, unfollowed) if rebased else schema
 
-    result: Schema = rewritten(root | {"$id": None}, rule)
+    result: Schema = rewritten(root | {"$id": None}, transform)
     return result
 
 
 def _count(plain: Schema, keyword: str) -> int | None:
+    """Return the value of a keyword such as `maxLength`, or None if it is absent or malformed."""
     value = plain.get(keyword)
     return value if type(value) is int and value >= 0 else None

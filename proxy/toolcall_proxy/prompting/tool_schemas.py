@@ -1,54 +1,66 @@
-"""Shows the model a tool's whole schema, even if its template would hide a part or fail on it.
+"""Shows the model all of a tool's schema, even if the chat template would drop a part of it or fail on it.
 
-Such a template gets an equal schema in plainer notation. What it still hides goes into the nearest description that it
-does show, as JSON. Only the prompt changes: calls are typed and validated by the client's own schema.
+Such a template is given an equivalent schema in plainer notation. Any part that it still drops is appended as a JSON
+note to the nearest description that it does print. Only the prompt changes: calls are still typed and validated by the
+client's own schema.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from toolcall_proxy.core.chat import Tool
 from toolcall_proxy.core.client_json import Schema
-from toolcall_proxy.schema.alternatives import properties_of, required_of, rewritten
-from toolcall_proxy.schema.simplifying import DEFINITIONS, in_plain_notation, with_references_inlined, without
-from toolcall_proxy.templates.schema_probes import (
-    Place,
-    RenderTools,
+from toolcall_proxy.schema.alternatives import look_up, properties_of, required_of
+from toolcall_proxy.schema.rewriting import (
+    DEFINITIONS,
+    Location,
     Step,
-    hidden_places,
-    hidden_words,
+    in_plain_notation,
+    rewritten,
+    with_references_inlined,
+    without,
+)
+from toolcall_proxy.templates.schema_probes import (
+    RenderTools,
+    hidden_locations,
+    hidden_names_and_values,
     inlines_references,
-    with_subschemas,
 )
 
 
 def shown_whole(tool: Tool, render: RenderTools) -> Tool:
-    """The tool to hand to the template. It is the same object if the template hides no field name or enum value."""
+    """Return the tool to give to the template: the same object, if the template drops no field name or enum value."""
     inlined = with_references_inlined(tool.parameters)
-    # A template that inlines references by itself must not see those that multiply.
+    # If inlining makes the schema too large, a template that inlines references by itself must not be given them.
     explodes = inlined is None and inlines_references(render)
-    if not explodes and hidden_words(tool, render) == set():
+    if not explodes and hidden_names_and_values(tool, render) == set():
         return tool
-    whole = in_plain_notation(tool.parameters if inlined is None else inlined)
-    given = replace(tool, parameters=rewritten(whole, lambda one: without(one, "$ref")) if explodes else whole)
-    if (lost := hidden_words(given, render)) is None:
-        given = _accepted(given, render)
-        if (lost := hidden_words(given, render)) is None:  # then the schema is not what the template refuses
+    complete = in_plain_notation(tool.parameters if inlined is None else inlined)
+    given = replace(
+        tool, parameters=rewritten(complete, lambda schema, _: without(schema, "$ref")) if explodes else complete
+    )
+    if (lost := hidden_names_and_values(given, render)) is None:
+        given = _renderable(given, render)
+        if (lost := hidden_names_and_values(given, render)) is None:  # The template fails for another reason.
             return tool
-        lost.update(_left_out(whole, given.parameters))
-    if lost or explodes:  # a reference that stayed is of no use without its definition, nor the definition without it
-        lost.update(_references(whole))
-    holders = {place: place[:-1] for place in lost if not _is_within(place, lost)}
+        lost.update(_left_out(complete, given.parameters))
+    if lost or explodes:  # A remaining reference and its definition are only useful together, so both are noted.
+        lost.update(_references(complete))
+    return _with_visible_notes(given, complete, lost, render)
+
+
+def _with_visible_notes(given: Tool, complete: Schema, lost: set[Location], render: RenderTools) -> Tool:
+    """Add a note for each lost part, moving it outwards until it is in a description that the template prints."""
+    holders = {location: location[:-1] for location in lost if not _is_within(location, lost)}
     while True:
-        noted = _with_notes(given, whole, holders)
-        hidden = hidden_places(noted, render) if any(holders.values()) else set()
+        noted = _with_notes(given, complete, holders)
+        hidden = hidden_locations(noted, render) if any(holders.values()) else set()
         moved = {
-            place: holder[:-1]
-            for place, holder in holders.items()
+            location: holder[:-1]
+            for location, holder in holders.items()
             if holder and (hidden is None or (*holder, ("description",)) in hidden)
         }
         if not moved:
@@ -56,17 +68,17 @@ def shown_whole(tool: Tool, render: RenderTools) -> Tool:
         holders |= moved
 
 
-def _is_within(place: Place, others: set[Place]) -> bool:
-    """Whether the place lies inside another, or under a keyword that is among the others as a whole."""
+def _is_within(location: Location, others: set[Location]) -> bool:
+    """Return whether one of the other locations is a subschema or a keyword that contains this location."""
     return any(
-        outer != place and outer in others
-        for at, step in enumerate(place)
-        for outer in ((*place[:at], step), (*place[:at], (step[0],)))
+        outer != location and outer in others
+        for depth, step in enumerate(location)
+        for outer in ((*location[:depth], step), (*location[:depth], (step[0],)))
     )
 
 
-def _accepted(tool: Tool, render: RenderTools) -> Tool:
-    """The tool with as much of its schema as the template renders without failing."""
+def _renderable(tool: Tool, render: RenderTools) -> Tool:
+    """Return the tool with as much of its schema as the template renders without failing."""
 
     def with_fields(fields: Schema, base: Schema) -> Tool:
         required = [name for name in required_of(tool.parameters) if name in fields]
@@ -83,7 +95,7 @@ def _accepted(tool: Tool, render: RenderTools) -> Tool:
 
 
 def _reductions(field: object) -> Iterator[Schema]:
-    """A field's schema with less and less in it."""
+    """Yield ever simpler versions of a field's schema, for a template that fails on the original."""
     if isinstance(field, dict):
         yield field
         field = {"description": ""} | field
@@ -93,47 +105,55 @@ def _reductions(field: object) -> Iterator[Schema]:
         yield {"description": field["description"]}
 
 
-def _left_out(whole: Schema, given: Schema) -> Iterator[Place]:
-    """What `_accepted` took out."""
-    yield from (((keyword,),) for keyword in whole.keys() - given.keys())
-    for name, field in whole["properties"].items():
+def _left_out(complete: Schema, given: Schema) -> Iterator[Location]:
+    """Yield the locations of the parts that `_renderable` removed."""
+    yield from (((keyword,),) for keyword in complete.keys() - given.keys())
+    for name, field in complete["properties"].items():
         if name in given["properties"]:
             yield from ((("properties", name), (key,)) for key in field.keys() - given["properties"][name].keys())
         else:
             yield (("properties", name),)
 
 
-def _references(schema: Any, place: Place = ()) -> list[Place]:
-    if not isinstance(schema, dict):
-        return []
-    found: list[Place] = [(*place, (keyword,)) for keyword in ("$ref", *DEFINITIONS) if keyword in schema]
-    inner = {keyword: value for keyword, value in schema.items() if keyword not in DEFINITIONS}
-    with_subschemas(inner, lambda one, step: found.extend(_references(one, (*place, step))))
+def _references(root: Schema) -> list[Location]:
+    """Return the locations of all references and blocks of definitions, except those inside definitions."""
+    found: list[Location] = []
+
+    def collect(schema: Schema, location: Location) -> Schema:
+        if not any(step[0] in DEFINITIONS for step in location):
+            found.extend((*location, (keyword,)) for keyword in ("$ref", *DEFINITIONS) if keyword in schema)
+        return schema
+
+    rewritten(root, collect)
     return found
 
 
-def _with_notes(tool: Tool, whole: Schema, holders: dict[Place, Place]) -> Tool:
-    """`holders` gives, for each lost place, the schema whose description is to tell of it. The top's is the tool's."""
-    steps: dict[Place, set[Step]] = defaultdict(set)
-    for place, holder in holders.items():
-        steps[holder].add(place[len(holder)])
+def _with_notes(tool: Tool, complete: Schema, holders: dict[Location, Location]) -> Tool:
+    """Append the lost parts of the schema to descriptions, as JSON.
 
-    def description(old: object, place: Place) -> str:
-        note = msgspec.json.encode(_excerpt(_at(whole, place), steps[place])).decode()
+    `holders` maps each lost location to the subschema whose description gets the note. A note for the root schema goes
+    into the tool's own description.
+    """
+    steps: dict[Location, set[Step]] = defaultdict(set)
+    for location, holder in holders.items():
+        steps[holder].add(location[len(holder)])
+
+    def description(old: object, location: Location) -> str:
+        holder = look_up((key for step in location for key in step), complete)
+        note = msgspec.json.encode(_excerpt(holder, steps[location])).decode()
         return f"{old or ''} JSON Schema: {note}".lstrip()
 
-    def noted(schema: Any, place: Place) -> Any:
-        if not isinstance(schema, dict):
-            return schema
-        copy = with_subschemas(schema, lambda inner, step: noted(inner, (*place, step)))
-        return copy | {"description": description(copy.get("description"), place)} if place and place in steps else copy
+    def add_note(schema: Schema, location: Location) -> Schema:
+        if location and location in steps:
+            schema["description"] = description(schema.get("description"), location)
+        return schema
 
     text = description(tool.description, ()) if () in steps else tool.description
-    return replace(tool, description=text, parameters=noted(tool.parameters, ()))
+    return replace(tool, description=text, parameters=rewritten(tool.parameters, add_note))
 
 
 def _excerpt(schema: Schema, steps: set[Step]) -> Schema:
-    """The type and the keywords that these steps name. Of the fields, only the named ones are kept."""
+    """Return the schema's type and the keywords that these steps name. Of `properties`, keep only the named fields."""
     keywords = {step[0] for step in steps} | {"type", "nullable"}
     excerpt = {keyword: value for keyword, value in schema.items() if keyword in keywords}
     if "properties" in excerpt and ("properties",) not in steps:
@@ -141,9 +161,3 @@ def _excerpt(schema: Schema, steps: set[Step]) -> Schema:
         required = [name for name in required_of(schema) if name in fields]
         excerpt |= {"properties": fields} | ({"required": required} if required else {})
     return excerpt
-
-
-def _at(schema: Any, place: Place) -> Any:
-    for key in (key for step in place for key in step):
-        schema = schema[key]
-    return schema

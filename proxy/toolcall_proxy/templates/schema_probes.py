@@ -1,4 +1,8 @@
-"""Finds what a template hides of a tool's schema, by rendering the tool with a mark in each of its words."""
+"""Finds the parts of a tool's schema that a chat template leaves out of the prompt.
+
+The tool is rendered with a unique mark in each field name, enum value, constant and description. A mark that is missing
+from the prompt shows which part the template dropped.
+"""
 
 import json
 import re
@@ -9,19 +13,19 @@ from msgspec.structs import replace
 
 from toolcall_proxy.core.chat import Tool
 from toolcall_proxy.core.client_json import Schema
-from toolcall_proxy.core.cpu_budget import checkpoint
 from toolcall_proxy.schema.alternatives import properties_of, required_of
+from toolcall_proxy.schema.rewriting import Location, rewritten
 
-# A step is a keyword, with a name or an index if the keyword holds several schemas: ("properties", "city"), ("enum",).
-Step = tuple[str] | tuple[str, str | int]
-Place = tuple[Step, ...]
-RenderTools = Callable[[list[Tool]], str | None]  # None if the template refuses
+# Renders a prompt that offers these tools, and returns None if the template fails on them.
+RenderTools = Callable[[list[Tool]], str | None]
 
-_DATA = frozenset({"const", "enum", "default", "examples", "required"})
-_NAMED = frozenset({"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"})
 # A template may take a field with one of these names for a keyword, and skip it.
-_KEYWORDS = _DATA | {"type", "description", "properties", "items", "nullable", "name", "title", "format"}
-# A text is marked by a private-use character, which a template may print as it is, as JSON or as Python does.
+_KEYWORDS = {
+    *("const", "enum", "default", "examples", "required", "type", "description"),
+    *("properties", "items", "nullable", "name", "title", "format"),
+}
+# A string is marked with a private-use character, which a template may print raw, or as a JSON or Python escape.
+# A number is marked by replacing it with a distinctive large number.
 _FIRST_CHARACTER, _MAX_MARKS = 0xF0000, 0x20000
 _FIRST_NUMBER = 987_000_000
 _MARK = re.compile(r"[\U000f0000-\U0010ffff]|\\U00\w{6}|\\udb\w\w\\ud\w{3}|987\d{6}")
@@ -52,101 +56,89 @@ SAMPLE_SCHEMAS: dict[str, Schema] = {
 
 
 def prints_json(render: RenderTools) -> bool:
-    """Whether the template prints every schema as the JSON that it is, so that no tool needs a closer look."""
-    tools = [Tool(f"probe_{at}", "A tool.", schema) for at, schema in enumerate(SAMPLE_SCHEMAS.values())]
+    """Return whether the template prints schemas verbatim as JSON, in which case no tool needs to be probed."""
+    tools = [Tool(f"probe_{index}", "A tool.", schema) for index, schema in enumerate(SAMPLE_SCHEMAS.values())]
     prompt = "".join((render(tools) or "").split())
     return all("".join(json.dumps(tool.parameters).split()) in prompt for tool in tools)
 
 
 def inlines_references(render: RenderTools) -> bool:
-    """Whether the template writes a definition once for each reference to it."""
+    """Return whether the template writes a definition once for each reference to it."""
     fields = {name: {"$ref": "#/$defs/Address"} for name in "abcd"}
     prompt = render([Tool("probe", "A tool.", _object(**fields) | {"$defs": {"Address": _ADDRESS}})])
     return (prompt or "").count("town_or_village") >= len(fields)
 
 
 def hidden_samples(render: RenderTools) -> list[str]:
-    """The kinds of schema of which the template hides a part, or on which it fails."""
+    """Return the names of the sample schemas that the template shows only in part, or fails on."""
     tools = {kind: Tool("probe", "A tool.", schema) for kind, schema in SAMPLE_SCHEMAS.items()}
-    return [kind for kind, tool in tools.items() if hidden_words(tool, render) != set()]
+    return [kind for kind, tool in tools.items() if hidden_names_and_values(tool, render) != set()]
 
 
-def hidden_words(tool: Tool, render: RenderTools) -> set[Place] | None:
-    """The places of the field names and enum values that the prompt lacks. None if the template refuses the tool."""
-    hidden = hidden_places(tool, render)
-    return hidden and {place for place in hidden if place[-1] != ("description",)}
+def hidden_names_and_values(tool: Tool, render: RenderTools) -> set[Location] | None:
+    """Return where the prompt lacks a field name, enum value or constant, or None if the template fails."""
+    hidden = hidden_locations(tool, render)
+    return hidden and {location for location in hidden if location[-1] != ("description",)}
 
 
-def hidden_places(tool: Tool, render: RenderTools) -> set[Place] | None:
-    """Like `hidden_words`, with the descriptions that the prompt lacks as well."""
+def hidden_locations(tool: Tool, render: RenderTools) -> set[Location] | None:
+    """Like `hidden_names_and_values`, but also report the descriptions that the prompt lacks."""
     marker = _Marker()
-    prompt = render([replace(tool, parameters=marker.marked(tool.parameters))])
+    prompt = render([replace(tool, parameters=rewritten(tool.parameters, marker.mark))])
     if prompt is None:
         return None
     shown = set(_MARK.findall(prompt))
-    hidden = {place for mark, place in marker.marks if shown.isdisjoint(_spellings(mark))}
-    # A mark also changes a field's name. So each name that is a keyword is tried as it is, and must take no less room.
+    hidden = {location for mark, location in marker.marks if shown.isdisjoint(_spellings(mark))}
+    # A mark changes a field's name, so it would conceal that the template skips fields named like keywords. Each such
+    # name is therefore rendered again without its mark. If the prompt gets shorter, the template skipped the field.
     for name in _KEYWORDS.intersection(marker.fields):
-        other = render([replace(tool, parameters=_Marker(unmarked=name).marked(tool.parameters))])
+        other = render([replace(tool, parameters=rewritten(tool.parameters, _Marker(unmarked=name).mark))])
         if other is None:
             return None
         if len(_MARK.sub(".", other)) < len(_MARK.sub(".", prompt)):
             hidden.update(marker.fields[name])
-    return hidden | marker.unmarked_places
-
-
-def with_subschemas(schema: Schema, change: Callable[[Any, Step], Any]) -> Schema:
-    """A copy in which `change` has replaced each schema that stands directly in this one."""
-    checkpoint()
-    copy = dict(schema)
-    for keyword, value in schema.items():
-        if keyword in _NAMED and isinstance(value, dict):
-            copy[keyword] = {name: change(one, (keyword, name)) for name, one in value.items()}
-        elif keyword not in _DATA and isinstance(value, list):
-            copy[keyword] = [change(one, (keyword, at)) for at, one in enumerate(value)]
-        elif keyword not in _DATA and isinstance(value, dict):
-            copy[keyword] = change(value, (keyword,))
-    return copy
+    return hidden | marker.unmarked_locations
 
 
 class _Marker:
-    """A mark replaces a text's last character, and keeps its length, since some templates drop what is too long."""
+    """Puts marks into a schema, and records the location of each. Fields named `unmarked` keep their names.
+
+    A mark replaces a string's last character. The length must stay the same, because some templates drop long text.
+    """
 
     def __init__(self, unmarked: str = "") -> None:
         self._unmarked = unmarked
-        self.marks: list[tuple[str, Place]] = []
-        self.fields: dict[str, list[Place]] = {}
-        self.unmarked_places: set[Place] = set()  # those for which no mark was left
+        self.marks: list[tuple[str, Location]] = []
+        self.fields: dict[str, list[Location]] = {}
+        self.unmarked_locations: set[Location] = set()  # These came after the marks had run out.
 
-    def marked(self, schema: Any, place: Place = ()) -> Any:
-        if not isinstance(schema, dict):
-            return schema
-        copy = with_subschemas(schema, lambda inner, step: self.marked(inner, (*place, step)))
-        if fields := properties_of(copy):
-            names = {name: self._name(name, (*place, ("properties", name))) for name in fields}
-            copy["properties"] = {names[name]: field for name, field in fields.items()}
-            if required := required_of(copy):
-                copy["required"] = [names.get(name, name) for name in required]
-        if isinstance(values := copy.get("enum"), list):
-            copy["enum"] = [self._value(value, (*place, ("enum",))) for value in values]
+    def mark(self, schema: Schema, location: Location) -> Schema:
+        """Mark one subschema. This is a transform for `rewritten`."""
+        if fields := properties_of(schema):
+            names = {name: self._name(name, (*location, ("properties", name))) for name in fields}
+            schema["properties"] = {names[name]: field for name, field in fields.items()}
+            if required := required_of(schema):
+                schema["required"] = [names.get(name, name) for name in required]
+        if isinstance(values := schema.get("enum"), list):
+            schema["enum"] = [self._value(value, (*location, ("enum",))) for value in values]
         for keyword in ("const", "description"):
-            if keyword in copy:
-                copy[keyword] = self._value(copy[keyword], (*place, (keyword,)))
-        return copy
+            if keyword in schema:
+                schema[keyword] = self._value(schema[keyword], (*location, (keyword,)))
+        return schema
 
-    def _name(self, name: str, place: Place) -> Any:
-        self.fields.setdefault(name, []).append(place)
-        marked = self._value(name, place)
+    def _name(self, name: str, location: Location) -> Any:
+        self.fields.setdefault(name, []).append(location)
+        marked = self._value(name, location)
         return name if name == self._unmarked else marked
 
-    def _value(self, value: Any, place: Place) -> Any:
+    def _value(self, value: Any, location: Location) -> Any:
         if len(self.marks) == _MAX_MARKS:
-            self.unmarked_places.add(place)
+            self.unmarked_locations.add(location)
         elif isinstance(value, str) and value:
-            self.marks.append((mark := chr(_FIRST_CHARACTER + len(self.marks)), place))
+            self.marks.append((mark := chr(_FIRST_CHARACTER + len(self.marks)), location))
             return value[:-1] + mark
         elif type(value) in (int, float):
-            self.marks.append((str(number := _FIRST_NUMBER + len(self.marks)), place))
+            self.marks.append((str(number := _FIRST_NUMBER + len(self.marks)), location))
             return type(value)(number)
         return value
 
