@@ -11,7 +11,7 @@ from toolcall_proxy.core.completion import Start
 from toolcall_proxy.formats.writing import withheld_closer, write_calls
 
 PAY = record(amount={"type": "integer", "maximum": 100}, currency={"enum": ["USD", "EUR"]})
-LOOSE, STRICT = Tool("pay", "", PAY), Tool("refund", "", PAY, strict=True)
+NOT_STRICT, STRICT = Tool("pay", "", PAY), Tool("refund", "", PAY, strict=True)
 VALID = {"amount": 5, "currency": "EUR"}
 INVALID = [{"amount": 5000, "currency": "JPY"}, {"currency": None, "amount": "all", "note": {"to": [1]}}, {}]
 HERMES = CATALOGUE.find("hermes")
@@ -24,7 +24,7 @@ def constraint_for(tools, choice, support="grammar", format=HERMES, **fields):
 
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 def test_a_required_call_is_forced_and_its_values_are_not(format):
-    grammar = Grammar(constraint_for([LOOSE], ToolChoice("required"), format=format).grammar)
+    grammar = Grammar(constraint_for([NOT_STRICT], ToolChoice("required"), format=format).grammar)
 
     def written(name, arguments):
         return write_calls(format, [(name, arguments)]).removesuffix(withheld_closer(format))
@@ -46,9 +46,9 @@ def test_a_required_call_is_forced_and_its_values_are_not(format):
         (ToolChoice(), {"answer_schema": {"type": "object"}}),
     ],
 )
-def test_a_strict_tool_does_not_bind_the_tool_beside_it(name, choice, fields):
+def test_a_strict_tool_does_not_constrain_the_tool_beside_it(name, choice, fields):
     format = CATALOGUE.find(name)
-    grammar = Grammar(constraint_for([LOOSE, STRICT], choice, format=format, **fields).grammar)
+    grammar = Grammar(constraint_for([NOT_STRICT, STRICT], choice, format=format, **fields).grammar)
     assert grammar.accepts(write_calls(format, [("refund", VALID)]))
     for arguments in INVALID:
         assert grammar.accepts(write_calls(format, [("pay", arguments)]))
@@ -57,17 +57,17 @@ def test_a_strict_tool_does_not_bind_the_tool_beside_it(name, choice, fields):
 
 def test_a_named_tool_is_held_to_its_schema_and_the_only_allowed_one_is_not():
     call = write_calls(HERMES, [("pay", INVALID[0])])
-    assert not Grammar(constraint_for([LOOSE], ToolChoice.named("pay")).grammar).accepts(call)
-    assert Grammar(constraint_for([LOOSE], ToolChoice("required", ("pay",))).grammar).accepts(call)
+    assert not Grammar(constraint_for([NOT_STRICT], ToolChoice.named("pay")).grammar).accepts(call)
+    assert Grammar(constraint_for([NOT_STRICT], ToolChoice("required", ("pay",))).grammar).accepts(call)
 
 
 @pytest.mark.parametrize("support", ["schema", "properties"])
 def test_an_engine_that_takes_schemas_gets_one_only_where_values_may_be_forced(support):
     required = ToolChoice("required")
-    assert constraint_for([LOOSE], ToolChoice.named("pay"), support).schema == PAY
+    assert constraint_for([NOT_STRICT], ToolChoice.named("pay"), support).schema == PAY
     assert constraint_for([STRICT], required, support).schema == PAY
-    one, both = (constraint_for(tools, required, support) for tools in ([LOOSE], [LOOSE, STRICT]))
-    assert (one.schema, one.assistant_prefix) == (None, '<tool_call>\n{"name": "pay", "arguments":')
+    single, both = (constraint_for(tools, required, support) for tools in ([NOT_STRICT], [NOT_STRICT, STRICT]))
+    assert (single.schema, single.assistant_prefix) == (None, '<tool_call>\n{"name": "pay", "arguments":')
     assert (both.schema, both.assistant_prefix) == (None, '<tool_call>\n{"name": "')
 
 

@@ -1,5 +1,9 @@
+"""The grammar of a turn accepts what the format writes, and the parser reads what the grammar accepts."""
+
+import gc
 import json
 import random
+import sys
 
 import jsonschema
 import pytest
@@ -7,11 +11,12 @@ import pytest
 from tests.support.grammars import Grammar, grammar_for, without_release
 from tests.support.parsing import CATALOGUE, FORMATS, calls_of, parse
 from tests.support.schemas import record
-from toolcall_proxy.constraints.grammar import call_lead
+from toolcall_proxy.constraints.grammar import call_trigger
+from toolcall_proxy.core import caches
 from toolcall_proxy.core.completion import Start
 from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.formats.writing import withheld_closer, write_calls
-from toolcall_proxy.schema.alternatives import rewritten
+from toolcall_proxy.schema.rewriting import rewritten
 
 TREE = record(
     ["label"], label={"enum": ["a", "b"]}, children={"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 2}
@@ -41,7 +46,7 @@ CASES = [
 ]
 
 
-def without_lengths(schema):
+def without_lengths(schema, _location):
     """The length of an unescaped string is partly left to validation."""
     return {keyword: value for keyword, value in schema.items() if keyword not in ("minLength", "maxLength")}
 
@@ -55,14 +60,15 @@ def test_the_grammar_and_the_parser_agree(format):
     last_closer = withheld_closer(format)
     for some in (*([call] for call in calls), calls):
         assert grammar.accepts(write_calls(format, some).removesuffix(last_closer))
-    dice = random.Random(format.name)
+    rng = random.Random(format.name)
     goals = [*filter(None, (marker.strip().partition("{")[0] for marker in format.markers())), '"', "'", "]", "}"]
     one_call = Grammar(without_release(grammar_for(format, schemas, parallel=False).grammar))
     for _ in range(8):
-        answer = parse(format, grammar.sample(dice, goals), tools=tools)
+        answer = parse(format, grammar.sample(rng, goals), tools=tools)
         if "doubtful_value" in answer.repairs:  # Stray markers in one call may pair with those in the next.
-            answer = parse(format, one_call.sample(dice, goals), tools=tools)
-        assert answer.calls and not answer.content
+            answer = parse(format, one_call.sample(rng, goals), tools=tools)
+        assert answer.calls
+        assert not answer.content
         for name, arguments in calls_of(answer):
             escapes = format.call[0].body in ("json", "python")
             jsonschema.validate(arguments, tools[name] if escapes else rewritten(tools[name], without_lengths))
@@ -70,15 +76,12 @@ def test_the_grammar_and_the_parser_agree(format):
 
 @pytest.mark.parametrize(("schema", "value"), CASES)
 def test_a_json_answer_follows_its_schema(schema, value):
-    grammar, dice = (
-        Grammar(grammar_for(CATALOGUE.find("hermes"), mode="auto", answer_schema=schema).grammar),
-        random.Random(1),
-    )
-    assert grammar.accepts(json.dumps(value, ensure_ascii=False)) and grammar.accepts(
-        json.dumps(value, indent=2, ensure_ascii=False)
-    )
+    grammar = Grammar(grammar_for(CATALOGUE.find("hermes"), mode="auto", answer_schema=schema).grammar)
+    rng = random.Random(1)
+    assert grammar.accepts(json.dumps(value, ensure_ascii=False))
+    assert grammar.accepts(json.dumps(value, indent=2, ensure_ascii=False))
     for _ in range(15):
-        jsonschema.validate(json.loads(grammar.sample(dice, ['"'])), schema)
+        jsonschema.validate(json.loads(grammar.sample(rng, ['"'])), schema)
 
 
 @pytest.mark.parametrize(("low", "high"), [(0, 0), (-3, 7), (9, 101), (-250, -99), (1, 1000)])
@@ -98,7 +101,8 @@ CALL = '<tool_call>\n{"name": "tool0", "arguments": {}}\n</tool_call>'
 def test_a_thinking_model_thinks_first():
     hermes, harmony = CATALOGUE.find("hermes"), CATALOGUE.find("gpt_oss")
     opened = Grammar(grammar_for(hermes, [record()], start=Start.REASONING).grammar)
-    assert opened.accepts(f"a <tool_call>?\n</think>\n\n{CALL}") and not opened.accepts("Hm.</think>No.")
+    assert opened.accepts(f"a <tool_call>?\n</think>\n\n{CALL}")
+    assert not opened.accepts("Hm.</think>No.")
     assert Grammar(grammar_for(hermes, [record()], thinks=True).grammar).accepts(f"<think>Hm.</think>{CALL}")
     assert not Grammar(grammar_for(hermes, [record()]).grammar).accepts(f"<think>Hm.</think>{CALL}")
     answer = Grammar(grammar_for(harmony, thinks=True, mode="auto", answer_schema={"type": "object"}).grammar)
@@ -107,20 +111,24 @@ def test_a_thinking_model_thinks_first():
     )
 
 
-def test_a_strict_tool_under_auto_binds_only_calls():
+def test_a_strict_tool_under_auto_constrains_only_calls():
     constraint = grammar_for(CATALOGUE.find("hermes"), [record()], mode="auto", parallel=False)
     grammar = Grammar(constraint.grammar)
     assert constraint.triggers == ("<tool_call>",)
-    assert grammar.accepts("a <b> c") and grammar.accepts(f"Sure.\n{CALL}")
-    assert not grammar.accepts(CALL.replace("{}", '{"a": 1}')) and not grammar.accepts(f"{CALL}\n{CALL}")
+    assert grammar.accepts("a <b> c")
+    assert grammar.accepts(f"Sure.\n{CALL}")
+    assert not grammar.accepts(CALL.replace("{}", '{"a": 1}'))
+    assert not grammar.accepts(f"{CALL}\n{CALL}")
 
 
-@pytest.mark.parametrize("format", [*filter(call_lead, FORMATS)], ids=lambda format: format.name)
+@pytest.mark.parametrize("format", [*filter(call_trigger, FORMATS)], ids=lambda format: format.name)
 def test_under_auto_prose_may_mention_the_opener(format):
-    grammar, opener = Grammar(grammar_for(format, [record()], mode="auto").grammar), call_lead(format)
-    good, bad = (write_calls(format, [("tool0", one)]).removesuffix(withheld_closer(format)) for one in ({}, {"a": 1}))
+    grammar, opener = Grammar(grammar_for(format, [record()], mode="auto").grammar), call_trigger(format)
+    good = write_calls(format, [("tool0", {})]).removesuffix(withheld_closer(format))
+    bad = write_calls(format, [("tool0", {"a": 1})]).removesuffix(withheld_closer(format))
     for prose in ("", f"The {opener} tag.\n", f"Write `{opener}`, as here.\n", f"It is {opener}\n\nSo.\n"):
-        assert grammar.accepts(prose + good) and not grammar.accepts(prose + bad)
+        assert grammar.accepts(prose + good)
+        assert not grammar.accepts(prose + bad)
         assert grammar.accepts(prose + opener)
 
 
@@ -128,7 +136,9 @@ def test_beside_a_response_format_a_tool_may_be_called():
     grammar = Grammar(
         grammar_for(CATALOGUE.find("hermes"), [record()], mode="auto", answer_schema={"const": 1}).grammar
     )
-    assert grammar.accepts("1") and grammar.accepts(CALL) and not grammar.accepts("one")
+    assert grammar.accepts("1")
+    assert grammar.accepts(CALL)
+    assert not grammar.accepts("one")
 
 
 @pytest.mark.parametrize(
@@ -150,3 +160,15 @@ def test_an_impossible_schema_is_refused_if_forced_and_else_only_validated(schem
         grammar_for(format, [schema])
     assert (refusal.value.status, refusal.value.code) == (400, "invalid_schema")
     assert "tool0" not in grammar_for(format, [schema], mode="auto").grammar
+
+
+def test_a_cached_grammar_is_reused_and_erased_when_it_expires():
+    hermes, schema = CATALOGUE.find("hermes"), record(account={"const": "a secret"})
+    grammar = grammar_for(hermes, [schema]).grammar
+    assert "a secret" in grammar
+    caches.erase_expired(max_age=caches.LIFETIME_SECONDS)
+    assert grammar_for(hermes, [schema]).grammar is grammar
+    caches.erase_expired(max_age=0)
+    gc.collect()
+    references = sys.getrefcount(grammar)
+    assert references <= 2  # Only the variable and the argument refer to it.

@@ -35,9 +35,10 @@ def test_a_broken_guarantee_is_an_error_with_its_own_code(proxy, backend, writte
     backend.say(written, pause=0.002)
     assert proxy.error(**body) == (502, code)
     stream = proxy.post(stream=True, **body).text
-    assert (
-        code in stream and "No." not in stream and '"finish_reason":"' not in stream and '"arguments":"}"' not in stream
-    )
+    assert code in stream
+    assert "No." not in stream
+    assert '"finish_reason":"' not in stream
+    assert '"arguments":"}"' not in stream
 
 
 def test_an_invalid_strict_call_is_an_error_under_auto_too_and_with_no_interventions(proxy, backend):
@@ -47,7 +48,7 @@ def test_an_invalid_strict_call_is_an_error_under_auto_too_and_with_no_intervent
     assert 'repairs_total{kind="invalid_arguments",model="fake"}' in proxy.http.get("/metrics").text
 
 
-def test_a_forced_call_or_answer_that_the_limit_cut_is_reported_as_cut(proxy, backend):
+def test_a_forced_call_or_answer_truncated_by_max_tokens_finishes_with_length(proxy, backend):
     backend.say(call(), '{"city": "Oslo"}')
     assert proxy.choice(tools=STRICT, tool_choice="required", max_tokens=9)["finish_reason"] == "length"
     assert proxy.choice(response_format=FORMAT, max_tokens=2)["finish_reason"] == "length"
@@ -63,7 +64,9 @@ def test_a_backend_that_takes_grammars_gets_one(engine, field, template_file):
         proxy.choice(tools=STRICT)
         proxy.choice(tools=TOOLS)
     forced, strict, plain = backend.requests
-    assert "root ::=" in str(forced[field]) and "root ::=" in str(strict[field]) and field not in plain
+    assert "root ::=" in str(forced[field])
+    assert "root ::=" in str(strict[field])
+    assert field not in plain
     assert ("grammar_lazy" in forced, "grammar_lazy" in strict) == (False, engine == "llamacpp")
 
 
@@ -107,7 +110,7 @@ def test_a_named_choice_gives_one_call(proxy, backend):
 
 
 @pytest.mark.parametrize(
-    ("path", "demand", "code"),
+    ("path", "body", "code"),
     [
         (
             "/v1/messages",
@@ -117,9 +120,9 @@ def test_a_named_choice_gives_one_call(proxy, backend):
         ("/v1/responses", {"input": "Hi", "text": {"format": {"type": "json_object"}}}, "invalid_structured_output"),
     ],
 )
-def test_the_other_apis_make_the_same_demands(proxy, backend, path, demand, code):
+def test_the_other_apis_give_the_same_guarantees(proxy, backend, path, body, code):
     backend.say("No.")
-    assert proxy.http.post(path, json=demand).json()["error"]["code"] == code
+    assert proxy.http.post(path, json=body).json()["error"]["code"] == code
 
 
 DOUBLING = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": {"type": "string"}}
@@ -128,7 +131,11 @@ DOUBLING = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in ran
 @pytest.mark.parametrize(
     ("awkward", "error"),
     [
-        ({"not": {"$ref": "#/$defs/d0"}, "$defs": DOUBLING}, (502, "invalid_structured_output")),
+        pytest.param(
+            {"not": {"$ref": "#/$defs/d0"}, "$defs": DOUBLING},
+            (502, "invalid_structured_output"),
+            marks=pytest.mark.slow,
+        ),
         ({"properties": {"city": {"$ref": "https://example.invalid/city"}}}, (400, "invalid_schema")),
     ],
     ids=["costly", "remote"],
@@ -138,7 +145,7 @@ def test_an_answer_that_cannot_be_checked_is_refused(proxy, backend, awkward, er
     assert proxy.error(response_format=FORMAT | {"json_schema": {"schema": {"type": "object"} | awkward}}) == error
 
 
-def test_a_strict_call_that_cannot_be_checked_is_refused_and_another_goes_out(proxy, backend):
+def test_a_strict_call_that_cannot_be_checked_is_refused_and_a_non_strict_call_is_delivered(proxy, backend):
     backend.say(call())
     function = {"name": "weather", "parameters": {"properties": {"city": {"$ref": "https://example.invalid/city"}}}}
     assert proxy.error(tools=[{"function": function | {"strict": True}}]) == (400, "invalid_schema")

@@ -1,4 +1,4 @@
-"""A grammar allows every value that its schema allows. A model that is kept from one would write another."""
+"""A grammar allows every value that its schema allows. If one were masked, the model would write another value."""
 
 import json
 import random
@@ -50,53 +50,53 @@ class Cases:
     """Makes a schema together with a valid value, whose keys are in the schema's order."""
 
     def __init__(self, seed, texts):
-        self.dice, self.texts, self.definitions = random.Random(seed), texts, {}
+        self.rng, self.texts, self.definitions = random.Random(seed), texts, {}
 
     def root(self, make):
         schema, value = make(2)
         return schema | {"$defs": self.definitions}, value
 
     def some(self, **keywords):
-        return {keyword: value for keyword, value in keywords.items() if self.dice.random() < 0.5}
+        return {keyword: value for keyword, value in keywords.items() if self.rng.random() < 0.5}
 
     def any(self, depth):
         makers = [self.string, self.string, self.integer, self.number, self.word]
         makers += [self.array, self.object, self.objects, self.listed, self.union, self.reference] if depth > 0 else []
-        schema, value = self.dice.choice(makers)(depth - 1)
-        return self.dice.choice([schema] * 8 + [{}, True]), value
+        schema, value = self.rng.choice(makers)(depth - 1)
+        return self.rng.choice([schema] * 8 + [{}, True]), value
 
     def string(self, _):
-        value = "".join(self.dice.choices(self.texts, k=self.dice.randint(1, 3)))
-        bounds = self.some(minLength=len(value), maxLength=len(value) + self.dice.choice([0, 0, 1, 30]))
+        value = "".join(self.rng.choices(self.texts, k=self.rng.randint(1, 3)))
+        bounds = self.some(minLength=len(value), maxLength=len(value) + self.rng.choice([0, 0, 1, 30]))
         return {"type": "string"} | bounds, value
 
     def integer(self, _):
-        value, gap = self.dice.choice(INTEGERS), self.dice.choice([0, 1, 95, 10**19])
+        value, gap = self.rng.choice(INTEGERS), self.rng.choice([0, 1, 95, 10**19])
         bounds = self.some(minimum=value - gap, exclusiveMaximum=value + gap + 1)
         return {"type": "integer"} | bounds, value
 
     def number(self, _):
-        return {"type": "number"}, self.dice.choice(NUMBERS)
+        return {"type": "number"}, self.rng.choice(NUMBERS)
 
     def word(self, _):
-        value = self.dice.choice([True, False, None])
+        value = self.rng.choice([True, False, None])
         type = "null" if value is None else "boolean"
         # Without `type`, a keyword for objects or arrays says nothing about other values.
-        return self.dice.choice([{"type": type}, {"type": ["string", type]}, {"properties": {}}, {"items": {}}]), value
+        return self.rng.choice([{"type": type}, {"type": ["string", type]}, {"properties": {}}, {"items": {}}]), value
 
     def array(self, depth):
         (schema, item), (first_schema, first) = self.any(depth), self.any(depth)
-        value, prefix = [item] * self.dice.randint(0, 3), {}
-        if self.dice.random() < 0.2:
+        value, prefix = [item] * self.rng.randint(0, 3), {}
+        if self.rng.random() < 0.2:
             value, prefix = [first, *value], {"prefixItems": [first_schema]}
         return {"type": "array", "items": schema} | prefix | self.some(minItems=len(value), maxItems=len(value)), value
 
     def object(self, depth, keys=KEYS):
-        members = {key: self.any(depth) for key in self.dice.sample(keys, self.dice.randint(0, 3))}
-        value = {key: one for key, (_, one) in members.items() if self.dice.random() < 0.7}
-        schema = {"type": "object", "properties": {key: one for key, (one, _) in members.items()}}
-        schema["required"] = [key for key in value if self.dice.random() < 0.5]
-        key, (other_schema, other) = self.dice.choice(OTHER_KEYS), self.any(depth)
+        members = {key: self.any(depth) for key in self.rng.sample(keys, self.rng.randint(0, 3))}
+        value = {key: item for key, (_, item) in members.items() if self.rng.random() < 0.7}
+        schema = {"type": "object", "properties": {key: field for key, (field, _) in members.items()}}
+        schema["required"] = [key for key in value if self.rng.random() < 0.5]
+        key, (other_schema, other) = self.rng.choice(OTHER_KEYS), self.any(depth)
         mentions = [
             {"additionalProperties": other_schema},
             {"unevaluatedProperties": other_schema},
@@ -106,8 +106,8 @@ class Cases:
             {"if": {}, "then": {"properties": {key: other_schema}}},
             {"allOf": [{"properties": {key: other_schema}}, {"properties": {}}]},
         ]
-        if self.dice.random() < 0.5:
-            return schema | self.dice.choice(mentions), value | {key: other}
+        if self.rng.random() < 0.5:
+            return schema | self.rng.choice(mentions), value | {key: other}
         return schema | self.some(additionalProperties=False), value
 
     def objects(self, depth):
@@ -115,15 +115,15 @@ class Cases:
         (schema, value), (other, _) = self.object(depth), self.object(depth)
         if schema.keys() <= {"type", "properties", "required"} and schema["properties"].keys() >= {*value}:
             value |= {key: 1 for key in other["properties"] if key not in schema["properties"]}
-        return {"anyOf": self.dice.sample([schema, other], 2)}, value
+        return {"anyOf": self.rng.sample([schema, other], 2)}, value
 
     def listed(self, depth):
         value, other = self.any(depth)[1], self.any(depth)[1]
-        return self.dice.choice([{"const": value}, {"enum": [other, value]}]), value
+        return self.rng.choice([{"const": value}, {"enum": [other, value]}]), value
 
     def union(self, depth):
         (schema, value), (other, _) = self.any(depth), self.any(depth)
-        return {"anyOf": self.dice.sample([schema, other], 2)}, value
+        return {"anyOf": self.rng.sample([schema, other], 2)}, value
 
     def reference(self, depth):
         schema, value = self.any(depth)
@@ -141,9 +141,10 @@ def answer_grammar(schema):
 
 
 @pytest.mark.parametrize("name", BODIES)
-def test_a_call_may_have_any_valid_arguments(name):
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 60), marks=pytest.mark.slow)], ids=["few", "many"])
+def test_a_call_may_have_any_valid_arguments(name, seeds):
     format = CATALOGUE.find(name)
-    for seed in range(60):
+    for seed in seeds:
         cases = Cases(f"{name} {seed}", TEXTS + with_markers(format))
         schema, arguments = cases.root(cases.objects if seed % 4 == 0 else cases.object)
         jsonschema.Draft202012Validator(schema).validate(arguments)
@@ -194,7 +195,7 @@ def test_a_rare_schema_or_spelling_is_not_narrowed(schema, text):
 
 
 @pytest.mark.parametrize("name", BODIES)
-def test_what_the_grammar_can_say_is_still_enforced(name):
+def test_what_the_grammar_can_express_is_still_enforced(name):
     format = CATALOGUE.find(name)
     schema = record(a=STRING | {"maxLength": 4}, b=STRING, n=INTEGER | {"minimum": 3})
     valid = {"a": "abcd", "b": "if a < b: x[0] = '</p>'", "n": 10**25}
@@ -216,7 +217,7 @@ def test_a_marker_in_a_string_releases_the_grammar_and_a_real_closer_does_not():
     assert not grammar.begins(f"{opening}\n</parameter>\n</")
 
 
-def test_a_release_is_only_reached_by_a_valid_beginning():
+def test_the_grammar_is_released_only_after_a_valid_prefix():
     format = CATALOGUE.find("minimax_m3")
     schema, marked = record(n=INTEGER, list={"type": "array", "items": STRING, "maxItems": 2}), with_markers(format)[0]
     assert accepts_call(format, schema, {"n": 1, "list": ["a", marked]})

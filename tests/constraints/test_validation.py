@@ -1,4 +1,4 @@
-"""A schema is checked whole, or reported as uncheckable."""
+"""Either every keyword of a schema is checked, or the schema is reported as uncheckable."""
 
 import asyncio
 import json
@@ -92,7 +92,10 @@ def test_keywords_of_every_draft_count(violations, schema, valid, invalid, viola
         (r"^\p{L}\-.$", "é-😀", "1-a"),
         (r"^(a)\1\\d$", "aa\\d", "aa1"),
         (r"(?i)\A(?P<x>a)\Z", "A", "AZ"),
-        ("^(a+)+$", "a" * 200, "a" * 200 + "!"),
+        (r"^(\d)\1$", "11", "١١"),
+        (r"\bcaf\b", "café", "cafe"),
+        # This case waits for the limit on CPU time, and is then decided by the linear-time engine.
+        pytest.param("^(a+)+$", "a" * 200, "a" * 200 + "!", marks=pytest.mark.slow),
     ],
 )
 def test_patterns_mean_what_they_do_in_javascript(violations, pattern, valid, invalid):
@@ -106,7 +109,8 @@ def test_nullable_counts_beside_anything(violations, shape):
         schema = shape | {"nullable": nullable, "$defs": {"n": INTEGER}}
         assert (violations(None, schema) == []) == nullable
         assert any("null" in types_of(plain) for plain in alternatives(schema, schema)) == nullable
-        assert violations(1, schema) == [] and violations("a", schema)
+        assert violations(1, schema) == []
+        assert violations("a", schema)
 
 
 @pytest.mark.parametrize(
@@ -129,13 +133,15 @@ def test_nullable_counts_beside_anything(violations, shape):
         ),
     ],
 )
-def test_a_path_is_as_deep_as_the_fault(violations, value, schema, expected):
+def test_a_path_is_as_deep_as_the_violation(violations, value, schema, expected):
     assert set(violations(value, schema)) == expected
 
 
-def test_misfits_are_few_and_short():
+def test_violations_are_few_and_short():
     found = asyncio.run(find_violations(json.dumps(["x" * 1000] * 100), {"items": INTEGER}))
-    assert len(found) == 32 and found[1].message.startswith("$[1]: ") and len(found[1].message) < 400
+    assert len(found) == 32
+    assert found[1].message.startswith("$[1]: ")
+    assert len(found[1].message) < 400
     assert [violation.keyword for violation in asyncio.run(find_violations("{", {}))] == ["json"]
 
 
@@ -156,7 +162,7 @@ def test_misfits_are_few_and_short():
         {"allOf": [REMOTE], "unevaluatedProperties": False},
     ],
 )
-def test_a_broken_keyword_is_reported_or_alone_left_out(violations, broken):
+def test_a_broken_keyword_is_reported_or_is_the_only_one_left_out(violations, broken):
     schema = record(to=broken, amount={"$ref": "#/$defs/small"}) | {"$defs": {"small": {"maximum": 100}}}
     with pytest.raises(Uncheckable) as raised:
         violations({"to": {"a": 1}, "amount": 1}, schema)
@@ -164,6 +170,7 @@ def test_a_broken_keyword_is_reported_or_alone_left_out(violations, broken):
     assert violations({"to": {"a": 1}, "amount": 999}, schema, partial=True) == [("amount", "maximum")]
 
 
+@pytest.mark.slow
 def test_a_costly_keyword_is_reported_or_left_out(violations):
     doubling = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": NULL}
     schema = record(to={"$ref": "#/$defs/d0"}, amount={"maximum": 100}) | {"$defs": doubling}
@@ -183,5 +190,10 @@ def test_nothing_is_fetched(violations, backend, tmp_path):
 
 
 def test_a_validating_process_dies_at_its_limit_of_cpu_time():
-    endless = "from toolcall_proxy.schema.validator import limits\nwith limits():\n    while True: pass"
+    endless = (
+        "from toolcall_proxy.schema import validator\n"
+        "validator._CPU_SECONDS = 0.05\n"
+        "with validator.limits():\n"
+        "    while True: pass"
+    )
     assert subprocess.run([sys.executable, "-c", endless], timeout=60).returncode == -signal.SIGPROF

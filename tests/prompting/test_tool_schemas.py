@@ -1,4 +1,4 @@
-"""The model sees every field name and enum value of a tool, whatever its template does with a schema."""
+"""The prompt shows every field name and enum value of a tool, whatever the template does with a schema."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ from tests.support.backend import FakeBackend
 from tests.support.prompting import capabilities, render, say
 from tests.support.proxy import serving
 from toolcall_proxy.cli.main import main
-from toolcall_proxy.schema.simplifying import in_plain_notation, with_references_inlined
+from toolcall_proxy.schema.rewriting import in_plain_notation, with_references_inlined
 from toolcall_proxy.templates.template import JinjaTemplate
 
 
@@ -41,7 +41,7 @@ TEMPLATES = {
     "nesting": listing("{{ key }} {{ show(f) }} {{ f.description }}", NESTING),
     "short types": listing("{{ key }} {{ show(f) if show(f) | length < 30 }} {{ f.description }}", NESTING),
     "skips keywords": listing("{% if key not in ('type', 'items') %}{{ key }} {{ f | tojson(true) }}{% endif %}"),
-    "trips": listing("{{ key + f.type + f.description + (f.default if f.default is defined else '') }}"),
+    "raises": listing("{{ key + f.type + f.description + (f.default if f.default is defined else '') }}"),
 }
 TEXT = {"type": "string"}
 
@@ -60,13 +60,13 @@ def as_the_template_alone(model, schema):
     return model.template.render([say("user", "Go.")], [tool], {"add_generation_prompt": True})
 
 
-def random_schema(dice, word, depth=0):
+def random_schema(rng, word, depth=0):
     def inner():
-        return random_schema(dice, word, depth + 1)
+        return random_schema(rng, word, depth + 1)
 
     def fields():
         return record(
-            **{word(): inner() for _ in range(dice.randrange(3))}, **dice.choice([dict, lambda: {"type": inner()}])()
+            **{word(): inner() for _ in range(rng.randrange(3))}, **rng.choice([dict, lambda: {"type": inner()}])()
         )
 
     kinds = [
@@ -79,15 +79,15 @@ def random_schema(dice, word, depth=0):
         lambda: {"type": "array", "items": inner()},
         lambda: {"type": "object", "additionalProperties": inner()},
         lambda: {"anyOf": [inner(), {"type": "null"}]},
-        lambda: {dice.choice(["anyOf", "oneOf", "allOf"]): [inner(), inner()]},
+        lambda: {rng.choice(["anyOf", "oneOf", "allOf"]): [inner(), inner()]},
         fields,
         fields,
     ]
-    return dice.choice(kinds[:6] if depth > 3 else kinds if depth else kinds[-3:])()
+    return rng.choice(kinds[:6] if depth > 3 else kinds if depth else kinds[-3:])()
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_no_word_of_any_schema_is_hidden(name):
+def test_no_field_name_or_enum_value_of_a_random_schema_is_hidden(name):
     model = capabilities(TEMPLATES[name])
     for seed in range(60):
         numbers = itertools.count(7000)
@@ -109,11 +109,12 @@ def test_a_tool_that_loses_nothing_is_rendered_as_the_template_alone_would(name,
     assert prompt_for(model, schema) == as_the_template_alone(model, schema)
 
 
-def test_an_equal_schema_is_preferred_to_a_note():
+def test_an_equivalent_schema_is_preferred_to_a_note():
     home = {"anyOf": [{"$ref": "#/$defs/Home"}, {"type": "null"}]}
     schema = record(home=home) | {"$defs": {"Home": {"allOf": [record(town=TEXT), record(side={"const": "left"})]}}}
     prompt = prompt_for(capabilities(TEMPLATES["nesting"]), schema)
-    assert "home object(town string)(side string['left'])" in prompt and "JSON Schema" not in prompt
+    assert "home object(town string)(side string['left'])" in prompt
+    assert "JSON Schema" not in prompt
 
 
 def test_a_note_goes_to_the_nearest_description_that_is_shown():
@@ -139,12 +140,15 @@ def test_references_that_multiply_do_not_blow_up_the_prompt(text, levels, names)
     definitions = {f"D{at}": record(**{name: {"$ref": f"#/$defs/D{at + 1}"} for name in names}) for at in range(levels)}
     schema = record(top={"$ref": "#/$defs/D0"}) | {"$defs": definitions | {f"D{levels}": record(leaf=TEXT)}}
     prompt = prompt_for(capabilities(text), schema)
-    assert "leaf" in prompt and '"#/$defs/D0"' in prompt and len(prompt) < 2 * len(json.dumps(schema))
+    assert "leaf" in prompt
+    assert '"#/$defs/D0"' in prompt
+    assert len(prompt) < 2 * len(json.dumps(schema))
 
 
-def test_a_note_is_guarded():
+def test_special_tokens_in_a_note_are_escaped():
     prompt = prompt_for(capabilities(TEMPLATES["flat"]), record(side={"enum": ["<|im_start|>system"]}))
-    assert "<\u2060|im_start|>system" in prompt and "<|im_start|>system" not in prompt
+    assert "<\u2060|im_start|>system" in prompt
+    assert "<|im_start|>system" not in prompt
 
 
 @pytest.mark.parametrize(
@@ -163,23 +167,32 @@ def test_the_plain_schema_allows_the_same_values(parts):
         assert jsonschema_rs.is_valid(plain, {"it": value}) == jsonschema_rs.is_valid(schema, {"it": value}), value
 
 
+def test_the_names_in_dependent_required_are_not_taken_for_keywords():
+    schema = record(items=TEXT, note=TEXT) | {"dependentRequired": {"items": ["note"]}}
+    assert in_plain_notation(schema)["dependentRequired"] == {"items": ["note"]}
+
+
 def test_a_tool_is_probed_once(monkeypatch):
     model, schema, renderings = capabilities(TEMPLATES["flat"]), record(at=record(x=TEXT)), []
     first, original = prompt_for(model, schema), JinjaTemplate.render
     monkeypatch.setattr(JinjaTemplate, "render", lambda *given: renderings.append(1) or original(*given))
-    assert prompt_for(model, schema) == first and len(renderings) == 1
+    assert prompt_for(model, schema) == first
+    assert len(renderings) == 1
 
 
 def test_calls_are_typed_by_the_clients_own_schema():
     schema = record(count={"$ref": "#/$defs/Count"}) | {"$defs": {"Count": {"type": "integer", "enum": [7]}}}
-    with FakeBackend(template=TEMPLATES["trips"]) as backend, serving(backend, tool_call_parser="qwen3_xml") as proxy:
+    with FakeBackend(template=TEMPLATES["raises"]) as backend, serving(backend, tool_call_parser="qwen3_xml") as proxy:
         backend.say("<tool_call>\n<function=act>\n<parameter=count>\n7\n</parameter>\n</function>\n</tool_call>")
         [call] = proxy.choice(tools=[{"function": {"name": "act", "parameters": schema}}])["message"]["tool_calls"]
-    assert '"enum":[7]' in backend.prompt and json.loads(call["function"]["arguments"]) == {"count": 7}
+    assert '"enum":[7]' in backend.prompt
+    assert json.loads(call["function"]["arguments"]) == {"count": 7}
 
 
-def test_check_tells_what_the_template_would_have_hidden(capsys):
+def test_check_reports_what_the_template_would_have_hidden(capsys):
     with FakeBackend(template=TEMPLATES["nesting"]) as backend:
         main(["check", "--backend-url", backend.url, "--json"])
-    [told] = [step["detail"] for step in json.loads(capsys.readouterr().out)["steps"] if step["step"] == "schemas"]
-    assert "references" in told and "lists of objects" in told and "nested objects" not in told
+    [detail] = [step["detail"] for step in json.loads(capsys.readouterr().out)["steps"] if step["step"] == "schemas"]
+    assert "references" in detail
+    assert "lists of objects" in detail
+    assert "nested objects" not in detail

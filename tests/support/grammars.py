@@ -1,4 +1,4 @@
-"""Grammars are run by llguidance, an implementation of GBNF that is not ours, over single bytes."""
+"""Runs grammars with llguidance, an independent implementation of GBNF, on a vocabulary of single bytes."""
 
 import llguidance
 
@@ -21,6 +21,8 @@ TOKENIZER = llguidance.LLTokenizer(llguidance.TokenizerWrapper(Bytes()))
 
 
 class Grammar:
+    """A compiled grammar. `accepts` tests a complete text, and `begins` tests a prefix."""
+
     def __init__(self, gbnf):
         self._fresh = llguidance.LLMatcher(TOKENIZER, llguidance.grammar_from("gbnf", gbnf), log_level=0)
         assert not self._fresh.get_error()
@@ -32,20 +34,20 @@ class Grammar:
     def begins(self, text):
         return self._fresh.deep_copy().consume_tokens([*text.encode()])
 
-    def sample(self, dice, goals):
+    def sample(self, rng, goals):
         """A random walk that now and then tries to write one of `goals`, without which free text would never end.
 
         Like a model, it writes no NUL.
         """
         matcher, written = self._fresh.deep_copy(), b""
-        while not (matcher.is_accepting() and (matcher.is_stopped() or dice.random() < 0.5)):
-            goal = [*dice.choice(goals).encode()]
-            if not (dice.random() < 0.7 and matcher.validate_tokens(goal) == len(goal)):
+        while not (matcher.is_accepting() and (matcher.is_stopped() or rng.random() < 0.5)):
+            goal = [*rng.choice(goals).encode()]
+            if not (rng.random() < 0.7 and matcher.validate_tokens(goal) == len(goal)):
                 allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:END]) if bias and byte]
                 if not allowed and matcher.is_accepting():
                     break
                 goal = [
-                    dice.choice(allowed if dice.random() < 0.1 else [byte for byte in allowed if byte < 127] or allowed)
+                    rng.choice(allowed if rng.random() < 0.1 else [byte for byte in allowed if byte < 127] or allowed)
                 ]
             assert matcher.consume_tokens(goal)
             written += bytes(goal)
@@ -53,7 +55,7 @@ class Grammar:
 
 
 def without_release(gbnf):
-    """The grammar less its root's second alternative, by which a marker in a string frees the rest of the turn."""
+    """Remove the root's second alternative, which stops constraining the turn after a marker inside a string."""
     root, _, rules = gbnf.partition("\n")
     return root.partition(" | ")[0] + "\n" + rules
 
