@@ -8,7 +8,7 @@ from tests.support.parsing import CATALOGUE, FORMATS, calls_of, parse
 from tests.support.prompting import capabilities, render, say
 from tests.support.proxy import TOOLS
 from toolcall_proxy.formats.writing import write_calls
-from toolcall_proxy.models.loading import Loader
+from toolcall_proxy.models.loading import check_settings, probe_offline
 from toolcall_proxy.prompting.rendering import tool_instructions
 from toolcall_proxy.settings import ModelSettings
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
@@ -122,7 +122,8 @@ def test_the_backend_is_told_only_the_end_tokens_that_it_would_not_stop_at_by_it
 def test_auto_may_be_written_in_any_case(tmp_path):
     (tmp_path / "t.jinja").write_text(templates.TOOLS)
     settings = ModelSettings(chat_template=str(tmp_path / "t.jinja"), tool_call_parser="Auto", reasoning_parser="AUTO")
-    assert Loader(settings, CATALOGUE).own_model.format == "hermes"
+    probed, _ = probe_offline(settings, CATALOGUE, check_settings(settings, CATALOGUE))
+    assert probed.format.name == "hermes"
 
 
 def test_tags_with_a_checkpoints_own_suffix_are_preserved_and_not_escaped():

@@ -14,7 +14,7 @@ from toolcall_proxy.apis.chat.reader import CHAT
 from toolcall_proxy.apis.messages.reader import MESSAGES
 from toolcall_proxy.apis.responses.reader import RESPONSES
 from toolcall_proxy.captures import capture_file
-from toolcall_proxy.captures.capture_file import Capture, Later
+from toolcall_proxy.captures.capture_file import Capture, TurnAttempt
 from toolcall_proxy.cli import config
 from toolcall_proxy.cli.terminal import print_json, print_row
 from toolcall_proxy.core.answers import fold
@@ -58,9 +58,9 @@ def _parse(flags: Namespace) -> int:
         format = catalogue.with_reasoning(format, flags.reasoning_parser or capture.reasoning_parser)
     tools = _read_tools(flags.tools) if flags.tools else capture.tools
     format = replace(format, end=capture.end_tokens or format.end)
-    respelled = any(repair.kind == "respelled_name" for repair in capture.slips)
+    respelled = any(repair.kind == "respelled_name" for repair in capture.faults)
     first, *later = (
-        _parse_generation(format, tools, generation, flags, respell_names=respelled) for generation in capture.tries()
+        _parse_generation(format, tools, generation, flags, respell_names=respelled) for generation in capture.attempts()
     )
     if flags.json:
         earlier = {"tries": later, "rewinds": to_builtins(capture.rewinds)}
@@ -80,7 +80,7 @@ def _parse(flags: Namespace) -> int:
 
 
 def _parse_generation(
-    format: Format, tools: dict[str, Schema], generation: Later, flags: Namespace, *, respell_names: bool
+    format: Format, tools: dict[str, Schema], generation: TurnAttempt, flags: Namespace, *, respell_names: bool
 ) -> Json:
     start = Start.REASONING if flags.in_reasoning else generation.start or Start.TURN
     parser = FormatParser(format, tools, start, respell_names=respell_names)
