@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from examples.local import processes
 from tests.support.backend import FakeBackend
-from tests.support.pictures import APIS, RED, SEEING, image
+from tests.support.pictures import APIS, RED, VISION_TEMPLATE, image
 from tests.support.proxy import Clients
 
 ENGINES = "llamacpp", "vllm", "sglang", "tgi", "ollama"
@@ -67,7 +67,9 @@ def main(megabytes="5"):
     data = base64.b64encode(base64.b64decode(RED)[:8] + random.Random(0).randbytes(size - 8)).decode()
     print(f"| Engine | {' | '.join(APIS)} |\n|{' --- |' * (len(APIS) + 1)}")
     with TemporaryDirectory() as folder:
-        Path(folder, "tokenizer_config.json").write_text(json.dumps({"chat_template": SEEING, "bos_token": "<s>"}))
+        Path(folder, "tokenizer_config.json").write_text(
+            json.dumps({"chat_template": VISION_TEMPLATE, "bos_token": "<s>"})
+        )
         for engine in ENGINES:
             costs = (measure(engine, api, data, folder) for api in APIS)
             print(f"| {engine} | {' | '.join(f'{ms:.0f} ms, {peak / size:.1f}×' for ms, peak in costs)} |", flush=True)

@@ -76,7 +76,7 @@ class InProcess:
             return recorded.pop() if recorded else await backend.open(completion, {})
 
         async def finish(state):
-            return state.text.finish
+            return state.output.finish
 
         try:
             return fold([event async for _, batch in turn.run(open_stream, finish) for event in batch]).calls, turn
@@ -142,7 +142,7 @@ def _record(model: InProcess, file: Path, options) -> None:
 
     def ask(task: Task, **body) -> Json | None:
         calls, turn = model.answer(body | {"tool_call_delivery": "verified", "interventions": []})
-        text, offered = turn.state.text, [tool["function"]["name"] for tool in task.tools]
+        text, offered = turn.state.output, [tool["function"]["name"] for tool in task.tools]
         for call in text.calls:
             if call.unreadable:
                 case = {"task": task.id, "tool": call.name if call.name in offered else "", "raw": text.raw}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.backend import END_TOKEN, PLACEHOLDER, FakeBackend
-from tests.support.pictures import SEEING, image
+from tests.support.pictures import VISION_TEMPLATE, image
 from tests.support.proxy import HELLO, TOOLS, WEATHER, call, serving
 
 RAW = "<think>Hm.</think>On it.\n" + call("Tromsø")
@@ -104,7 +104,7 @@ def test_token_ids_are_refused_where_there_are_no_true_ones(engine, server, path
 
 @pytest.mark.parametrize(("engine", "penalty"), [("vllm", 0.5), ("sglang", None)])
 def test_a_turn_with_an_image_has_the_models_penalties_and_no_token_ids(tmp_path, engine, penalty):
-    (tmp_path / "chat_template.jinja").write_text(SEEING)
+    (tmp_path / "chat_template.jinja").write_text(VISION_TEMPLATE)
     (tmp_path / "generation_config.json").write_text('{"presence_penalty": 0.5}')
     with (
         FakeBackend(engine, supports_images=True, server={"enable_scale_out": True}) as backend,

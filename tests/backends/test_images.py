@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import templates
 from tests.support.backend import IMAGE_TOKENS, PLACEHOLDER, FakeBackend, Script, tokens
-from tests.support.pictures import APIS, BLUE, RED, SEEING, image, text
+from tests.support.pictures import APIS, BLUE, RED, VISION_TEMPLATE, image, text
 from tests.support.prompting import calling, result, say
 from tests.support.proxy import TOOLS, call, serving
 from toolcall_proxy.cli.main import main
@@ -25,7 +25,7 @@ SHOWING = [say("user", [text("Before"), image(RED), text("between"), image(BLUE)
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": SEEING, "bos_token": "<s>"}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": VISION_TEMPLATE, "bos_token": "<s>"}))
     (folder / "generation_config.json").write_text('{"top_k": 20}')
     return str(folder)
 
@@ -146,7 +146,7 @@ def test_a_conversation_keeps_its_prefix(pair):
 
 @pytest.mark.parametrize("api", APIS)
 def test_each_api_carries_an_image(api):
-    with FakeBackend("llamacpp", supports_images=True, template=SEEING) as backend, serving(backend) as proxy:
+    with FakeBackend("llamacpp", supports_images=True, template=VISION_TEMPLATE) as backend, serving(backend) as proxy:
         body = {"input" if api == "responses" else "messages": [say("user", [image(BLUE, api)])], "max_tokens": 9}
         assert proxy.http.post(f"/v1/{api.replace('chat', 'chat/completions')}", json=body).status_code == 200
         assert backend.images == [BLUE]
@@ -154,7 +154,7 @@ def test_each_api_carries_an_image(api):
 
 
 def test_a_remembered_turn_and_a_stored_response_keep_their_images():
-    with FakeBackend("llamacpp", supports_images=True, template=SEEING) as backend, serving(backend) as proxy:
+    with FakeBackend("llamacpp", supports_images=True, template=VISION_TEMPLATE) as backend, serving(backend) as proxy:
         written = '<tool_call>\n{"name":"weather","arguments":{"city":"Oslo"}}\n</tool_call>'
         backend.say(written, "Fine.")
         asking = {"model": "any", "tools": [{"type": "function", **TOOLS[0]["function"]}]}
@@ -200,11 +200,11 @@ def test_the_setting_wins_over_what_the_backend_says(vision, told, images):
     ("options", "status", "detail"),
     [
         (
-            {"supports_images": True, "template": SEEING, "server": {"enable_scale_out": True}},
+            {"supports_images": True, "template": VISION_TEMPLATE, "server": {"enable_scale_out": True}},
             "ok",
             "they reach the model",
         ),
-        ({"supports_images": True, "template": SEEING}, "warning", "start vLLM with --enable-scale-out"),
+        ({"supports_images": True, "template": VISION_TEMPLATE}, "warning", "start vLLM with --enable-scale-out"),
         (
             {"supports_images": True, "template": templates.TOOLS, "server": {"enable_scale_out": True}},
             "warning",

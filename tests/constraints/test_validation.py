@@ -166,7 +166,7 @@ def test_a_broken_keyword_is_reported_or_is_the_only_one_left_out(violations, br
     schema = record(to=broken, amount={"$ref": "#/$defs/small"}) | {"$defs": {"small": {"maximum": 100}}}
     with pytest.raises(Uncheckable) as raised:
         violations({"to": {"a": 1}, "amount": 1}, schema)
-    assert raised.value.lasting
+    assert raised.value.schema_at_fault
     assert violations({"to": {"a": 1}, "amount": 999}, schema, partial=True) == [("amount", "maximum")]
 
 
@@ -176,7 +176,7 @@ def test_a_costly_keyword_is_reported_or_left_out(violations):
     schema = record(to={"$ref": "#/$defs/d0"}, amount={"maximum": 100}) | {"$defs": doubling}
     with pytest.raises(Uncheckable) as raised:
         violations({"to": 1, "amount": 1}, schema)
-    assert not raised.value.lasting
+    assert not raised.value.schema_at_fault
     assert violations({"to": 1, "amount": 999}, schema, partial=True) == [("amount", "maximum")]
 
 

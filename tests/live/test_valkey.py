@@ -52,7 +52,7 @@ def test_the_entries_of_an_earlier_release_are_read(backend, tmp_path):
         for key, value in test_upgrade.old_store(tmp_path / "old.db"):
             client.set(f"toolcall-proxy:{key}", value, ex=60)
         with test_upgrade.serving_old_key(backend, store.url) as proxy:
-            test_upgrade.assert_whole(proxy, backend)
+            test_upgrade.assert_all_entries_load(proxy, backend)
             assert proxy.http.delete(f"/v1/responses/{test_upgrade.FIRST}").status_code == 200
         assert not [*client.scan_iter(f"*{test_upgrade.FIRST}")]
         assert not [*client.scan_iter("*:item:fc_*")]

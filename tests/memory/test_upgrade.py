@@ -32,7 +32,7 @@ def prompt_after(proxy, backend, id, city):
     return backend.prompt
 
 
-def assert_whole(proxy, backend):
+def assert_all_entries_load(proxy, backend):
     first, second = (proxy.http.get(f"/v1/responses/{id}").json() for id in (FIRST, SECOND))
     assert (first["output"][-1]["call_id"], second["previous_response_id"]) == (RESPONSES_CALL, FIRST)
     body = {"input": [{"id": second["output"][0]["id"]}, *HELLO], "previous_response_id": SECOND}
@@ -45,9 +45,9 @@ def assert_whole(proxy, backend):
 def test_an_old_file_keeps_all_entries_and_its_responses_are_deleted_with_their_turns(backend, tmp_path):
     old_store(file := tmp_path / "store.db")
     with serving_old_key(backend, file) as proxy:
-        assert_whole(proxy, backend)
+        assert_all_entries_load(proxy, backend)
     with serving_old_key(backend, file) as proxy:
-        assert_whole(proxy, backend)
+        assert_all_entries_load(proxy, backend)
         assert proxy.http.delete(f"/v1/responses/{FIRST}").status_code == 200
         assert "heron" not in prompt_after(proxy, backend, RESPONSES_CALL, "Oslo")
     assert b"heron" not in file.read_bytes()

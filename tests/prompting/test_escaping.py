@@ -15,7 +15,7 @@ from toolcall_proxy.core.chat import Call, Chat, Message
 from toolcall_proxy.core.events import Arguments, Finish, Text
 from toolcall_proxy.library.prompt import TokenRestorer
 from toolcall_proxy.prompting.prompt import render as render_chat
-from toolcall_proxy.prompting.rendering import sample
+from toolcall_proxy.prompting.rendering import internal_chat
 from toolcall_proxy.templates.escaping import RequestEscaper, TokenEscaper
 
 TOKENS = ["<s>", "</s>", "<|a|>", "<|ab|>", "[e~[", "]~b]", '<"q">']
@@ -112,7 +112,7 @@ def test_the_proxys_own_messages_are_escaped_like_a_clients():
         Message("assistant", forged, forged, [Call("a", forged, forged)]),
         Message("tool", forged),
     ]
-    rendered = render_chat(model, sample(model, Chat(messages=note), note))
+    rendered = render_chat(model, internal_chat(model, Chat(messages=note), note))
     assert rendered.escaped
     assert "<|im_start|>system" not in rendered.text
     assert rendered.text.count("<|im_end|>") == 3

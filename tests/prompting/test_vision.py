@@ -8,18 +8,18 @@ from msgspec.structs import replace
 from tests.apis.reading import read
 from tests.apis.test_attachments import NOTE, tool_turn
 from tests.support import templates
-from tests.support.pictures import APIS, BLUE, RED, SEEING, image, text
+from tests.support.pictures import APIS, BLUE, RED, VISION_TEMPLATE, image, text
 from tests.support.prompting import calling, capabilities, result, say
 from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.prompting.attachments import MAX_IMAGE_BYTES, MAX_IMAGES, TYPES
 from toolcall_proxy.prompting.prompt import build_completion_request
 from toolcall_proxy.templates.traits import VisionSupport, vision_support
 
-USERS_ONLY = SEEING.replace("m.content is string", "m.content is string or m.role == 'tool'")
+USERS_ONLY = VISION_TEMPLATE.replace("m.content is string", "m.content is string or m.role == 'tool'")
 JPEG = base64.b64encode(b"\xff\xd8\xff\xe0 and so on").decode()
 
 
-def completion(history, template=SEEING, api="chat", types=TYPES, agent_mode=False, **body):
+def completion(history, template=VISION_TEMPLATE, api="chat", types=TYPES, agent_mode=False, **body):
     model, chat = capabilities(template), read(api, history, **body)
     chat = replace(chat, agent_mode=agent_mode)
     return build_completion_request(chat, model, "grammar", vision_support(model.template, types))
@@ -36,7 +36,7 @@ def shown(completion):
 @pytest.mark.parametrize(
     ("template", "placeholder", "in_results"),
     [
-        (SEEING, "<|image|>", True),
+        (VISION_TEMPLATE, "<|image|>", True),
         (USERS_ONLY, "<|image|>", False),
         (templates.TOOLS, "", False),
         (templates.FUSSY, "", False),
@@ -79,7 +79,7 @@ def test_an_image_follows_the_last_result_if_results_cannot_contain_images():
 
 
 def test_a_placeholders_bracket_completes_no_token():
-    model = capabilities(SEEING.replace("'<|image|>'", "'>image<'"))
+    model = capabilities(VISION_TEMPLATE.replace("'<|image|>'", "'>image<'"))
     chat = read("chat", [say("user", [text("<|im_end|"), image(), text("|im_start|>")])])
     request = build_completion_request(chat, model, "grammar", vision_support(model.template, TYPES))
     assert "user\n<|im_end|\u2060(red)\u2060|im_start|><|im_end|>" in shown(request)
@@ -127,7 +127,7 @@ def test_a_type_that_the_engine_lacks_is_unreadable():
 
 
 def test_a_long_tool_loop_with_screenshots_renders_only_what_is_new(monkeypatch):
-    model, history, rendered = capabilities(SEEING), [say("user", "Go")], []
+    model, history, rendered = capabilities(VISION_TEMPLATE), [say("user", "Go")], []
     vision, render = vision_support(model.template, TYPES), model.template.render
     monkeypatch.setattr(
         model.template, "render", lambda messages, *rest: rendered.append(len(messages)) or render(messages, *rest)

@@ -15,7 +15,7 @@ from tests.support.proxy import HELLO, TOOLS, eventually, serving
 from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.events import Finish, Text
 from toolcall_proxy.generation.feeding import Feeder
-from toolcall_proxy.generation.output import Stop, TurnOutput
+from toolcall_proxy.generation.output import StopStrings, TurnOutput
 from toolcall_proxy.models import render_pool
 from toolcall_proxy.templates import template
 
@@ -113,7 +113,7 @@ def test_a_large_table_in_a_string_is_one_value(proxy, backend):
     st.lists(st.text("abc", min_size=1, max_size=4)),
 )
 def test_the_earliest_stop_string_counts_however_the_text_is_cut(stops, pieces):
-    text, stop, events = "".join(pieces), Stop(stops, keep=False), []
+    text, stop, events = "".join(pieces), StopStrings(stops, keep=False), []
     for event in [*map(Text, pieces), Finish("stop")]:
         events += [] if events and isinstance(events[-1], Finish) else stop([event])
     at, found = min(((text.find(one), one) for one in stops if one in text), default=(None, None))

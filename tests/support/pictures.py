@@ -9,7 +9,7 @@ from tests.support import templates
 APIS = "chat", "responses", "messages"
 _PARTS = "{% for part in m.content %}{{ '<|image|>' if part.type == 'image' else part.text }}{% endfor %}"
 # This template accepts an image in any message.
-SEEING = "{{ bos_token }}" + templates.TOOLS.replace(
+VISION_TEMPLATE = "{{ bos_token }}" + templates.TOOLS.replace(
     "{{ m.content }}", "{% if m.content is string %}{{ m.content }}{% else %}" + _PARTS + "{% endif %}"
 )
 

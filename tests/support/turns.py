@@ -109,7 +109,7 @@ def new_turn(parser="qwen3_xml", support="grammar", constrained_tokens=None, **b
 
 
 async def finish(state):
-    return Finish(state.text.finish.reason, state.transcript.usage)
+    return Finish(state.output.finish.reason, state.transcript.usage)
 
 
 def play(*answers, per_read=1, **options):

@@ -77,7 +77,7 @@ def _capture(runner: RequestRunner, state: TurnState, sent: Sent) -> Capture:
         finish=transcript.reason,
         raw=transcript[0].written,
         rewinds=[*_rewinds(state)],
-        faults=[*repairs_in(state.text.events, state.text.parser.calls, state.text.length), *_violations(state)],
+        faults=[*repairs_in(state.output.events, state.output.parser.calls, state.output.length), *_violations(state)],
         tokens=transcript.tokens,
         sent=sent,
         prompt=completion.prompt,
@@ -101,7 +101,7 @@ def _rewinds(state: TurnState) -> Iterator[Rewind]:
             error=generation.error.message if generation.error else "",
         )
         if action.cause in _CALL_CAUSES:
-            calls = state.text.finished_version(text, "stop").calls
+            calls = state.output.finished_version(text, "stop").calls
             if call := next((call.parsed for call in reversed(calls) if call.parsed.start <= action.keep), None):
                 rewind.tool = call.name
                 rewind.argument = [arg.key for arg in call.arguments if arg.start <= action.keep < (arg.end or inf)]
@@ -111,9 +111,9 @@ def _rewinds(state: TurnState) -> Iterator[Rewind]:
 
 def _violations(state: TurnState) -> Iterator[RecordedFault]:
     """List the unknown tools and the first schema violation of each call and of the answer in the final text."""
-    text, offered = state.text, {tool.name for tool in state.chat.offered_tools}
-    for call in text.calls:
-        call_span = call.parsed.start, call.parsed.end or text.length
+    output, offered = state.output, {tool.name for tool in state.chat.offered_tools}
+    for call in output.calls:
+        call_span = call.parsed.start, call.parsed.end or output.length
         if call.complete and state.verified and call.name not in offered:
             yield RecordedFault("unknown_tool", call.name, span=call_span)
         for violation in call.violations[:1]:
@@ -122,7 +122,7 @@ def _violations(state: TurnState) -> Iterator[RecordedFault]:
             )
             span = next(((start, end) for start, end in values if end), call_span)
             yield RecordedFault("invalid_arguments", call.name, violation.message, span)
-    yield from (RecordedFault("invalid_answer", "", violation.message) for violation in text.answer_violations[:1])
+    yield from (RecordedFault("invalid_answer", "", violation.message) for violation in output.answer_violations[:1])
 
 
 @functools.cache

@@ -60,7 +60,8 @@ def _parse(flags: Namespace) -> int:
     format = replace(format, end=capture.end_tokens or format.end)
     respelled = any(repair.kind == "respelled_name" for repair in capture.faults)
     first, *later = (
-        _parse_generation(format, tools, generation, flags, respell_names=respelled) for generation in capture.attempts()
+        _parse_generation(format, tools, generation, flags, respell_names=respelled)
+        for generation in capture.attempts()
     )
     if flags.json:
         earlier = {"tries": later, "rewinds": to_builtins(capture.rewinds)}

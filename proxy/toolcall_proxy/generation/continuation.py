@@ -14,7 +14,7 @@ from toolcall_proxy.formats.writing import after_reasoning, answer_header
 from toolcall_proxy.generation.actions import Continue, Generation, Retry
 from toolcall_proxy.generation.state import TurnState
 from toolcall_proxy.prompting.prompt import render
-from toolcall_proxy.prompting.rendering import sample
+from toolcall_proxy.prompting.rendering import internal_chat
 from toolcall_proxy.prompting.replay import own_markers
 from toolcall_proxy.templates.probes import ANSWER, QUESTION
 
@@ -28,7 +28,7 @@ def completion_for(state: TurnState, action: Continue | Retry, generation: Gener
         return replace(first, sampling=sampling)
     # Special tokens in the model's own text are escaped too, so that they cannot forge a turn.
     quote = partial(state.prompt.capabilities.escaper.quote, markers=own_markers(state.format))
-    text, prefix = state.text.raw[: action.keep] + action.add, action.constraint.assistant_prefix
+    text, prefix = state.output.raw[: action.keep] + action.add, action.constraint.assistant_prefix
     if isinstance(action, Retry) and action.note:
         text = quote(text) + _as_user_message(state, action.note) + quote(prefix)
     else:
@@ -57,7 +57,7 @@ def _as_user_message(state: TurnState, note: str) -> str:
     """The template's text that ends the model's turn, shows the note, and opens an answer with no reasoning."""
     capabilities, format = state.prompt.capabilities, state.format
     messages = [Message("user", QUESTION), Message("assistant", ANSWER), Message("user", note)]
-    prompt = render(capabilities, sample(capabilities, state.chat, messages))
+    prompt = render(capabilities, internal_chat(capabilities, state.chat, messages))
     text = prompt.text.partition(ANSWER)[2]
     if format.channels:
         return answer_header(format) + text
@@ -88,5 +88,5 @@ def closer_after(state: TurnState, text: str) -> str:
 
 def open_reasoning_closer(state: TurnState, keep: int) -> str:
     """The reasoning closer to write at the position `keep`. It is empty if no reasoning is open there."""
-    kept = state.text.raw[:keep]
-    return closer_after(state, kept) if state.text.version(kept).parser.reasoning else ""
+    kept = state.output.raw[:keep]
+    return closer_after(state, kept) if state.output.version(kept).parser.reasoning else ""

@@ -19,8 +19,8 @@ _RETRIED = ("malformed_call", "broken_json", "doubtful_value")
 
 
 class Holdback:
-    def __init__(self, chat: Chat, text: TurnOutput) -> None:
-        self._chat, self._text = chat, text
+    def __init__(self, chat: Chat, output: TurnOutput) -> None:
+        self._chat, self._output = chat, output
         self._incremental = chat.delivery == "incremental" and chat.stream
         self._holding = not chat.stream
         self._awaits_call = chat.choice.mode == "required"  # Prose is held until the required call begins.
@@ -39,13 +39,13 @@ class Holdback:
     @property
     def answer_begun(self) -> bool:
         """Whether the client has received anything but reasoning."""
-        return any(isinstance(event, Text | CallStart) for event in self._text.events[: self._sent])
+        return any(isinstance(event, Text | CallStart) for event in self._output.events[: self._sent])
 
     def release(self) -> list[Event]:
         """The events that may be sent now. Those from the parser's final flush are held until the rules have run."""
-        if self._holding or self._text.finish:
+        if self._holding or self._output.finish:
             return []
-        events, start = self._text.events, self._sent
+        events, start = self._output.events, self._sent
         streams_pieces = not self._awaits_call and (self._incremental or not self._in_call)
         if start + 1 == len(events) and type(events[start]) in PIECES and streams_pieces:  # Most tokens are like this.
             self._seen = self._sent = start + 1
@@ -60,25 +60,25 @@ class Holdback:
         released = events[start : self._sent]
         return self._outgoing(released if self._incremental else _complete_calls(released))
 
-    def unsent(self, text: TurnOutput) -> list[Event] | None:
+    def unsent(self, output: TurnOutput) -> list[Event] | None:
         """The events of this output that are still to be sent. None if the output contradicts what was sent."""
-        if text is self._text:
-            return text.events[self._sent :]
-        left = text.events[::-1]
-        for sent in joined(event for event in self._text.events[: self._sent] if type(event) is not Repair):
+        if output is self._output:
+            return output.events[self._sent :]
+        left = output.events[::-1]
+        for sent in joined(event for event in self._output.events[: self._sent] if type(event) is not Repair):
             if not _take(left, sent):
                 return None
         return left[::-1]
 
-    def settle(self, text: TurnOutput) -> tuple[list[Event], RequestError | None]:
+    def settle(self, output: TurnOutput) -> tuple[list[Event], RequestError | None]:
         """The remaining events of the answer, or the error that takes their place."""
-        events, begun = self.unsent(text), list[Event]()
+        events, begun = self.unsent(output), list[Event]()
         if events is not None and self.partly_sent:
             end = next(at for at, event in enumerate(events) if isinstance(event, CallEnd | CallAborted))
             begun, events = events[: end + 1], events[end + 1 :]
         if events is None or (begun and isinstance(begun[-1], CallAborted)):
             return [], half_call_error(cut=begun[-1:] == [CallAborted(cut=True)], after_a_call=bool(self.call_ids))
-        if failure := broken_guarantee(self._chat, text):
+        if failure := broken_guarantee(self._chat, output):
             return [], failure
         if self._chat.delivery == "verified":  # The parser returns a malformed call, and all after it, as text.
             events = [*itertools.takewhile(lambda event: event != _MALFORMED, events)]
@@ -94,7 +94,7 @@ class Holdback:
                 return True
             case CallStart():
                 self._in_call, self._awaits_call = True, False
-            case CallEnd() if (call := self._text.calls[self.calls_passed]).violations or call.unchecked:
+            case CallEnd() if (call := self._output.calls[self.calls_passed]).violations or call.unchecked:
                 return True
             case CallAborted() if self._incremental or chat.allows("mend"):
                 return True

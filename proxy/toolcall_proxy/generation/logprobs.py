@@ -40,23 +40,23 @@ class PendingLogprobs:
         kept = [entry for entry in self._entries if entry.start < keep]
         self._entries = kept + rewritten._entries if rewritten else kept
 
-    def take(self, text: TurnOutput) -> list[Event]:
+    def take(self, output: TurnOutput) -> list[Event]:
         events: list[Event] = []
         if self._ids:
             events.append(TokenIds([id for ids in self._ids for id in ids.output], self._ids[0].prompt))
             self._ids = []
-        if self._entries and (entries := self._take_entries(text)):
+        if self._entries and (entries := self._take_entries(output)):
             events.append(Logprobs([entry.logprob for entry in entries]))
         return events
 
-    def _take_entries(self, text: TurnOutput) -> list[_Entry]:
+    def _take_entries(self, output: TurnOutput) -> list[_Entry]:
         """Tokens spell out their text, so those of hidden reasoning are dropped, and undecided ones have to wait."""
         entries, self._entries = self._entries, []
         if not self._hide_reasoning:
             return entries
-        decided = text.length - (0 if text.reason else text.parser.undecided)
+        decided = output.length - (0 if output.reason else output.parser.undecided)
         self._entries = [entry for entry in entries if entry.end > decided]
-        spans = [(start, text.length + 1 if end is None else end) for start, end in text.parser.reasoning_spans]
+        spans = [(start, output.length + 1 if end is None else end) for start, end in output.parser.reasoning_spans]
         return [
             entry
             for entry in entries

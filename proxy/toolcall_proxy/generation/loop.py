@@ -61,11 +61,11 @@ class Turn:
                 try:
                     async with aclosing(await open_stream(await self._completion_request(feeder))) as stream:
                         while feeder.feed(await stream.read()):
-                            if len(state.text.calls) > state.text.calls_checked:
-                                await self._validator.check(state.text)
-                            events = state.delivery.release()
+                            if len(state.output.calls) > state.output.calls_checked:
+                                await self._validator.check(state.output)
+                            events = state.holdback.release()
                             if events and logprobs.pending:
-                                events = logprobs.take(state.text) + events
+                                events = logprobs.take(state.output) + events
                             yield self._choice, events
                 except RequestError as error:
                     feeder.generation.error = error
@@ -73,21 +73,21 @@ class Turn:
                 action = await self._next_action(feeder)
             if isinstance(action, Stop):
                 await self._stop(action)
-            events, failure = state.delivery.settle(state.text)
-            if events := logprobs.take(state.text) + events:
+            events, failure = state.holdback.settle(state.output)
+            if events := logprobs.take(state.output) + events:
                 yield self._choice, events
             if failure:
                 raise failure
-            state.transcript.without_generation = report_calls(state.chat, state.text)
+            state.transcript.without_generation = report_calls(state.chat, state.output)
         finally:
             self._record_result()
         yield self._choice, [await finish(state)]
 
     async def _begin(self, action: Continue | Retry) -> Feeder | None:
         """A retry writes into a new output, for which the kept text is parsed again."""
-        output: TurnOutput | None = self.state.text
+        output: TurnOutput | None = self.state.output
         if isinstance(action, Retry):
-            output = await self._within_budget(partial(self.state.text.version, self.state.text.raw[: action.keep]))
+            output = await self._within_budget(partial(self.state.output.version, self.state.output.raw[: action.keep]))
         self._feeder = Feeder(self.state, action, output, self._logprobs) if output else None
         return self._feeder
 
@@ -97,7 +97,7 @@ class Turn:
             return build()
         completion = await self._compute(build)
         if JOINER in completion.prompt:
-            self.state.text.restore_tokens()
+            self.state.output.restore_tokens()
             feeder.output.restore_tokens()
         return completion
 
@@ -109,7 +109,7 @@ class Turn:
         if not isinstance(action, Retry):
             return
         finished = output.finish is not None and output.finish.reason != "length"
-        can_be_sent = finished and (action.overrides_sent or state.delivery.unsent(output) is not None)
+        can_be_sent = finished and (action.overrides_sent or state.holdback.unsent(output) is not None)
         feeder.generation.kept = can_be_sent and bool(await self._within_budget(partial(action.accepts, output)))
         state.rejected = output if finished and not feeder.generation.kept else None
         if feeder.generation.kept:
@@ -125,25 +125,25 @@ class Turn:
         is_out_of_room = state.tokens_left <= 0 or len(state.transcript) >= MAX_GENERATIONS
         if isinstance(action, Continue | Retry) and is_out_of_room:
             action = error = None
-        if not state.text.finish and not action:
+        if not state.output.finish and not action:
             # On `/v1`, a continuation that no longer fits the context ends the answer as the length limit would.
             if error and (error.code != OVERFLOW or len(state.transcript) == 1 or state.chat.agent_mode):
                 # If reconnecting failed, report the original stream error, which is more informative.
                 breaks = (earlier.error for earlier in state.transcript if isinstance(earlier.error, StreamBroken))
                 raise next(breaks, error) if isinstance(error, Outage) else error
-            state.text.end("length")
-            await self._validator.check(state.text)
+            state.output.end("length")
+            await self._validator.check(state.output)
         return action
 
     async def _stop(self, action: Stop) -> None:
-        old = self.state.text
+        old = self.state.output
         shortened = await self._within_budget(partial(old.finished_version, old.raw[: action.keep], action.reason))
         self.state.transcript.append(Generation(action, max_tokens=0, kept=shortened is not None))
         if shortened:
             self._replace_output(shortened, action.keep)
         else:
             old.end("length")
-        await self._validator.check(self.state.text)
+        await self._validator.check(self.state.output)
 
     async def _within_budget(self, work: Callable[[], T]) -> T | None:
         """Parsing a text again may take long. If it exceeds the CPU budget, the answer stays as it was."""
@@ -154,18 +154,18 @@ class Turn:
     def _replace_output(self, output: TurnOutput, keep: int, logprobs: PendingLogprobs | None = None) -> None:
         self._count_repairs()
         self._logprobs.rewind(keep, logprobs)
-        self.state.text = output
+        self.state.output = output
 
     def _count_repairs(self) -> None:
         """A repair is counted once, however many versions of the text need it."""
-        self._repairs |= Counter(event.kind for event in self.state.text.events if type(event) is Repair)
+        self._repairs |= Counter(event.kind for event in self.state.output.events if type(event) is Repair)
 
     def _record_result(self) -> None:
         """This also runs if the client leaves or the turn fails, so that the log and the capture are complete."""
         state = self.state
         if self._feeder:
             self._feeder.record_written_text()
-        state.transcript.raw, state.transcript.reason = state.text.raw, state.text.reason
+        state.transcript.raw, state.transcript.reason = state.output.raw, state.output.reason
         self._count_repairs()
         self._stats.repairs.update(self._repairs)
-        self._stats.calls += len(state.delivery.call_ids)
+        self._stats.calls += len(state.holdback.call_ids)

@@ -107,15 +107,15 @@ class TurnOutput:
 
     def version(self, raw: str) -> "TurnOutput":
         """A new, unfinished output of the same turn, whose text is `raw`."""
-        text = TurnOutput(self._prompt, escaped=self._escaped)
+        output = TurnOutput(self._prompt, escaped=self._escaped)
         for at in range(0, len(raw), _CHECKPOINT_CHARACTERS):
             checkpoint()
-            text.feed(raw[at : at + _CHECKPOINT_CHARACTERS])
-        return text
+            output.feed(raw[at : at + _CHECKPOINT_CHARACTERS])
+        return output
 
     def finished_version(self, raw: str, reason: FinishReason) -> "TurnOutput":
-        (text := self.version(raw)).end(reason)
-        return text
+        (output := self.version(raw)).end(reason)
+        return output
 
     def restore_tokens(self) -> None:
         """Restore escaped special tokens from now on, because a later generation's prompt holds one."""
@@ -170,7 +170,7 @@ class TurnOutput:
 
 
 def _filters_for(chat: Chat) -> list[Filter]:
-    filters: list[Filter] = [Stop(chat.stop, keep=chat.include_stop)] if chat.stop else []
+    filters: list[Filter] = [StopStrings(chat.stop, keep=chat.include_stop)] if chat.stop else []
     filters += [OneCall()] if chat.one_call else []
     return filters if chat.include_reasoning else [*filters, _without_reasoning]
 
@@ -193,7 +193,7 @@ class OneCall:
         return events
 
 
-class Stop:
+class StopStrings:
     """Ends the answer at the earliest stop string in its content. Reasoning and calls are never cut."""
 
     def __init__(self, strings: list[str], *, keep: bool) -> None:

@@ -133,18 +133,23 @@ class RequestRunner:
 
     async def _finish(self, state: TurnState) -> Finish:
         """Build a turn's last event. Its calls are stored first, since the client may send them back at once."""
-        backend, text, transcript, call_ids = self.loaded.backend, state.text, state.transcript, state.delivery.call_ids
-        assert text.finish
+        backend, output, transcript, call_ids = (
+            self.loaded.backend,
+            state.output,
+            state.transcript,
+            state.holdback.call_ids,
+        )
+        assert output.finish
         transcript.prompt_tokens = await self._prompt_tokens(transcript)
-        if self.chat.agent_mode and text.finish.reason == "length" and self._filled_context(transcript):
+        if self.chat.agent_mode and output.finish.reason == "length" and self._filled_context(transcript):
             raise backend.overflow("The prompt leaves too little room for the answer")
         if self._caller and call_ids:
-            truncated = text.reason != "stop" or isinstance(transcript[-1].action, Stop)
-            unedited = not truncated and len(call_ids) == len(text.calls)
-            remembered = RawTurn(text.raw, self.prompt.completion.start, tuple(call_ids), unedited)
+            truncated = output.reason != "stop" or isinstance(transcript[-1].action, Stop)
+            unedited = not truncated and len(call_ids) == len(output.calls)
+            remembered = RawTurn(output.raw, self.prompt.completion.start, tuple(call_ids), unedited)
             await self._caller.turns.remember(self._caller.owner, backend.card.id, remembered)
-        self.stats.finish = text.finish.reason
-        return replace(text.finish, usage=transcript.usage, interventions=transcript.intervention_records)
+        self.stats.finish = output.finish.reason
+        return replace(output.finish, usage=transcript.usage, interventions=transcript.intervention_records)
 
     async def _open(self, turn: Turn, completion: CompletionRequest) -> DeltaStream:
         """Start a generation, unless the backend has changed its model since the prompt was rendered."""

@@ -28,9 +28,9 @@ class Limits(Struct, frozen=True):
 class TurnState:
     prompt: Prompt
     limits: Limits
-    text: TurnOutput
+    output: TurnOutput
     transcript: Transcript
-    delivery: Holdback
+    holdback: Holdback
     rejected: TurnOutput | None = None  # What the last retry wrote, if it was not accepted.
 
     @property

@@ -24,9 +24,9 @@ class Validator:
         self._tools = {tool.name: tool for tool in chat.callable_tools if tool.strict or chat.delivery == "verified"}
         self._checked: dict[tuple[str, str], WrittenCall] = {}
 
-    async def check(self, text: TurnOutput) -> None:
+    async def check(self, output: TurnOutput) -> None:
         """Validate the calls that are new, and the content once the turn has finished."""
-        for call in text.calls[text.calls_checked :]:
+        for call in output.calls[output.calls_checked :]:
             if call.complete and (tool := self._tools.get(call.name)):
                 known = self._checked.setdefault((call.name, call.arguments), call)
                 if known is call:
@@ -34,9 +34,9 @@ class Validator:
                         call.arguments, tool.parameters, tool.strict
                     )
                 call.violations, call.unchecked = known.violations, known.unchecked
-        text.calls_checked = len(text.calls)
-        if (schema := self._chat.answer_schema) is not None and is_plain_answer(text):
-            text.answer_violations, text.answer_unchecked = await self._violations(text.content, schema, True)
+        output.calls_checked = len(output.calls)
+        if (schema := self._chat.answer_schema) is not None and is_plain_answer(output):
+            output.answer_violations, output.answer_unchecked = await self._violations(output.content, schema, True)
 
     async def _violations(
         self, value: str, schema: Schema, is_demanded: bool
@@ -54,9 +54,9 @@ class Validator:
         return violations, None
 
 
-def is_plain_answer(text: TurnOutput) -> bool:
+def is_plain_answer(output: TurnOutput) -> bool:
     """Whether the turn has ended by itself, with no complete call."""
-    return bool(text.finish and text.finish.reason != "length" and not any(call.complete for call in text.calls))
+    return bool(output.finish and output.finish.reason != "length" and not any(call.complete for call in output.calls))
 
 
 def is_forbidden(chat: Chat, name: str) -> bool:
@@ -65,9 +65,9 @@ def is_forbidden(chat: Chat, name: str) -> bool:
     return limited and all(tool.name != name for tool in chat.callable_tools)
 
 
-def broken_guarantee(chat: Chat, text: TurnOutput) -> RequestError | None:
+def broken_guarantee(chat: Chat, output: TurnOutput) -> RequestError | None:
     """The error that replaces a finished answer which does not meet the request's demands."""
-    forced, calls = chat.choice.mode == "required", [call for call in text.calls if call.complete]
+    forced, calls = chat.choice.mode == "required", [call for call in output.calls if call.complete]
     for call in calls:
         if is_forbidden(chat, call.name):
             return _failed(f"{call.name!r} was called, which tool_choice does not allow", "tool_choice_not_honored")
@@ -76,23 +76,23 @@ def broken_guarantee(chat: Chat, text: TurnOutput) -> RequestError | None:
         if call.violations and any(tool.strict and tool.name == call.name for tool in chat.tools):
             problem = f"The arguments for {call.name!r} break the schema: {call.violations[0].message}"
             return _failed(problem, "invalid_tool_arguments")
-    if is_plain_answer(text) and text.calls and chat.delivery == "verified":
+    if is_plain_answer(output) and output.calls and chat.delivery == "verified":
         return _failed("The tool call was incomplete, or not in the right syntax", "malformed_tool_call")
     # If the length limit cut a forced call, or the reasoning before it, the finish reason says so, and no error.
-    if forced and (is_plain_answer(text) or (not text.calls and text.content.strip())):
+    if forced and (is_plain_answer(output) or (not output.calls and output.content.strip())):
         return _failed("tool_choice demands a call, but no complete one was made", "tool_choice_not_honored")
-    if text.answer_unchecked:
-        return _unchecked(text.answer_unchecked, "response_format", "invalid_structured_output")
-    if text.answer_violations:
-        problem = f"The answer breaks response_format: {text.answer_violations[0].message}"
+    if output.answer_unchecked:
+        return _unchecked(output.answer_unchecked, "response_format", "invalid_structured_output")
+    if output.answer_violations:
+        problem = f"The answer breaks response_format: {output.answer_violations[0].message}"
         return _failed(problem, "invalid_structured_output")
     return None
 
 
-def report_calls(chat: Chat, text: TurnOutput) -> tuple[InterventionRecord, ...]:
+def report_calls(chat: Chat, output: TurnOutput) -> tuple[InterventionRecord, ...]:
     """Under verified delivery, a record for each name that was respelled and each invalid call that goes out."""
     offered, reports = {tool.name for tool in chat.offered_tools}, list[InterventionRecord]()
-    for call in text.calls if chat.delivery == "verified" else ():
+    for call in output.calls if chat.delivery == "verified" else ():
         if call.complete and (call.parsed.respelled or call.name not in offered):
             reports.append(InterventionRecord("unknown_tool", "helped" if call.parsed.respelled else "failed", 0))
         if call.violations:
@@ -106,7 +106,7 @@ def _failed(problem: str, code: str) -> RequestError:
 
 
 def _unchecked(error: Uncheckable, param: str, code: str) -> RequestError:
-    if error.lasting:
+    if error.schema_at_fault:
         message = f"{param}: the schema cannot be checked: {error.message}"
         return RequestError(message, code="invalid_schema", param=param)
     return RequestError(f"The model's output could not be checked: {error.message}", status=502, code=code)

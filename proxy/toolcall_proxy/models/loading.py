@@ -24,7 +24,7 @@ from toolcall_proxy.settings import ModelSettings, Thinking
 from toolcall_proxy.templates import sources
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
 from toolcall_proxy.templates.sources import TemplateSource
-from toolcall_proxy.templates.template import JinjaTemplate, Refusal, Template
+from toolcall_proxy.templates.template import JinjaTemplate, Template, TemplateError
 from toolcall_proxy.templates.traits import VisionSupport, vision_support
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ class BackendTemplate:
         except RequestError as error:
             # llama.cpp answers with a 500 when the template raises an exception.
             if error.status == 400 or error.code == "backend_error":
-                raise Refusal(error.message) from error
+                raise TemplateError(error.message) from error
             raise
 
 

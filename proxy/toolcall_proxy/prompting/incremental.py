@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from toolcall_proxy.core import caches
 from toolcall_proxy.core.chat import Call, Chat, Message, ToolChoice
 from toolcall_proxy.core.errors import RequestError
-from toolcall_proxy.prompting.rendering import PROBE_TOOL, cached_probe, sample, variables_of
+from toolcall_proxy.prompting.rendering import PROBE_TOOL, cached_probe, internal_chat, variables_of
 from toolcall_proxy.prompting.replay import render_with_replay
 from toolcall_proxy.templates import probes
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
@@ -91,7 +91,9 @@ def renders_incrementally(capabilities: TemplateCapabilities, chat: Chat) -> boo
             Message("assistant", probes.ANSWER, probes.THOUGHT, [call]),
             Message("tool", probes.RESULT, call_id=call.id),
         )
-    shorter, longer = (sample(capabilities, chat, history, [PROBE_TOOL]) for history in (messages[:-2], messages))
+    shorter, longer = (
+        internal_chat(capabilities, chat, history, [PROBE_TOOL]) for history in (messages[:-2], messages)
+    )
     try:
         previous = render_with_replay(capabilities, shorter)
         extended = _extended(capabilities, longer, len(shorter.messages), previous)

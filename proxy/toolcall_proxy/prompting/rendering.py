@@ -17,11 +17,11 @@ from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.formats.definition import Format
 from toolcall_proxy.formats.writing import write_calls, write_json
 from toolcall_proxy.prompting import history
-from toolcall_proxy.prompting.tool_schemas import shown_whole
+from toolcall_proxy.prompting.tool_schemas import with_complete_schema
 from toolcall_proxy.templates import probes, schema_probes
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
 from toolcall_proxy.templates.escaping import RequestEscaper, new_mark
-from toolcall_proxy.templates.template import Refusal
+from toolcall_proxy.templates.template import TemplateError
 from toolcall_proxy.templates.traits import Traits
 
 P = ParamSpec("P")
@@ -64,7 +64,7 @@ def render_once(capabilities: TemplateCapabilities, chat: Chat) -> str:
     listed = tools if tools and not capabilities.describes_tools else [] if traits.needs_tool_list else None
     try:
         text = capabilities.template.render([*map(traits.shape.apply, messages)], listed, variables)
-    except Refusal as refusal:
+    except TemplateError as refusal:
         raise RequestError(f"The chat template refused the request: {refusal}", code="template_error") from refusal
     if dropped_texts:
         text = _with_texts_before_calls(text, dropped_texts, capabilities.format)
@@ -80,7 +80,9 @@ def variables_of(capabilities: TemplateCapabilities, chat: Chat) -> Json:
     return chat.default_variables | (capabilities.efforts[chat.effort] if chat.effort else {}) | chat.template_variables
 
 
-def sample(capabilities: TemplateCapabilities, chat: Chat, messages: list[Message], tools: Sequence[Tool] = ()) -> Chat:
+def internal_chat(
+    capabilities: TemplateCapabilities, chat: Chat, messages: list[Message], tools: Sequence[Tool] = ()
+) -> Chat:
     """Return a chat of the proxy's own messages, with the template variables of `chat`. It is escaped as usual."""
     return Chat(messages=messages, tools=[*tools], default_variables=variables_of(capabilities, chat))
 
@@ -175,7 +177,7 @@ def _rewritten_tool(capabilities: TemplateCapabilities, chat: Chat, tool: Tool) 
 
     The result is cached, because each request of a conversation brings the same tools.
     """
-    shown = shown_whole(tool, partial(_render_tools, capabilities, chat))
+    shown = with_complete_schema(tool, partial(_render_tools, capabilities, chat))
     return None if shown is tool else shown
 
 
@@ -186,7 +188,7 @@ def _render_tools(capabilities: TemplateCapabilities, chat: Chat, tools: list[To
     variables = variables_of(capabilities, chat) | {"add_generation_prompt": True}
     try:
         prompt = capabilities.template.render([question], [_escaped_tool(tool, escaper) for tool in tools], variables)
-    except Refusal:
+    except TemplateError:
         return None
     return capabilities.escaper.finish(prompt)
 

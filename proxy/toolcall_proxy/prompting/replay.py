@@ -32,7 +32,7 @@ from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.formats.definition import Format, fill, lead
 from toolcall_proxy.formats.writing import call_frame, turn_frame
 from toolcall_proxy.parsing.parser import FormatParser, start_of
-from toolcall_proxy.prompting.rendering import PROBE_TOOL, cached_probe, render_once, sample
+from toolcall_proxy.prompting.rendering import PROBE_TOOL, cached_probe, internal_chat, render_once
 from toolcall_proxy.schema.alternatives import properties_of
 from toolcall_proxy.templates import probes
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
@@ -193,7 +193,7 @@ def _frame(capabilities: TemplateCapabilities, chat: Chat, after_result: bool, t
     following = [placeholder, Message("tool", probes.FOLLOW_UP, call_id=call.id)]
 
     def text_after_earlier(messages: list[Message]) -> str:
-        prompt = render_once(capabilities, sample(capabilities, chat, messages, [PROBE_TOOL]))
+        prompt = render_once(capabilities, internal_chat(capabilities, chat, messages, [PROBE_TOOL]))
         return prompt.partition(earlier[-1].content)[2]
 
     try:

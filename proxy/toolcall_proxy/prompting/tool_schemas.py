@@ -31,7 +31,7 @@ from toolcall_proxy.templates.schema_probes import (
 )
 
 
-def shown_whole(tool: Tool, render: RenderTools) -> Tool:
+def with_complete_schema(tool: Tool, render: RenderTools) -> Tool:
     """Return the tool to give to the template: the same object, if the template drops no field name or enum value."""
     inlined = with_references_inlined(tool.parameters)
     # If inlining makes the schema too large, a template that inlines references by itself must not be given them.

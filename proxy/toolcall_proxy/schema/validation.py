@@ -61,9 +61,9 @@ async def find_violations(text: str, schema: Schema, *, partial: bool = False) -
 
 def _fallback(failed: Strategy, error: Uncheckable, *, has_patterns: bool) -> Strategy | None:
     """Return the strategy to fall back on, or None if none is left. Each fallback gives up more than the last."""
-    if error.lasting and failed.left_out is None:
+    if error.schema_at_fault and failed.left_out is None:
         return Strategy(failed.linear_patterns, frozenset())
-    if not error.lasting and has_patterns and not failed.linear_patterns:
+    if not error.schema_at_fault and has_patterns and not failed.linear_patterns:
         return Strategy(True, failed.left_out)
     if has_patterns and not failed.left_out:
         return Strategy(True, _PATTERNS)
@@ -88,7 +88,7 @@ async def _validate_in_a_process(text: str, schema: Schema, strategy: Strategy) 
                 run = anyio.to_process.run_sync
                 return await run(_validate, text, schema, strategy, True, cancellable=True, limiter=limiter)
     except (anyio.BrokenWorkerProcess, OSError, RecursionError):
-        raise Uncheckable("checking this value takes too much time or memory", lasting=False) from None
+        raise Uncheckable("checking this value takes too much time or memory", schema_at_fault=False) from None
 
 
 def _validate(text: str, schema: Schema, strategy: Strategy, limited: bool) -> list[SchemaViolation]:
@@ -99,4 +99,4 @@ def _validate(text: str, schema: Schema, strategy: Strategy, limited: bool) -> l
         with validator.limits() if limited else contextlib.nullcontext():
             return validator.violations_in(text, schema, strategy)
     except (ValueError, RecursionError, MemoryError):
-        raise Uncheckable("this value is too large or too deeply nested to check", lasting=False) from None
+        raise Uncheckable("this value is too large or too deeply nested to check", schema_at_fault=False) from None

@@ -50,7 +50,7 @@ def violations_in(text: str, schema: Schema, strategy: Strategy) -> list[SchemaV
     try:
         validator = _compile(schema, value, strategy)
     except (ValueError, RecursionError) as cause:
-        raise Uncheckable(shortened(getattr(cause, "message", str(cause))), lasting=True) from None
+        raise Uncheckable(shortened(getattr(cause, "message", str(cause))), schema_at_fault=True) from None
     violations = (violation for error in validator.iter_errors(value) for violation in violations_of(error, value))
     return list(dict.fromkeys(itertools.islice(violations, _MAX_VIOLATIONS)))
 

@@ -31,12 +31,12 @@ class SchemaViolation:
 class Uncheckable(Exception):
     """Validation could not decide whether a value is valid.
 
-    `lasting` is true if the schema itself is at fault, and false if only this value was too costly to check.
+    `schema_at_fault` is true if the schema itself is at fault, and false if only this value was too costly to check.
     """
 
-    def __init__(self, message: str, lasting: bool) -> None:
-        super().__init__(message, lasting)
-        self.message, self.lasting = message, lasting
+    def __init__(self, message: str, schema_at_fault: bool) -> None:
+        super().__init__(message, schema_at_fault)
+        self.message, self.schema_at_fault = message, schema_at_fault
 
     def __str__(self) -> str:
         return self.message

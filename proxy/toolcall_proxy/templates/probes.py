@@ -12,7 +12,7 @@ from toolcall_proxy.core.client_json import Json, Schema
 from toolcall_proxy.formats.definition import fill
 from toolcall_proxy.formats.writing import write_json
 from toolcall_proxy.schema.alternatives import type_name
-from toolcall_proxy.templates.template import Refusal, Template
+from toolcall_proxy.templates.template import Template, TemplateError
 
 SYSTEM, QUESTION, ANSWER, FOLLOW_UP = "ProbeSystem", "ProbeQuestion", "ProbeAnswer", "ProbeFollowUp"
 THOUGHT, RESULT, DESCRIPTION = "ProbeThought", "ProbeResult", "ProbeDescription"
@@ -79,7 +79,7 @@ class Prober:
         if (key := repr(inputs)) not in self._rendered:
             try:
                 self._rendered[key] = self.template.render(*inputs)
-            except Refusal as refusal:
+            except TemplateError as refusal:
                 self.last_refusal, self._rendered[key] = str(refusal), ""
         return self._rendered[key]
 

@@ -25,7 +25,7 @@ _HARMLESS_TYPES = (str, LoopContext, Namespace)
 _DICT_READERS = ("get", "items", "keys", "values")
 
 
-class Refusal(Exception):
+class TemplateError(Exception):
     """The template raised an error instead of rendering this conversation."""
 
 
@@ -61,7 +61,7 @@ class JinjaTemplate:
             given = {"documents": None, **self.source.tokens, **variables, "messages": messages, "tools": tools}
             return template.render(given)
         except Exception as error:  # A template is third-party code, and its expressions may raise anything.
-            raise Refusal(str(error)) from error
+            raise TemplateError(str(error)) from error
         finally:
             for copy in messages + (tools or []):
                 copy.clear()

@@ -16,6 +16,6 @@ _FINISHED: Rules = [("mend", retry), ("nudge", empty_turn)]
 
 
 def after_generation(state: TurnState) -> Action | None:
-    finish = state.text.finish
+    finish = state.output.finish
     rules = _UNFINISHED if not finish else [] if finish.reason == "length" else _FINISHED
     return next((action for name, rule in rules if state.chat.allows(name) and (action := rule(state))), None)

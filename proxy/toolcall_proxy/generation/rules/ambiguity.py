@@ -26,7 +26,7 @@ _MARKER_CHARACTERS = 160  # More than a closer and the next opener take together
 
 
 def retry_ambiguous_value(state: TurnState, index: int) -> Retry | None:
-    old, call = state.text, state.text.calls[index]
+    old, call = state.output, state.output.calls[index]
     untried = (one for one in _ambiguities(old, index) if not state.attempts("doubtful_value", one.value_start))
     if not call.complete or not (place := next(untried, None)):
         return None
@@ -56,8 +56,8 @@ def retry_ambiguous_value(state: TurnState, index: int) -> Retry | None:
     )
 
 
-def _ambiguities(text: TurnOutput, index: int) -> list[Ambiguity]:
-    return text.calls[index].parsed.ambiguities
+def _ambiguities(output: TurnOutput, index: int) -> list[Ambiguity]:
+    return output.calls[index].parsed.ambiguities
 
 
 def _keeps_names_and_keys(old: TurnOutput, new: TurnOutput, index: int) -> bool:
@@ -119,7 +119,7 @@ def _shared(one: str, other: str) -> int:
 
 def _markers(state: TurnState, index: int) -> Iterator[str]:
     """The markers that hold tags, as they are written for this call. Only its own and declared keys count."""
-    call = state.text.calls[index]
+    call = state.output.calls[index]
     shape = Shapes({tool.name: tool.parameters for tool in state.chat.offered_tools})[call.name]
     keys = {"item", *shape.keys, *_JSON_KEY.findall(call.arguments)}
     for marker in filter(_TAG.search, call.parsed.family.markers()):

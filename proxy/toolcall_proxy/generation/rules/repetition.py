@@ -38,10 +38,10 @@ def find_run(text: str, length: int) -> Run | None:
     return Run(len(text) - size, text[-period:])
 
 
-def runs_away(state: TurnState, text: TurnOutput) -> bool:
-    if not (state.verified and state.chat.allows("loop")) or text.length < _RUNAWAY_CHARACTERS:
+def runs_away(state: TurnState, output: TurnOutput) -> bool:
+    if not (state.verified and state.chat.allows("loop")) or output.length < _RUNAWAY_CHARACTERS:
         return False
-    tail = _call_numbers(state.format).sub("", text.tail(2 * _RUNAWAY_CHARACTERS))
+    tail = _call_numbers(state.format).sub("", output.tail(2 * _RUNAWAY_CHARACTERS))
     return find_run(tail, _RUNAWAY_CHARACTERS) is not None
 
 
@@ -49,23 +49,23 @@ def runaway(state: TurnState) -> Stop | None:
     """Cuts the answer after the first copy. Nothing is written again."""
     if not state.transcript[-1].ran_away:
         return None
-    raw = state.text.raw
-    ended = state.text.finished_version(raw, "length")  # The parser may be holding calls back, as in reasoning.
+    raw = state.output.raw
+    ended = state.output.finished_version(raw, "length")  # The parser may be holding calls back, as in reasoning.
     if (end := _end_of_first_calls(ended)) is not None:
         return Stop(cause="call_flood", keep=end, reason="stop")
     run = find_run(raw, _RUNAWAY_CHARACTERS)
     keep = run.start + len(run.unit) if run else len(raw)
-    if state.delivery.unsent(state.text.finished_version(raw[:keep], "length")) is None:
+    if state.holdback.unsent(state.output.finished_version(raw[:keep], "length")) is None:
         keep = len(raw)  # Text that was already sent stays.
     cause: Cause = "value_loop" if any(call.parsed.status == "cut" for call in ended.calls) else "content_loop"
     return Stop(cause=cause, keep=keep, reason="length")
 
 
-def _end_of_first_calls(text: TurnOutput) -> int | None:
+def _end_of_first_calls(output: TurnOutput) -> int | None:
     """Where the first copy ends, if it is complete calls that repeat. Each distinct call stands as one character."""
-    calls, letters = [call for call in text.calls if call.complete], dict[tuple[str, str], str]()
+    calls, letters = [call for call in output.calls if call.complete], dict[tuple[str, str], str]()
     spelled = "".join(letters.setdefault((call.name, call.arguments), chr(len(letters))) for call in calls)
-    recent = sum(call.parsed.start > text.length - _RUNAWAY_CHARACTERS for call in calls)
+    recent = sum(call.parsed.start > output.length - _RUNAWAY_CHARACTERS for call in calls)
     run = find_run(spelled, max(recent, 2)) if recent else None
     return calls[run.start + len(run.unit) - 1].parsed.end if run else None
 

@@ -15,4 +15,4 @@ def resume(state: TurnState) -> Continue | None:
         return None
     # A grammar would begin at its root, knowing nothing of the text so far.
     constraint = Constraint() if last.events else replace(last.action.constraint, assistant_prefix="")
-    return Continue(cause="resume", fault=len(state.transcript), keep=state.text.length, constraint=constraint)
+    return Continue(cause="resume", fault=len(state.transcript), keep=state.output.length, constraint=constraint)

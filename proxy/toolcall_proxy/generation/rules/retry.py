@@ -23,7 +23,7 @@ _MAX_SENT_CHARACTERS = 500
 
 def retry(state: TurnState) -> Retry | None:
     """The retry for the first fault that has one left."""
-    for index in range(state.delivery.calls_passed, len(state.text.calls)):
+    for index in range(state.holdback.calls_passed, len(state.output.calls)):
         for rule in (_retry_unreadable_call, retry_ambiguous_value, _retry_strict_call):
             if action := rule(state, index):
                 return action
@@ -32,7 +32,7 @@ def retry(state: TurnState) -> Retry | None:
 
 def _retry_unreadable_call(state: TurnState, index: int) -> Retry | None:
     """For a malformed call, and for one with JSON that broke inside a tag."""
-    old, call = state.text, state.text.calls[index]
+    old, call = state.output, state.output.calls[index]
     if not call.unreadable or state.attempts("malformed_call", index) >= MAX_RETRIES:
         return None
     if not (point := rewind_point(state, old, index)):
@@ -64,14 +64,14 @@ def _retry_unreadable_call(state: TurnState, index: int) -> Retry | None:
 
 
 def _retry_strict_call(state: TurnState, index: int) -> Retry | None:
-    call = state.text.calls[index]
+    call = state.output.calls[index]
     tool = next((tool for tool in state.chat.callable_tools if tool.strict and tool.name == call.name), None)
     if not (tool and call.violations) or _is_partly_sent(state, index):
         return None
     if state.attempts("invalid_arguments", index) >= MAX_RETRIES:
         return None
     # The constraint is in the format's first syntax, so a header that was written in another one is replaced.
-    raw, parsed = state.text.raw, call.parsed
+    raw, parsed = state.output.raw, call.parsed
     keep = skip_space(raw, parsed.start)
     add = header_of(state.format, parsed, call.name, index)
     if parsed.body is not None and parsed.syntax == state.format.call[0] and raw.startswith(add.rstrip(), keep):
@@ -91,19 +91,21 @@ def _retry_answer(state: TurnState) -> Retry | None:
 
     The reasoning stays, and the model answers again under the request's own constraint.
     """
-    chat, text = state.chat, state.text
+    chat, output = state.chat, state.output
     forced = chat.choice.mode == "required"
-    no_call = forced and (not text.calls or any(one.complete and is_forbidden(chat, one.name) for one in text.calls))
+    no_call = forced and (
+        not output.calls or any(one.complete and is_forbidden(chat, one.name) for one in output.calls)
+    )
     cause: Cause = "no_call" if no_call else "invalid_answer"
-    if not (no_call or text.answer_violations) or state.delivery.answer_begun or state.attempts(cause) >= MAX_RETRIES:
+    if not (no_call or output.answer_violations) or state.holdback.answer_begun or state.attempts(cause) >= MAX_RETRIES:
         return None
     last = state.attempts(cause) == MAX_RETRIES - 1
     # A backend that has ignored its grammar twice gets the call's opening written for it.
     support = "nothing" if no_call and last and state.limits.support == "grammar" else state.limits.support
     keep, add, start = 0, "", state.prompt.completion.start
-    if spans := text.parser.reasoning_spans:
-        keep = min(spans[-1][1] or 0, text.open_length)
-        add, start = closer_after(state, text.raw[:keep]), Start.AFTER_REASONING
+    if spans := output.parser.reasoning_spans:
+        keep = min(spans[-1][1] or 0, output.open_length)
+        add, start = closer_after(state, output.raw[:keep]), Start.AFTER_REASONING
 
     def accepts(new: TurnOutput) -> bool:
         if any(not one.complete or is_forbidden(chat, one.name) for one in new.calls):
@@ -113,13 +115,13 @@ def _retry_answer(state: TurnState) -> Retry | None:
     constraint = constrain(chat, state.format, start, False, support)
     action = Retry(cause=cause, keep=keep, add=add, constraint=constraint, accepts=accepts)
     if last and not no_call:
-        return replace(action, note=f"Mind the schema of your answer. {text.answer_violations[0].message}")
+        return replace(action, note=f"Mind the schema of your answer. {output.answer_violations[0].message}")
     return action
 
 
 def _keeps_other_calls(state: TurnState, new: TurnOutput, index: int) -> bool:
     """Whether the retried call is complete, and each call that had no fault has come again with the same values."""
-    old, strict = state.text, {tool.name for tool in state.chat.callable_tools if tool.strict}
+    old, strict = state.output, {tool.name for tool in state.chat.callable_tools if tool.strict}
 
     def is_settled(call: WrittenCall) -> bool:
         return call.complete and not call.unreadable and not (call.violations and call.name in strict)
@@ -132,4 +134,4 @@ def _keeps_other_calls(state: TurnState, new: TurnOutput, index: int) -> bool:
 
 
 def _is_partly_sent(state: TurnState, index: int) -> bool:
-    return state.delivery.partly_sent and index == state.delivery.calls_passed
+    return state.holdback.partly_sent and index == state.holdback.calls_passed

@@ -40,9 +40,9 @@ class RewindPoint(NamedTuple):
     needs_arguments: bool = False  # No argument could be read, but there was at least one.
 
 
-def rewind_point(state: TurnState, text: TurnOutput, index: int) -> RewindPoint | None:
+def rewind_point(state: TurnState, output: TurnOutput, index: int) -> RewindPoint | None:
     """None if the call names no tool, since the model would then be free to call any."""
-    call, raw = text.calls[index].parsed, text.raw[: text.open_length]
+    call, raw = output.calls[index].parsed, output.raw[: output.open_length]
     schemas = {tool.name: tool.parameters for tool in state.chat.offered_tools}
     own_text = raw[call.start : _end_of_call(call, raw)]
     if not (name := call.name or _named_in(call.format, schemas, own_text)):

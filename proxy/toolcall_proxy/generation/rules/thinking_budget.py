@@ -32,9 +32,9 @@ def thinking_budget(state: TurnState) -> Continue | None:
 
 
 def thinking_loop(state: TurnState) -> Continue | None:
-    if not state.text.parser.reasoning or not state.chat.allows("loop"):
+    if not state.output.parser.reasoning or not state.chat.allows("loop"):
         return None
-    tail = state.text.tail(_WINDOW_CHARACTERS)
+    tail = state.output.tail(_WINDOW_CHARACTERS)
     run = find_run(tail, _LOOP_CHARACTERS)
     if run and (_WORD.search(run.unit * 2) or find_run(tail, _WORDLESS_LOOP_CHARACTERS)):
         return _close(state, "thinking_loop")
@@ -42,15 +42,15 @@ def thinking_loop(state: TurnState) -> Continue | None:
 
 
 def _ends_sentence(state: TurnState) -> bool:
-    return bool(_SENTENCE_END.search(state.text.tail(8)))
+    return bool(_SENTENCE_END.search(state.output.tail(8)))
 
 
 def _close(state: TurnState, cause: Cause) -> Continue | None:
     """Do not close the reasoning in the middle of a marker or of a possible tool call."""
-    text = state.text
-    if not text.parser.reasoning or text.parser.undecided or state.attempts(cause) >= _MAX_CLOSINGS:
+    output = state.output
+    if not output.parser.reasoning or output.parser.undecided or state.attempts(cause) >= _MAX_CLOSINGS:
         return None
     ending = "" if _ends_sentence(state) else _OWN_ENDING
-    add = ending + closer_after(state, text.raw + ending)
+    add = ending + closer_after(state, output.raw + ending)
     constraint = constrain(state.chat, state.format, Start.AFTER_REASONING, False, state.limits.support)
-    return Continue(cause=cause, keep=text.length, add=add, constraint=constraint)
+    return Continue(cause=cause, keep=output.length, add=add, constraint=constraint)
