@@ -1,4 +1,4 @@
-"""Loading format files, the built-in ones and the user's, and finding a format by name."""
+"""Loads and checks format files, both the built-in files and the user's, and prints a format as such a file."""
 
 import functools
 import json
@@ -17,13 +17,16 @@ from toolcall_proxy.formats.definition import HOLE, CallSyntax, Format, Pair, fi
 
 _BUILTIN = Path(__file__).with_name("builtin")
 _NOT_INHERITED = ("names", "reasoning_names", "models", "checked", "examples")
-THINK_TAGS = (Pair(("<think>",), ("</think>",)),)  # the reasoning markers of a format that names none
+THINK_TAGS = (Pair(("<think>",), ("</think>",)),)  # The reasoning markers of a format that defines none.
 
 Tables = dict[str, Any]
 
 
 class Catalogue:
-    """The user's formats come first, so one of theirs replaces a built-in one of the same name."""
+    """All known formats, found by name.
+
+    The user's formats come first, so a user's format replaces a built-in format of the same name.
+    """
 
     def __init__(self, paths: Iterable[str] = ()) -> None:
         own = {file: _read(file) for path in paths for file in _files(Path(path).expanduser())}
@@ -38,10 +41,10 @@ class Catalogue:
         return _find(name, [(alias, format) for format in self.formats for alias in format.names], "tool-call parser")
 
     def with_reasoning(self, format: Format, name: str) -> Format:
-        """`format` with the reasoning markers that `--reasoning-parser` names."""
-        if _plain(name) == "auto":
+        """Returns `format` with the reasoning markers that `--reasoning-parser` names."""
+        if _normalised(name) == "auto":
             return format
-        if _plain(name) == "none":
+        if _normalised(name) == "none":
             return replace(format, reasoning=())
         named = [(alias, other) for other in self.formats for alias in other.reasoning_names]
         named += [(alias, other) for other in self.formats for alias in other.names]
@@ -53,20 +56,67 @@ class Catalogue:
         return replace(format, reasoning=other_format.reasoning, content=content, message_start=message_start)
 
 
-def _plain(name: str) -> str:
+def mistakes(format: Format) -> Iterator[str]:
+    """Yields a message for each error in a format that the types of its fields cannot catch."""
+    if not format.names and not format.reasoning_names:
+        yield "names: a format needs at least one name"
+    if format.names and not format.call:
+        yield "call: a format needs a [call] table"
+    if format.section and format.wrapper:
+        yield "wrapper: calls stand in a section or in wrappers, not in both"
+    pairs = {key: getattr(format, key) for key in ("content", "hidden", "section", "wrapper", "sibling", "argument")}
+    pairs |= {f"reasoning[{index}]": pair for index, pair in enumerate(format.reasoning)}
+    for key, pair in pairs.items():
+        if pair and not (pair.close and all(map(lead, pair.close))):
+            yield f"{key}.close: needs a marker that begins with fixed text"
+        if pair and not all(lead(marker) or (format.channels and marker.strip()) for marker in pair.open):
+            yield f"{key}.open: needs a marker that begins with fixed text"
+    if format.argument and not all("{key}" in spelling for spelling in format.argument.open):
+        yield "argument.open: every spelling needs the hole {key}"
+    for marker in format.markers():
+        if unknown := re.search(r"\{\w+\}", HOLE.sub("", marker)):
+            yield f"the marker {marker!r} has the unknown hole {unknown[0]}"
+    if format.decorated_name and "{name}" not in format.decorated_name:
+        yield "decorated_name: needs the hole {name}"
+    if not all(map(lead, format.end)):
+        yield "end: needs markers that begin with fixed text"
+    for index, call in enumerate(format.call):
+        yield from (f"call[{index}].{mistake}" for mistake in _call_mistakes(call, format))
+
+
+def format_file(format: Format) -> str:
+    """The text of a format file that defines this format."""
+    keys, tables = [f"version = {format.version}"], []
+    for key, value in _non_default_fields(format):
+        items = value if isinstance(value, tuple) else (value,)
+        if not isinstance(items[0], Struct):
+            keys.append(f"{key} = {_toml(value)}")
+            continue
+        for table in items:
+            title = f"[[{key}]]" if len(items) > 1 else f"[{key}]"
+            tables.append("\n".join([title, *(f"{name} = {_toml(item)}" for name, item in _non_default_fields(table))]))
+    if not format.reasoning:  # Without the key, the format would get the default markers.
+        keys.append("reasoning = []")
+    return "\n\n".join(["\n".join(keys), *tables]) + "\n"
+
+
+def _normalised(name: str) -> str:
     return re.sub("[-_]", "", name).lower()
 
 
 def _find(name: str, named: list[tuple[str, Format]], what: str) -> Format:
     for alias, format in named:
-        if _plain(alias) == _plain(name):
+        if _normalised(alias) == _normalised(name):
             return format
     hint = suggest(name, (alias for alias, _ in named)) or "."
     raise SetupError(f"unknown {what} {name!r}{hint} `toolcall-proxy formats` lists the names")
 
 
 def _files(path: Path) -> list[Path]:
-    """In a folder, hidden files are skipped: macOS and editors leave their own there, such as `._name.toml`."""
+    """The format files at a path.
+
+    In a folder, hidden files are skipped, because macOS and editors leave files such as `._name.toml` there.
+    """
     if not path.is_dir():
         return [path]
     files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() == ".toml")
@@ -95,11 +145,12 @@ def _read(file: Path) -> Tables:
 
 
 def _as_lists(table: Tables, *keys: str) -> None:
-    """Where a list is expected, a single item may stand alone."""
+    """Wraps single items in lists, since a file may give one item where a list is expected."""
     table.update({key: [table[key]] for key in keys if key in table and not isinstance(table[key], list)})
 
 
 def _inherit(file: Path, files: dict[Path, Tables], children: tuple[Path, ...] = ()) -> Tables:
+    """A file's keys, merged over those of the format that it extends. `children` are the files that extend it."""
     own = dict(files[file])
     parent_name = own.pop("extends", None)
     if parent_name is None:
@@ -119,33 +170,6 @@ def _build(file: Path, files: dict[Path, Tables]) -> Format:
     if mistake := next(mistakes(format), None):
         raise SetupError(f"{file}: {mistake}")
     return format
-
-
-def mistakes(format: Format) -> Iterator[str]:
-    if not format.names and not format.reasoning_names:
-        yield "names: a format needs at least one name"
-    if format.names and not format.call:
-        yield "call: a format needs a [call] table"
-    if format.section and format.wrapper:
-        yield "wrapper: calls stand in a section or in wrappers, not in both"
-    pairs = {key: getattr(format, key) for key in ("content", "hidden", "section", "wrapper", "sibling", "argument")}
-    pairs |= {f"reasoning[{index}]": pair for index, pair in enumerate(format.reasoning)}
-    for key, pair in pairs.items():
-        if pair and not (pair.close and all(map(lead, pair.close))):
-            yield f"{key}.close: needs a marker that begins with fixed text"
-        if pair and not all(lead(marker) or (format.channels and marker.strip()) for marker in pair.open):
-            yield f"{key}.open: needs a marker that begins with fixed text"
-    if format.argument and not all("{key}" in spelling for spelling in format.argument.open):
-        yield "argument.open: every spelling needs the hole {key}"
-    for marker in format.markers():
-        if unknown := re.search(r"\{\w+\}", HOLE.sub("", marker)):
-            yield f"the marker {marker!r} has the unknown hole {unknown[0]}"
-    if format.decorated_name and "{name}" not in format.decorated_name:
-        yield "decorated_name: needs the hole {name}"
-    if not all(map(lead, format.end)):
-        yield "end: needs markers that begin with fixed text"
-    for index, call in enumerate(format.call):
-        yield from (f"call[{index}].{mistake}" for mistake in _call_mistakes(call, format))
 
 
 def _call_mistakes(call: CallSyntax, format: Format) -> Iterator[str]:
@@ -176,25 +200,7 @@ def _is_call_object(spelling: str) -> bool:
     return isinstance(sample, dict) and re.search(r'"\{name\}".*: *\{arguments\}', spelling) is not None
 
 
-# MERGED formats.printing: Prints a format as the text of a format file.
-
-
-def format_file(format: Format) -> str:
-    keys, tables = [f"version = {format.version}"], []
-    for key, value in _given(format):
-        items = value if isinstance(value, tuple) else (value,)
-        if not isinstance(items[0], Struct):
-            keys.append(f"{key} = {_toml(value)}")
-            continue
-        for table in items:
-            title = f"[[{key}]]" if len(items) > 1 else f"[{key}]"
-            tables.append("\n".join([title, *(f"{name} = {_toml(item)}" for name, item in _given(table))]))
-    if not format.reasoning:  # Without the key, the format would get the default markers.
-        keys.append("reasoning = []")
-    return "\n\n".join(["\n".join(keys), *tables]) + "\n"
-
-
-def _given(table: Struct) -> Iterator[tuple[str, object]]:
+def _non_default_fields(table: Struct) -> Iterator[tuple[str, object]]:
     for field in fields(table):
         value = getattr(table, field.name)
         if field.default is NODEFAULT or value != field.default:
@@ -202,6 +208,9 @@ def _given(table: Struct) -> Iterator[tuple[str, object]]:
 
 
 def _toml(value: object) -> str:
-    """JSON's strings, numbers and arrays are TOML's too. A list of one item is written as that item."""
+    """Writes a value as TOML, whose strings, numbers and arrays are like JSON's.
+
+    A list of one item becomes that item.
+    """
     single = value[0] if isinstance(value, tuple) and len(value) == 1 else value
     return json.dumps(single, ensure_ascii=False).replace("\x7f", "\\u007f")

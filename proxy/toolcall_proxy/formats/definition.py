@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+# A hole is a variable part of a marker, such as the tool's name in `<function={name}>`.
 HOLE = re.compile(r"\{(name|key|id|index|ordinal|type|is_string|any|arguments|calls)\}")
 DEFAULT_OBJECT = '{"name": "{name}", "arguments": {arguments}}'
 
@@ -13,20 +14,27 @@ Spellings = Annotated[tuple[str, ...], Meta(min_length=1)]
 
 
 class Table(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=True):
-    pass
+    """A table of a format file."""
 
 
 class Pair(Table, frozen=True):
-    """The first spelling of a marker is the one that is written; the others are tolerated."""
+    """An opening and a closing marker.
+
+    Each has one or more spellings. The first spelling is the one that is written, and the others are accepted on
+    reading.
+    """
 
     open: Spellings
     close: tuple[str, ...] = ()
 
 
+# This stands in for a table that the format lacks, so that its markers can be listed without a check for None.
 ABSENT = Pair(open=())
 
 
 class CallSyntax(Pair, frozen=True):
+    """A `[call]` table: one way in which a call is written."""
+
     body: Literal["json", "tagged", "elements", "python", "bare_keys"] = "json"
     object: str = ""
     list: str = ""
@@ -45,10 +53,13 @@ class CallSyntax(Pair, frozen=True):
 
     @property
     def unmarked(self) -> bool:
+        """Whether the opener may be empty, so that no marker announces the call."""
         return not all(map(str.strip, self.open))
 
 
 class Argument(Pair, frozen=True):
+    """The `[argument]` table: the markers around one value in a body of tags."""
+
     cdata: bool = False  # MiniCPM5 may wrap a value in a CDATA section.
 
     @property
@@ -58,11 +69,15 @@ class Argument(Pair, frozen=True):
 
 
 class Strings(Table, frozen=True):
+    """The `[strings]` table: the token that quotes strings in bare-key notation."""
+
     quote: str
-    typed: bool = True  # FunctionGemma quotes numbers too, so its quotes say nothing of the type.
+    typed: bool = True  # FunctionGemma quotes numbers too, so its quotes do not show a value's type.
 
 
 class Format(Table, frozen=True):
+    """How one family of models writes reasoning, answers and tool calls."""
+
     version: int = 1
     names: tuple[str, ...] = ()
     reasoning_names: tuple[str, ...] = ()
@@ -93,7 +108,7 @@ class Format(Table, frozen=True):
 
     @property
     def group(self) -> Pair | None:
-        """The markers around calls. A section holds all the calls of a turn, and a wrapper holds one."""
+        """The markers around calls. A section holds all the calls of a turn, and a wrapper holds one call."""
         return self.section or self.wrapper
 
     @property
@@ -104,7 +119,7 @@ class Format(Table, frozen=True):
 
     @property
     def channels(self) -> bool:
-        """Whether a turn is a run of messages, each with a header that says what it is."""
+        """Whether a turn is a series of messages, each with a header that gives the kind of message."""
         return bool(self.message_start)
 
     def markers(self) -> Iterator[str]:
@@ -116,11 +131,11 @@ class Format(Table, frozen=True):
 
 
 def fill(marker: str, **holes: object) -> str:
-    """The marker as it is written. A hole with no value stays empty."""
+    """Writes a marker with its holes filled in. A hole with no value stays empty."""
     return HOLE.sub(lambda hole: str(holes.get(hole[1], "")), marker)
 
 
 def lead(marker: str) -> str:
-    """The fixed text by which a marker is first noticed: up to its first hole, or the end of its first tag."""
+    """The fixed text that a marker begins with: up to its first hole, or to the end of its first tag."""
     head, bracket, _ = HOLE.split(marker.strip())[0].partition(">")
     return head + bracket

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from toolcall_proxy.formats.definition import DEFAULT_OBJECT, Format, fill
 from toolcall_proxy.schema.alternatives import type_name
 
-ANY_NAME = "\ue000"  # stands for a tool's name, to show where a frame has it
+ANY_NAME = "\ue000"  # A placeholder for a tool's name, which shows where the name stands in a frame.
 
 
 class Frame(NamedTuple):
-    """The fixed text before and after something."""
+    """The fixed text before and after some inner text."""
 
     before: str = ""
     after: str = ""
@@ -24,6 +24,7 @@ class Frame(NamedTuple):
 
 
 def write_calls(format: Format, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+    """Writes a turn's calls, each given as a name and its arguments."""
     written = (
         call_frame(format, name, index).holding(write_arguments(format, arguments))
         for index, (name, arguments) in enumerate(calls)
@@ -42,7 +43,7 @@ def turn_frame(format: Format) -> Frame:
 
 
 def call_frame(format: Format, name: str, index: int | str = 0) -> Frame:
-    """The text around one call's arguments. A string as `index` fills every hole that varies between calls."""
+    """The text around one call's arguments. If `index` is a string, it fills every hole that varies between calls."""
     call = format.call[0]
     holes = {"name": _escape(format, name), "index": index, "ordinal": index, "id": index}
     if isinstance(index, int):
@@ -60,7 +61,7 @@ def call_frame(format: Format, name: str, index: int | str = 0) -> Frame:
 
 
 def withheld_closer(format: Format) -> str:
-    """The call's closer if it also ends the turn, as in a channel format. Backends withhold such a token."""
+    """The call's closer if that also ends the turn, as in a channel format. Backends withhold such a token."""
     return format.call[0].close[0] if format.channels and not format.group and format.call[0].close else ""
 
 
@@ -70,11 +71,12 @@ def after_reasoning(format: Format) -> str:
 
 
 def answer_header(format: Format) -> str:
-    """The text that an answer must begin with. Only a channel format has one, since a wrapper is optional."""
+    """The text that an answer must begin with. It is empty except in a channel format, since a wrapper is optional."""
     return format.content.open[0] if format.content and format.channels else ""
 
 
 def argument_frame(format: Format, key: str, type: str) -> Frame:
+    """The tags around one argument's value, which has the given JSON type."""
     assert format.argument
     stated = {"type": "number" if type == "integer" else type, "is_string": write_json(type == "string")}
     return _frame(format.argument.open, format.argument.close, key=_escape(format, key), **stated)
@@ -115,7 +117,8 @@ def write_json(value: object) -> str:
 def _write_argument(format: Format, key: str, value: object) -> str:
     assert format.argument
     frame, text = argument_frame(format, key, type_name(value)), write_value(format, value)
-    # Where wrapping in newlines is optional, a value's own first or last one would be read as that.
+    # If the format's newlines around a value are optional, the parser would strip the value's own first or last
+    # newline, so they are written in that case.
     if format.argument.padded and not frame.before.endswith("\n") and text != text.strip("\n"):
         text = f"\n{text}\n"
     return frame.holding(text)

@@ -1,19 +1,22 @@
-"""Turns raw model text into events. No model's name appears here: a format file says what the markers are.
+"""Turns raw model text into events, in one pass and in linear time.
 
-Read it from the outside in:
+No model's name appears in this package, because a format file says what the markers are. A marker is a delimiter such
+as `<tool_call>`, and comes as an opener or a closer. The parser is a recursive descent whose functions, the readers,
+are generators: a reader pauses when it needs more text. Readers try the well-formed spelling first, so error recovery
+costs little until it is needed.
 
-    parser                       the entry point
-    turn                         the states of a turn, in two tables
-    reasoning, answer            the two kinds of prose, and when a call in them is real
-    groups                       sections and wrappers; `mentions` tells a malformed call from prose about one
-    recovery                     calls whose opener is garbled, missing, or one of the other `families`'
-    headers, calls               one call's header, and the choice of a reader for its body
-    tagged, elements, objects    the bodies; `literals` reads what stands in brackets
-    arguments, values, shapes    keys and values, typed by the tool's schema
-    raw_values, readings, gaps   where a value ends that the format does not escape
-    doubt, escapes               further signs that a value is ambiguous
+Read the modules in this order:
 
-All readers are generators over one `scanner`. They share a `state`, and write events and a `parsed_call` for each call
-to one `output`. They wait for sets of `markers`, which `syntax` and `forms` compile from the format. A reader tries the
-well-formed spelling first, so a tolerance costs little until it is needed.
+    lexer.scanner         the buffer, and the contract that every reader follows
+    parser                the entry point, and the structure of a turn
+    context               the state that the readers share
+    emitter, parsed_call  the results: events, and one record for each call
+    reasoning, content    the two kinds of prose, and whether a call in them is real
+    tool_calls            sections and wrappers, and what happens to a malformed call
+    single_call           one call's header, and the choice of a reader for its body
+    arguments             the bodies
+    lexer                 how a format becomes the sets of markers that the readers wait for
+    recovery              damaged openers, calls in other formats, and ambiguous values
+
+A repair of a single token, such as a trailing comma or a repeated closer, is made by the reader that meets the token.
 """

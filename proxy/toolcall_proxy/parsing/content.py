@@ -3,11 +3,11 @@
 import functools
 
 from toolcall_proxy.core.events import Repair, Text
-from toolcall_proxy.parsing.context import CALL_KINDS, ParseState
+from toolcall_proxy.parsing.context import ParseState
 from toolcall_proxy.parsing.emitter import Paragraph
-from toolcall_proxy.parsing.lexer.compiled_format import BLANK_LINE, CODE_DELIMITERS
+from toolcall_proxy.parsing.lexer.compiled_format import BLANK_LINE, CODE_DELIMITERS, CallLead, call_lead_of
 from toolcall_proxy.parsing.lexer.patterns import Hit, Markers, Pattern
-from toolcall_proxy.parsing.lexer.scanner import Reader, Scanner
+from toolcall_proxy.parsing.lexer.scanner import Reader, Scanner, discard
 from toolcall_proxy.parsing.tool_calls import read_calls
 
 _DELIMITER = Markers(delimiter=CODE_DELIMITERS)
@@ -17,34 +17,44 @@ _QUOTED_MARKERS = Markers(quoted=[Pattern(r"(?P<text>[^`\n]{0,300}+)(?<=[>\]])(?
 
 
 class AnswerReader:
+    """Reads the answer, or one content message of a channel format, and tracks the Markdown code in it.
+
+    `wrapped` says that the answer's opener has already come, in the prompt or in a message header.
+    """
+
     def __init__(self, turn: ParseState, *, wrapped: bool) -> None:
         self._turn = turn
         self._wrapped = wrapped
         self._delimiter = ""  # The backticks or tildes that opened the current code span or block.
         self._in_block = False
-        self._blocks_close = True  # False once a block is known to stay open to the end.
+        self._blocks_close = True  # This becomes False once a code block is known to stay open to the end.
+        # This reader only finds out whether a code span or block closes. See `_skip_code`.
         self._looking_ahead = False
-        self._verdict = 0, False  # Whether prose follows the calls that stand before this position.
+        # The last result of `_prose_follows`, which holds for all calls that begin before `_checked_until`.
+        self._prose_after_calls, self._checked_until = False, 0
         self._unquoted_until = 0  # No quotation ends before this position.
 
     def read(self) -> Reader[bool]:
-        """Reads to the end of the turn or message. A lookahead stops where its code ends, with True if it closed."""
+        """Reads to the end of the turn or message.
+
+        A lookahead stops where its code span or block ends, and returns True if a delimiter closed it.
+        """
         turn = self._turn
-        scan, out, syntax = turn.scan, turn.out, turn.syntax
+        scan, emitter, compiled = turn.scan, turn.emitter, turn.compiled
         while True:
-            if out.blank and not self._delimiter:
+            if emitter.blank and not self._delimiter:
                 yield from self._read_beginning()
             in_span = self._delimiter and not self._in_block
-            hit = yield from scan.until(syntax.in_span if in_span else syntax.in_answer, out.write)
+            hit = yield from scan.until(compiled.in_code_span if in_span else compiled.in_answer, emitter.write)
             kind = hit and hit.lastgroup
-            if not hit or kind == "over" or (kind == "start" and (yield from self._is_message(hit))):
+            if not hit or kind == "message_end" or (kind == "message_start" and (yield from self._is_message(hit))):
                 return False
             start = scan.position
-            if turn.may_open(hit):
-                yield from self._read_calls(str(kind))
+            if lead := turn.call_lead_at(hit):
+                yield from self._read_calls(lead)
             if scan.position > start:
                 continue
-            if kind == "close":
+            if kind == "answer_closer":
                 yield from self._read_closer(hit)
             elif hit[0][0] in "`~" and (delimiter := (yield from scan.accept(_DELIMITER))):
                 opened = self._delimiter
@@ -52,176 +62,193 @@ class AnswerReader:
                 if self._looking_ahead and self._delimiter != opened:
                     return not self._delimiter
             else:
-                out.write(scan.take(hit))
-                if kind == "paragraph":
+                emitter.write(scan.take(hit))
+                if kind == "blank_line":
                     self._delimiter = ""
                     if self._looking_ahead:
                         return False
-                elif kind == "line":
+                elif kind == "line_start":
                     yield from self._read_unopened_call()
 
     def _read_beginning(self) -> Reader[None]:
+        """At the start of a segment, reads the answer's opener and any calls that lack an opener of their own."""
         turn, scan = self._turn, self._turn.scan
-        if turn.syntax.format.content and not self._wrapped and (yield from scan.accept(turn.syntax.content_open)):
+        if turn.compiled.format.content and not self._wrapped and (yield from scan.accept(turn.compiled.content_open)):
             self._wrapped = True
-            turn.out.begin(Text)
-        while turn.tools and turn.takes_calls and (kind := (yield from self._unmarked_call_kind())):
-            if not (yield from read_calls(turn, kind)):
+            turn.emitter.begin(Text)
+        while turn.tools and turn.accepts_calls and (lead := (yield from self._unmarked_call_lead())):
+            if not (yield from read_calls(turn, lead)):
                 break
 
-    def _unmarked_call_kind(self) -> Reader[str | None]:
-        """The kind of call that may begin here with a tool's name, or with the rest of an opener."""
-        scan, syntax = self._turn.scan, self._turn.syntax
-        if syntax.may_begin_with_name and (yield from scan.begins(self._turn.tools)):
-            return "bare" if syntax.opens_with_name else "guess"
-        return "guess" if (yield from scan.peek(syntax.opener_ending)) else None
+    def _unmarked_call_lead(self) -> Reader[CallLead | None]:
+        """The way in which a call may begin here with a tool's name, or with the ending of an opener."""
+        scan, compiled = self._turn.scan, self._turn.compiled
+        if compiled.may_begin_with_name and (yield from scan.begins(self._turn.tools)):
+            return CallLead.BARE_OPENER if compiled.opens_with_name else CallLead.SUSPECTED
+        return CallLead.SUSPECTED if (yield from scan.peek(compiled.opener_ending)) else None
 
     def _read_unopened_call(self) -> Reader[None]:
         """At the start of a line, a tool's name may begin a call that lacks its opener."""
         turn = self._turn
-        if turn.takes_calls and (yield from turn.scan.begins(turn.tools)):
-            yield from self._read_calls("guess")
+        if turn.accepts_calls and (yield from turn.scan.begins(turn.tools)):
+            yield from self._read_calls(CallLead.SUSPECTED)
 
-    def _read_calls(self, kind: str) -> Reader[None]:
+    def _read_calls(self, lead: CallLead) -> Reader[None]:
+        """Reads the calls that may begin here, or emits them as text if the Markdown marks them as an example."""
         turn, scan = self._turn, self._turn.scan
-        to_user = self._wrapped and turn.syntax.format.channels
-        paragraph = turn.out.paragraph
+        to_user = self._wrapped and turn.compiled.format.channels
+        paragraph = turn.emitter.paragraph
         set_apart = to_user or paragraph.indented or paragraph.in_blockquote
-        if not self._looking_ahead and (set_apart or self._delimiter or paragraph.closing_quote or kind == "guess"):
+        if not self._looking_ahead and (
+            set_apart or self._delimiter or paragraph.closing_quote or lead is CallLead.SUSPECTED
+        ):
             with scan.recording() as start:
-                if kind == "guess":
+                if lead is CallLead.SUSPECTED:
                     lookahead = turn.lookahead()
-                    if not (yield from read_calls(lookahead, kind)):
+                    if not (yield from read_calls(lookahead, lead)):
                         return
-                    set_apart |= Repair("foreign_call") in lookahead.out.events
+                    set_apart |= Repair("foreign_call") in lookahead.emitter.events
                     scan.rewind(start)
                 if (
                     (yield from self._skip_code())
                     or (paragraph.in_blockquote and (yield from _skip_quoted_line(scan)))
-                    or (paragraph.closing_quote and (yield from self._skip_quotation(kind, paragraph)))
-                    or (set_apart and (yield from self._skip_example(kind, paragraph)))
+                    or (paragraph.closing_quote and (yield from self._skip_quotation(lead, paragraph)))
+                    or (set_apart and (yield from self._skip_example(lead, paragraph)))
                 ):
-                    turn.out.write(scan.text_since(start))
+                    turn.emitter.write(scan.text_since(start))
                     return
-        yield from read_calls(turn, kind)
+        yield from read_calls(turn, lead)
 
     def _skip_code(self) -> Reader[bool]:
-        """Moves to the end of the open code span or block, if it closes. Otherwise it is not code after all."""
-        turn, scan, start = self._turn, self._turn.scan, self._turn.scan.position
+        """Moves to the end of the open code span or block, if it closes. If it never closes, it is not code."""
+        turn, scan = self._turn, self._turn.scan
         delimiter, in_block = self._delimiter, self._in_block
         if not delimiter:
             return False
         self._delimiter, self._in_block = "", False
-        # Opening tags alone in backticks are settled at once. Read as a call, they would swallow the text after them.
+        # Markers that stand alone in backticks are settled at once. If they were read as a call, they would swallow the
+        # text after them.
         if not in_block and (quoted := (yield from scan.peek(_QUOTED_MARKERS))) and quoted["ticks"] == delimiter:
             scan.take(quoted)
             return True
         ahead = AnswerReader(turn.lookahead(), wrapped=False)
         ahead._delimiter, ahead._in_block, ahead._looking_ahead = delimiter, in_block, True
-        closed = yield from ahead.read()
-        if not scan.may_reread:
-            turn.barrier = ahead._turn.barrier
-        if not closed:
-            self._blocks_close &= not in_block
-            scan.rewind(start)
+        with scan.attempt() as attempt:
+            closed = yield from ahead.read()
+            if not scan.may_reread:
+                turn.no_calls_before = ahead._turn.no_calls_before
+            if closed:
+                attempt.commit()
+            else:
+                self._blocks_close &= not in_block
         return closed
 
-    def _skip_quotation(self, kind: str, paragraph: Paragraph) -> Reader[bool]:
+    def _skip_quotation(self, lead: CallLead, paragraph: Paragraph) -> Reader[bool]:
         """Moves past the calls that begin here, if the open quotation ends after them and in their paragraph."""
-        turn, scan = self._turn, self._turn.scan
-        start, lookahead = scan.position, turn.lookahead()
-        if start < self._unquoted_until:
+        scan, lookahead = self._turn.scan, self._turn.lookahead()
+        if scan.position < self._unquoted_until:
             return False
-        yield from read_calls(lookahead, kind)
-        if scan.position == start:  # A quoted call is often no valid one, since its own quotes are escaped.
-            return self._is_broken_example(lookahead, paragraph.begins_quotation)
-        yield from _prose_follows(lookahead)
-        end = scan.position
-        hit = yield from scan.until(_end_of_quotation(paragraph.closing_quote), len)
-        closes = bool(hit and hit.lastgroup == "quote")
-        self._unquoted_until = 0 if closes else scan.position
-        scan.rewind(end if closes else start)
+        with scan.attempt() as attempt:
+            yield from read_calls(lookahead, lead)
+            if scan.position == attempt.start:  # A quoted call is often not valid, since its own quotes are escaped.
+                return self._is_broken_example(lookahead, paragraph.begins_quotation)
+            yield from _prose_follows(lookahead)
+            with scan.attempt():
+                hit = yield from scan.until(_end_of_quotation(paragraph.closing_quote), discard)
+                closes = bool(hit and hit.lastgroup == "quote")
+                self._unquoted_until = 0 if closes else scan.position
+            if closes:
+                attempt.commit()
         return closes
 
     def _is_broken_example(self, lookahead: ParseState, set_apart: bool) -> bool:
+        """Whether text that could not be read as a call is an example. If so, no call may open inside it."""
         if is_example := set_apart and not lookahead.scan.ran_out:
-            self._turn.barrier, self._turn.after_malformed = lookahead.barrier, lookahead.after_malformed
+            self._turn.no_calls_before, self._turn.after_malformed = (
+                lookahead.no_calls_before,
+                lookahead.after_malformed,
+            )
         return is_example
 
-    def _skip_example(self, kind: str, paragraph: Paragraph) -> Reader[bool]:
+    def _skip_example(self, lead: CallLead, paragraph: Paragraph) -> Reader[bool]:
         """Moves past the call that begins here, if prose follows it."""
-        turn, scan = self._turn, self._turn.scan
-        start, lookahead = scan.position, turn.lookahead()
-        yield from read_calls(lookahead, kind)
-        end = scan.position
-        if end == start:  # An example is often no valid call, since it has placeholders.
-            return self._is_broken_example(lookahead, paragraph.indented or paragraph.in_blockquote)
-        if start >= self._verdict[0]:
-            prose_follows = yield from _prose_follows(lookahead)
-            self._verdict = scan.position, prose_follows
-        scan.rewind(end if self._verdict[1] else start)
-        return self._verdict[1]
+        scan, lookahead = self._turn.scan, self._turn.lookahead()
+        with scan.attempt() as attempt:
+            yield from read_calls(lookahead, lead)
+            if scan.position == attempt.start:  # An example is often not a valid call, since it has placeholders.
+                return self._is_broken_example(lookahead, paragraph.indented or paragraph.in_blockquote)
+            if attempt.start >= self._checked_until:
+                with scan.attempt():
+                    self._prose_after_calls = yield from _prose_follows(lookahead)
+                    self._checked_until = scan.position
+            if self._prose_after_calls:
+                attempt.commit()
+        return self._prose_after_calls
 
     def _read_delimiter(self, delimiter: str) -> Reader[None]:
         """Opens or closes a code block or span."""
-        out = self._turn.out
-        is_fence = len(delimiter) >= 3 and out.indent is not None and self._blocks_close
-        out.write(delimiter)
+        emitter = self._turn.emitter
+        is_fence = len(delimiter) >= 3 and emitter.indent is not None and self._blocks_close
+        emitter.write(delimiter)
         line = (yield from self._turn.scan.peek(_REST_OF_LINE)) if is_fence else None
         if self._in_block:
             if line and delimiter.startswith(self._delimiter) and not line[0].strip():
                 self._delimiter, self._in_block = "", False
         elif delimiter == self._delimiter:
             self._delimiter = ""
-        elif line and not line[0].endswith("`"):  # With more backticks on its line, it opens a span.
+        # With more backticks on its line, the delimiter opens a span instead.
+        elif line and not line[0].endswith("`"):
             self._delimiter, self._in_block = delimiter, True
         elif not self._delimiter and delimiter[0] == "`":
             self._delimiter = delimiter
 
     def _read_closer(self, hit: Hit) -> Reader[None]:
-        """The answer's closer counts unless its line goes on. If there was no opener, no text at all may follow."""
+        """Reads the answer's closer, which is only text if more text follows on its line.
+
+        If the answer had no opener, or a code block is open, text on a later line has the same effect.
+        """
         turn, scan = self._turn, self._turn.scan
         closer = scan.take(hit)
-        after = yield from scan.peek(turn.syntax.after_content)
+        after = yield from scan.peek(turn.compiled.after_content)
         if not after or after.lastgroup != "text" or (self._wrapped and "\n" in after[1] and not self._in_block):
             if not self._wrapped:
-                turn.out.repair("stray_closer")
+                turn.emitter.repair("stray_closer")
             self._wrapped = False
-            turn.out.skip_calls()
-            yield from turn.skip_repeats(turn.syntax.content_close)
+            turn.emitter.skip_calls()
+            yield from turn.skip_repeats(turn.compiled.content_close)
         else:
-            turn.out.write(closer)
+            turn.emitter.write(closer)
 
     def _is_message(self, start: Hit) -> Reader[bool]:
-        """Whether a header follows the start of a message, which in some formats is as ordinary as `>>>`."""
+        """Whether a header follows the marker that starts a message, which in some formats is as ordinary as `>>>`."""
         scan = self._turn.scan
-        with scan.recording() as position:
+        with scan.attempt():
             scan.take(start)
-            header = yield from scan.peek(self._turn.syntax.header)
-            scan.rewind(position)
-        return header is not None and (header.lastgroup != "named" or header["name"] in self._turn.tools)
+            header = yield from scan.peek(self._turn.compiled.message_header)
+        return header is not None and (header.lastgroup != "named_recipient" or header["name"] in self._turn.tools)
 
 
 def _skip_quoted_line(scan: Scanner) -> Reader[bool]:
-    """Moves to the end of the line, if the blockquote goes on after it. No real call has `>` before each line."""
-    start = scan.position
-    hit = yield from scan.until(_LINE_BREAK, len)
-    if not hit or hit.lastgroup != "quoted":
-        scan.rewind(start)
-    return scan.position > start
+    """Moves to the end of the line, if the blockquote continues after it. A real call has no `>` before each line."""
+    with scan.attempt() as attempt:
+        hit = yield from scan.until(_LINE_BREAK, discard)
+        if hit and hit.lastgroup == "quoted":
+            attempt.commit()
+    return scan.position > attempt.start
 
 
 @functools.cache
 def _end_of_quotation(quote: str) -> Markers:
-    return Markers(quote=[quote], paragraph=[BLANK_LINE])
+    return Markers(quote=[quote], blank_line=[BLANK_LINE])
 
 
 def _prose_follows(lookahead: ParseState) -> Reader[bool]:
-    """Moves past any further calls, and tells whether text comes next in this message."""
+    """Moves past any further calls, and returns whether prose comes next in this message."""
     scan = lookahead.scan
-    while (hit := (yield from scan.peek(lookahead.syntax.after_call))) and hit.lastgroup in CALL_KINDS:
+    while (hit := (yield from scan.peek(lookahead.compiled.after_call))) and (lead := call_lead_of(hit)):
         start = scan.position
-        yield from read_calls(lookahead, hit.lastgroup)
-        if scan.position == start:  # A malformed call is no prose, and neither is the next message's header.
-            return hit.lastgroup != "call" and not (hit.lastgroup == "bare" and lookahead.syntax.format.channels)
+        yield from read_calls(lookahead, lead)
+        if scan.position == start:  # Neither a malformed call nor the next message's header counts as prose.
+            is_message_header = lead is CallLead.BARE_OPENER and lookahead.compiled.format.channels
+            return lead is not CallLead.OPENER and not is_message_header
     return not hit

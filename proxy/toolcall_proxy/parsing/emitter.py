@@ -1,4 +1,4 @@
-"""Collects the events, and decides which whitespace is the template's and not the model's."""
+"""Collects the parser's events and call records, and drops the whitespace that belongs to the chat template."""
 
 import re
 from typing import NamedTuple
@@ -16,78 +16,53 @@ from toolcall_proxy.core.events import (
 )
 from toolcall_proxy.parsing.parsed_call import Ambiguity, ArgumentSpan, ParsedCall
 
-# MERGED parsing.paragraph: Tracks the Markdown that sets a call apart as an example: an indented block, a blockquote or a quotation.
-
-
 _CODE_INDENTS = ("    ", "\t")
 _BLANK_LINE = re.compile(r"\n[ \t\r]*\n")
 _CLOSING_QUOTES = {'"': '"', "“": "”", "„": "“", "«": "»", "「": "」", "『": "』"}
-# These are also apostrophes, so they open a quotation only directly before the call.
+# These marks are also apostrophes, so they open a quotation only directly before the call.
 _CLOSING_SINGLE_QUOTES = {"'": "'", "‘": "’"}
 _QUOTE = re.compile(f"[{''.join({*_CLOSING_QUOTES, *_CLOSING_QUOTES.values()})}]")
 
 
-class Paragraph(NamedTuple):
-    line: str = ""  # The first characters of the current line.
-    last: str = ""  # The last character.
-    awaited_quote: str = ""
+class Emitter:
+    """Receives everything that the readers find.
 
-    def after(self, text: str) -> "Paragraph":
-        """The state after more prose. A run of whitespace must come in one piece."""
-        _, newline, line = text.rpartition("\n")
-        *earlier, paragraph = _BLANK_LINE.split(text)
-        awaited = "" if earlier else self.awaited_quote
-        for quote in _QUOTE.findall(paragraph):
-            awaited = "" if quote == awaited else awaited or _CLOSING_QUOTES.get(quote, "")
-        return Paragraph((line if newline else self.line + line)[:4], text[-1:] or self.last, awaited)
-
-    @property
-    def indented(self) -> bool:
-        return self.line.startswith(_CODE_INDENTS)
-
-    @property
-    def in_blockquote(self) -> bool:
-        return self.line.lstrip(" ").startswith(">")
-
-    @property
-    def closing_quote(self) -> str:
-        """The mark that would end the open quotation. Empty if none is open."""
-        return self.awaited_quote or _CLOSING_SINGLE_QUOTES.get(self.last, "")
-
-    @property
-    def begins_quotation(self) -> bool:
-        return bool(self.closing_quote) and self.last in _CLOSING_QUOTES | _CLOSING_SINGLE_QUOTES
-
-
-class Output:
-    """Prose comes in segments. Reasoning markers, content wrappers and calls separate them."""
+    Prose comes in segments, which are separated by reasoning markers, content wrappers and calls. Whitespace at the
+    edge of a segment may be the template's and not the model's, so it is held until the next text or marker decides
+    that.
+    """
 
     call: ParsedCall  # The call that is being read.
 
     def __init__(self, *, trim_spaces: bool = False) -> None:
         self.events: list[Event] = []
-        self.records: list[ParsedCall] = []  # One for each call that was completed, cut or found malformed.
-        self.calls = 0  # How many of them are complete.
+        # There is one record for each call that was completed, cut or found malformed.
+        self.calls: list[ParsedCall] = []
+        self.complete_calls = 0
+        # Whether the last aborted call was malformed, and not merely cut.
         self.malformed = False
-        self.reasoning_spans: list[tuple[int, int | None]] = []  # Without the markers. An open one has no end.
+        # The start and end of each block of reasoning, without its markers. An open block has no end.
+        self.reasoning_spans: list[tuple[int, int | None]] = []
         self.in_call = False
         self.blank = True  # The segment holds nothing but whitespace so far.
         self._trim_spaces = trim_spaces
         self.reasoning = False
         self._kind: type[Text | Reasoning] = Text
-        self._space: list[str] = []  # Trailing whitespace, held until the next text shows whether it is the template's.
+        self._space: list[str] = []  # The trailing whitespace that is being held.
         self.held = 0  # The length of that whitespace.
         self._paragraph = Paragraph()
-        self._unseen: list[str] = []  # The prose that the paragraph has not been told of.
+        # The prose that `_paragraph` does not reflect yet. It is brought up to date only when it is needed.
+        self._untracked: list[str] = []
         self._first_segment = True
         self._trim_newlines = False
-        self._answered = False
+        self._has_content = False
 
     def write(self, text: str) -> None:
+        """Emits prose as reasoning or as content, and holds back its trailing whitespace."""
         words = text.rstrip()
         if words:
-            sent = self._after_space(words) if self._space or self.blank else words
-            self._unseen.append(sent)
+            sent = self._with_held_space(words) if self._space or self.blank else words
+            self._untracked.append(sent)
             self.events.append(self._kind(sent))
         if len(words) < len(text):
             self._space.append(text[len(words) :])
@@ -95,21 +70,21 @@ class Output:
 
     @property
     def indent(self) -> str | None:
-        """The whitespace that the current line holds so far, or None if it holds more than that."""
+        """The whitespace that the current line holds so far, or None if the line holds any other text."""
         _, newline, indent = "".join(self._space).rpartition("\n")
         return "" if self.blank else indent if newline else None
 
     @property
-    def paragraph(self) -> Paragraph:
-        """The Markdown around the place that the prose has reached. Directly after a call there is none."""
-        if self.blank and self.calls:
+    def paragraph(self) -> "Paragraph":
+        """The Markdown state at the place that the prose has reached. Directly after a call the state is empty."""
+        if self.blank and self.complete_calls:
             return Paragraph()
-        self._paragraph = self._paragraph.after("".join(self._unseen))
-        self._unseen.clear()
+        self._paragraph = self._paragraph.after("".join(self._untracked))
+        self._untracked.clear()
         return self._paragraph.after("".join(self._space))
 
     def begin(self, kind: type[Text | Reasoning]) -> None:
-        """Ends the segment, and begins one of reasoning or of answer."""
+        """Ends the current segment, and begins a segment of reasoning or of content."""
         self._flush(keep_spaces=True)
         self._kind, self.reasoning = kind, kind is Reasoning
         self._new_segment(trim_newlines=True)
@@ -117,7 +92,7 @@ class Output:
     def skip_calls(self) -> None:
         """Ends the segment at a place where calls stood."""
         self._flush(keep_spaces=not self._trim_spaces)
-        self._new_segment(trim_newlines=not self._answered)
+        self._new_segment(trim_newlines=not self._has_content)
 
     def start_call(self, name: str) -> None:
         self._flush(keep_spaces=not self._trim_spaces)
@@ -136,9 +111,9 @@ class Output:
         self.in_call = False
         call = self.call
         call.status, call.end = "complete", position
-        self.records.append(call)
+        self.calls.append(call)
         self.call = ParsedCall(call.family, position, call.syntax, continues_list=True)
-        self.calls += 1
+        self.complete_calls += 1
         self.skip_calls()
 
     def abort_call(self, *, cut: bool) -> None:
@@ -146,14 +121,17 @@ class Output:
             self.events.append(CallAborted(cut))
         self.in_call, self.malformed = False, not cut
         self.call.status = "cut" if cut else "malformed"
-        self.records.append(self.call)
+        self.calls.append(self.call)
         self.repair("cut_call" if cut else "malformed_call")
 
     def repair(self, kind: RepairKind) -> None:
         self.events.append(Repair(kind))
 
     def ambiguous(self, value_start: int, position: int) -> None:
-        """Notes an ambiguous place. The event comes once a call, before the first text that may be wrong."""
+        """Records an ambiguous place.
+
+        The repair event is emitted once for each call, before the first text that may be wrong.
+        """
         places = self.call.ambiguities
         if not places:
             self.repair("doubtful_value")
@@ -166,18 +144,21 @@ class Output:
         elif self._space and (self._first_segment or not self.blank):
             self.events.append(Text("".join(self._space)))
 
-    def _after_space(self, words: str) -> str:
+    def _with_held_space(self, words: str) -> str:
         words = "".join(self._space) + words
         self._space.clear()
         self.held = 0
         if self.blank:
             words = words.lstrip("\n") if self._trim_newlines else words
         self.blank = False
-        self._answered |= self._kind is Text
+        self._has_content |= self._kind is Text
         return words
 
     def _flush(self, *, keep_spaces: bool) -> None:
-        """Sends the held spaces. The newlines after them stay held, since a call that breaks becomes text again."""
+        """Emits the held spaces.
+
+        The newlines after them stay held, since a call that turns out malformed becomes text again.
+        """
         if keep_spaces and self._space and not self.blank:
             space = "".join(self._space)
             if kept := space.rstrip("\n"):
@@ -191,5 +172,39 @@ class Output:
         self.blank = True
         self._first_segment = False
         self._paragraph = Paragraph()
-        self._unseen.clear()
+        self._untracked.clear()
         self._trim_newlines = trim_newlines
+
+
+class Paragraph(NamedTuple):
+    """Tracks the Markdown that marks a call as an example: an indented block, a blockquote or a quotation."""
+
+    line: str = ""  # The first characters of the current line.
+    last: str = ""  # The last character of the prose.
+    awaited_quote: str = ""
+
+    def after(self, text: str) -> "Paragraph":
+        """Returns the state after more prose. A run of whitespace must come in one piece."""
+        _, newline, line = text.rpartition("\n")
+        *earlier, paragraph = _BLANK_LINE.split(text)
+        awaited = "" if earlier else self.awaited_quote
+        for quote in _QUOTE.findall(paragraph):
+            awaited = "" if quote == awaited else awaited or _CLOSING_QUOTES.get(quote, "")
+        return Paragraph((line if newline else self.line + line)[:4], text[-1:] or self.last, awaited)
+
+    @property
+    def indented(self) -> bool:
+        return self.line.startswith(_CODE_INDENTS)
+
+    @property
+    def in_blockquote(self) -> bool:
+        return self.line.lstrip(" ").startswith(">")
+
+    @property
+    def closing_quote(self) -> str:
+        """The mark that would end the open quotation, or an empty string if no quotation is open."""
+        return self.awaited_quote or _CLOSING_SINGLE_QUOTES.get(self.last, "")
+
+    @property
+    def begins_quotation(self) -> bool:
+        return bool(self.closing_quote) and self.last in _CLOSING_QUOTES | _CLOSING_SINGLE_QUOTES

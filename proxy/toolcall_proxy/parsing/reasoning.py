@@ -1,92 +1,114 @@
-"""Reads reasoning, and decides whether a call in it is real or only a draft."""
+"""Reads reasoning, and decides whether a call in it is real or only a part of the model's thinking.
+
+A call inside reasoning is real only if nothing but more calls, and at most the reasoning's closer, follows it.
+"""
 
 from toolcall_proxy.core.events import Reasoning, Text
 from toolcall_proxy.parsing.arguments.literals import AT_END
-from toolcall_proxy.parsing.context import CALL_KINDS, ParseState
-from toolcall_proxy.parsing.lexer.scanner import Reader
+from toolcall_proxy.parsing.context import ParseState
+from toolcall_proxy.parsing.lexer.compiled_format import ANY_REASONING, call_lead_of
+from toolcall_proxy.parsing.lexer.scanner import Reader, discard
 from toolcall_proxy.parsing.tool_calls import read_calls
 
 _MAX_OPENERS = 8
 
 
-def read_opener(turn: ParseState, *, opened: bool) -> Reader[str | None]:
-    """Which kind of reasoning the turn begins with, if any. `opened` says that the prompt holds an opener."""
-    scan, syntax = turn.scan, turn.syntax
+def read_reasoning_opener(turn: ParseState, *, opened: bool) -> Reader[str | None]:
+    """Reads any reasoning openers at the start of a turn. `opened` says that the prompt already ends in an opener.
+
+    Returns the `pair` to pass to `read_reasoning`, or None if the turn does not begin with reasoning.
+    """
+    scan, compiled = turn.scan, turn.compiled
     kinds: list[str] = []
-    hit = yield from scan.peek(syntax.reasoning_open)
+    hit = yield from scan.peek(compiled.reasoning_open)
     if not hit:
-        return "any" if opened else None
+        return ANY_REASONING if opened else None
     with scan.recording() as start:
-        while hit and hit.lastgroup != "stray" and len(kinds) < _MAX_OPENERS:
+        while hit and hit.lastgroup != "unopened_closer" and len(kinds) < _MAX_OPENERS:
             scan.take(hit)
             kinds.append(str(hit.lastgroup))
-            if hit.lastgroup != "half":  # Reasoning begins at once, so that its opener counts as a reasoning token.
-                turn.out.begin(Reasoning)
-            hit = yield from scan.peek(syntax.reasoning_open)
-        whole = [kind for kind in kinds if kind != "half"]
-        if kinds and not whole and not opened:  # Half an opener counts only if the closer comes.
-            end = scan.position
-            closer = yield from scan.until(syntax.any_reasoning_close, lambda _: None)
-            scan.rewind(end if closer else start)
+            if (
+                hit.lastgroup != "partial_opener"
+            ):  # Reasoning begins at once, so that its opener counts as a reasoning token.
+                turn.emitter.begin(Reasoning)
+            hit = yield from scan.peek(compiled.reasoning_open)
+        complete_openers = [kind for kind in kinds if kind != "partial_opener"]
+        if kinds and not complete_openers and not opened:  # A partial opener counts only if a closer follows.
+            with scan.attempt():
+                closer = yield from scan.until(compiled.any_reasoning_close, discard)
             if not closer:
+                scan.rewind(start)
                 return None
-    if len(kinds) > 1 or kinds == ["half"]:
-        turn.out.repair("damaged_reasoning_opener")
-    return whole[-1] if whole and not opened else "any"
+    if len(kinds) > 1 or kinds == ["partial_opener"]:
+        turn.emitter.repair("damaged_reasoning_opener")
+    return complete_openers[-1] if complete_openers and not opened else ANY_REASONING
 
 
-def read_reasoning(turn: ParseState, kind: str = "any") -> Reader[None]:
-    scan, out, syntax = turn.scan, turn.out, turn.syntax
-    out.begin(Reasoning)
-    out.reasoning_spans.append((first := scan.position, None))
-    quoting = False  # The reasoning quotes the answer's opener, so the answer's closer is a quotation too.
-    while (hit := (yield from scan.until(syntax.in_reasoning[kind], out.write))) and hit.lastgroup != "close":
-        quoting |= hit.lastgroup == "answer"
+def read_reasoning(turn: ParseState, pair: str = ANY_REASONING) -> Reader[None]:
+    """Reads one block of reasoning, and any real calls that end it.
+
+    `pair` is a key of `CompiledFormat.in_reasoning`, and selects the closers that end the block.
+    """
+    scan, emitter, compiled = turn.scan, turn.emitter, turn.compiled
+    emitter.begin(Reasoning)
+    emitter.reasoning_spans.append((first := scan.position, None))
+    # Once the reasoning has quoted the answer's opener, the answer's closer is taken for a quotation too.
+    quoting = False
+    while (hit := (yield from scan.until(compiled.in_reasoning[pair], emitter.write))) and hit.lastgroup != "close":
+        quoting |= hit.lastgroup == "answer_opener"
         with scan.recording() as start:
-            if hit.lastgroup == "answered" and not quoting:
+            if hit.lastgroup == "answer_closer" and not quoting:
                 scan.take(hit)
                 if (yield from _only_calls_follow(turn)):
                     scan.rewind(start + len(hit[0]))
-                    out.repair("stray_closer")
+                    emitter.repair("stray_closer")
                     break
-            elif turn.may_open(hit) and (yield from _only_calls_follow(turn)):
+            elif turn.call_lead_at(hit) and (yield from _only_calls_follow(turn)):
                 scan.rewind(start)
-                out.repair("call_in_reasoning")
+                emitter.repair("call_in_reasoning")
                 break
-            out.write(scan.text_since(start) or scan.take(hit))
-    out.reasoning_spans[-1] = first, scan.position
-    out.begin(Text)
-    turn.barrier, turn.after_malformed = 0, False  # An unfinished draft may have run on into the answer.
+            emitter.write(scan.text_since(start) or scan.take(hit))
+    emitter.reasoning_spans[-1] = first, scan.position
+    emitter.begin(Text)
+    # The lookahead for an unfinished call in the reasoning may have run on into the answer, where calls must be allowed
+    # again.
+    turn.no_calls_before, turn.after_malformed = 0, False
     if hit and hit.lastgroup != "close":
-        while (hit := (yield from scan.peek(syntax.after_draft))) and hit.lastgroup in CALL_KINDS:
-            if not (yield from read_calls(turn, hit.lastgroup)):
+        while lead := call_lead_of((yield from scan.peek(compiled.after_call_in_reasoning))):
+            if not (yield from read_calls(turn, lead)):
                 break
-    if not syntax.format.channels and (yield from scan.accept(syntax.reasoning_close)):
-        yield from turn.skip_repeats(syntax.reasoning_close)
+    if not compiled.format.channels and (yield from scan.accept(compiled.reasoning_close)):
+        yield from turn.skip_repeats(compiled.reasoning_close)
 
 
 def _only_calls_follow(turn: ParseState) -> Reader[bool]:
-    """Whether the turn ends after calls and at most the reasoning's closer. If not, the scanner is past the drafts."""
-    scan, syntax, lookahead = turn.scan, turn.syntax, turn.lookahead()
+    """Whether the turn ends after calls, and at most the reasoning's closer.
+
+    If it does not, the scanner is left after the calls that belong to the reasoning.
+    """
+    scan, compiled, lookahead = turn.scan, turn.compiled, turn.lookahead()
     in_message = False  # The last call had a message header of its own.
-    while (hit := (yield from scan.peek(syntax.after_draft))) and hit.lastgroup in CALL_KINDS:
+    while (hit := (yield from scan.peek(compiled.after_call_in_reasoning))) and (lead := call_lead_of(hit)):
         start = scan.position
-        header = (yield from scan.peek(syntax.header)) if syntax.format.channels else None
+        header = (yield from scan.peek(compiled.message_header)) if compiled.format.channels else None
         in_message = bool(header and header.lastgroup == "call")
-        sound = yield from read_calls(lookahead, hit.lastgroup)
+        well_formed = yield from read_calls(lookahead, lead)
         end = scan.position
-        if sound and syntax.reopened.search(scan.text_since(start)):  # An unfinished draft ran into a real call.
-            sound, lookahead.barrier = False, end
+        # If the call holds the reasoning's closer and then an opener, an unfinished call has run on into a real call.
+        if well_formed and compiled.closer_then_opener.search(scan.text_since(start)):
+            well_formed, lookahead.no_calls_before = False, end
             scan.rewind(start)
-        if not sound:
-            turn.barrier, turn.after_malformed = lookahead.barrier, lookahead.after_malformed
+        if not well_formed:
+            turn.no_calls_before, turn.after_malformed = lookahead.no_calls_before, lookahead.after_malformed
             return False
     if not hit or hit.lastgroup == "end":
         return bool(hit)
-    end = scan.position
-    scan.take(hit)
-    while in_message and (hit := (yield from scan.peek(syntax.header))) and hit.lastgroup in ("close", "start"):
+    with scan.attempt():
         scan.take(hit)
-    ends = (in_message and hit and hit.lastgroup == "call") or (yield from scan.peek(AT_END))
-    scan.rewind(end)
-    return bool(ends)
+        while in_message and (hit := (yield from scan.peek(compiled.message_header))):
+            if hit.lastgroup == "call":  # The next message is another call.
+                return True
+            if hit.lastgroup not in ("close", "message_start"):
+                break
+            scan.take(hit)
+        return bool((yield from scan.peek(AT_END)))

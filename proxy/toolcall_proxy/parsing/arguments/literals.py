@@ -1,6 +1,7 @@
 """Reads JSON, Python literals and bare-key notation, and writes strict JSON as it goes.
 
-What is already JSON passes through byte for byte: spacing, escapes and the spelling of numbers.
+Bare-key notation is like JSON, but keys have no quotes and a special token quotes the strings. Text that is already
+JSON passes through byte for byte, with its spacing, its escapes and the spelling of its numbers.
 """
 
 import functools
@@ -11,7 +12,6 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from json.encoder import encode_basestring
-from typing import Literal
 
 from toolcall_proxy.core.events import RepairKind
 from toolcall_proxy.parsing.lexer.patterns import (
@@ -23,20 +23,11 @@ from toolcall_proxy.parsing.lexer.patterns import (
     Next,
     Pattern,
     exactly,
-    single_characters,
 )
-from toolcall_proxy.parsing.lexer.scanner import Reader, Scanner, Sink
+from toolcall_proxy.parsing.lexer.scanner import Reader, Scanner, Sink, discard
+from toolcall_proxy.parsing.recovery.value_checks import first_unusual_escape, judge_escapes
 
 MAX_DEPTH = 100
-
-
-class Malformed(Exception):
-    """What looked like a call is not one."""
-
-
-def escape(text: str) -> str:
-    """Text as it stands inside a JSON string."""
-    return encode_basestring(text)[1:-1]
 
 
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
@@ -46,18 +37,18 @@ _JSON_WORD = re.compile(r"true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _PYTHON_ESCAPES = dict(zip("\\'\"abfnrtv", "\\'\"\a\b\f\n\r\t\v", strict=True)) | {"\n": ""}
 _HEX = "[0-9a-fA-F]"
-# Half a surrogate pair is no character, and could be neither validated nor sent on.
+# Half a surrogate pair is not a character, and could be neither validated nor sent on.
 _UNICODE_ESCAPE = (
     rf"\\u(?:[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}|[dD][0-7]{_HEX}{{2}}|[0-9a-ce-fA-CE-F]{_HEX}{{3}})"
 )
 
-AFTER_ITEM = single_characters(comma=[","], close=_CLOSE)
-COLON = single_characters(colon=[":"])
+AFTER_ITEM = Next(comma=[","], close=_CLOSE)
+COLON = Next(colon=[":"])
 AT_END = Next(end=[END])
 LINE_END = Markers(end=[Pattern(r"[ \t\r]{0,100}+\n")])
 PYTHON_CALL = Pattern(rf"(?P<name>{NAME}+)\(")
 # A keyword argument of a Python call, with its equals sign.
-KEYWORDS = Next(close=_CLOSE, bare=[Pattern(rf"(?P<key>[\w$@.-]{{1,256}}+){SPACE}=")])
+KEYWORDS = Next(close=_CLOSE, bare_key=[Pattern(rf"(?P<key>[\w$@.-]{{1,256}}+){SPACE}=")])
 # A key in bare-key notation, with its colon or equals sign.
 BARE_KEY = (
     rf"(?P<key>[\w$@.-]{{1,256}}+){SPACE}=(?!\w{{1,64}}+:)"
@@ -68,12 +59,11 @@ _IN_JSON_STRING = Markers(
     quote=['"'],
     escape=[Pattern(_UNICODE_ESCAPE)],
     control=[Pattern(r"[\x00-\x1f]")],
-    invalid=[Pattern(rf"\\u{_HEX}{{4}}")],
-    rare=[Pattern(r"\\[bf]")],
-    unknown=[Pattern(r"\\(?=[\s\S])")],
+    lone_surrogate=[Pattern(rf"\\u{_HEX}{{4}}")],
+    rare_escape=[Pattern(r"\\[bf]")],
+    unknown_escape=[Pattern(r"\\(?=[\s\S])")],
 )
-_IN_JSON_STRING.whole = ('"',)
-# Simple escapes pass on the fast path too: in source code a third of the deltas hold one.
+# This trigger lets simple escapes stay on the fast path, since a third of the deltas in source code hold an escape.
 _IN_JSON_STRING.trigger = re.compile(
     r'[^"\\\x00-\x1f]*+(?:\\["\\/nrt][^"\\\x00-\x1f]*+)*(["\x00-\x1f]|\\(?!["\\/nrt]))'
 ).match
@@ -84,12 +74,18 @@ def _in_python_string(quote: str) -> Markers:
     return Markers(
         quote=[exactly(quote)],
         escape=[Pattern(_UNICODE_ESCAPE, "\\")],
-        number=[Pattern(number, "\\")],
-        letter=[Pattern(r"\\[\s\S]", "\\")],
+        numeric_escape=[Pattern(number, "\\")],
+        letter_escape=[Pattern(r"\\[\s\S]", "\\")],
     )
 
 
+class Malformed(Exception):
+    """Raised by a reader when text that began like a call cannot be read as a call."""
+
+
 class Notation:
+    """The tokens of one notation for literals."""
+
     def __init__(self, strings: dict[str, Markers], *, lenient: bool, bare_key: str = "") -> None:
         self.strings = strings  # For each quote, the markers that count inside it.
         self.lenient = lenient  # Python's literals are part of the notation, and do not count as a repair.
@@ -100,13 +96,13 @@ class Notation:
             "word": _WORD,
         }
         self.value = Next(**self._values)
-        self.key = Next(quote=self._values["quote"], close=_CLOSE, bare=[Pattern(bare_key)] if bare_key else [])
+        self.key = Next(quote=self._values["quote"], close=_CLOSE, bare_key=[Pattern(bare_key)] if bare_key else [])
         self.colon = COLON
         self.after_item = AFTER_ITEM
 
 
 class BareKeys(Notation):
-    """Keys have no quotes, and a special token quotes strings. Models often get the punctuation wrong."""
+    """Bare-key notation. Models often get its punctuation wrong, so it accepts more than JSON does."""
 
     def __init__(self, quote: str, closers: tuple[str, ...]) -> None:
         super().__init__({quote: Markers(quote=[exactly(quote)])} | _PYTHON_STRINGS, lenient=True, bare_key=BARE_KEY)
@@ -119,25 +115,30 @@ class BareKeys(Notation):
 
 _PYTHON_STRINGS = {quote: _in_python_string(quote) for quote in ('"""', "'''", '"', "'")}
 JSON = Notation({'"': _IN_JSON_STRING, "'": _PYTHON_STRINGS["'"]}, lenient=False)
-JSON.value.final = JSON.key.final = ("quote", "open", "close")
 _QUOTES = {quote: Markers(quote=[exactly(quote)]) for quote in "\"'"}
 PYTHON = Notation(_PYTHON_STRINGS, lenient=True, bare_key=rf"(?P<key>-?[0-9]{{1,64}}+){SPACE}:")
 bare_key_notation = functools.cache(BareKeys)
 
 
 @dataclass(slots=True)
-class Literals:
+class LiteralReader:
+    """Reads literals in one notation from the scanner, and passes their JSON to `write`."""
+
     scan: Scanner
     notation: Notation
     write: Sink
     repair: Callable[[RepairKind], object]
-    ambiguous: Callable[[int, int], object] = max  # Is given the start of a string, and the ambiguous place in it.
-    # Reads an unescaped string at a depth, with its closing quote. Without it, the first quote ends the string.
+    # This is called with the start of a string and the position of an ambiguous place in it.
+    ambiguous: Callable[[int, int], object] = lambda start, position: None
+    # This reads an unescaped string at the given depth, including its closing quote. If it is None, the first quote
+    # ends the string.
     read_raw: Callable[[Sink, int], Reader[object]] | None = None
     _has_python: bool = False
-    _single_quoted: bool = False  # A string had single quotes, so the escapes in all later ones are Python's too.
+    # A string had single quotes, so the escapes in all later strings are read as Python's too.
+    _single_quoted: bool = False
 
     def expect(self, markers: Markers) -> Reader[Hit]:
+        """Reads one of the markers, and raises Malformed if none comes next."""
         hit = yield from self.scan.peek(markers)
         if not hit:
             raise Malformed
@@ -145,6 +146,7 @@ class Literals:
         return hit
 
     def value(self, depth: int = 0, token: Hit | None = None) -> Reader[None]:
+        """Reads one value. `token` is its first token, if that has already been read."""
         token = token or (yield from self.expect(self.notation.value))
         space, kind = token[1], token.lastgroup
         if kind in ("word", "other"):
@@ -153,7 +155,8 @@ class Literals:
             self.write(space + '"')
             yield from self.string(token["quote"], self.write, depth)
             if depth and not (yield from self.scan.peek(self.notation.after_item)):
-                raise Malformed  # The quote was a stray one. The string stays open, so that a retry can continue it.
+                # The closing quote was a stray quote. The string stays open, so that a retry can continue it.
+                raise Malformed
             self.write('"')
         elif kind == "close" or depth >= MAX_DEPTH:
             raise Malformed
@@ -169,21 +172,25 @@ class Literals:
             self.write("]")
 
     def members(
-        self, closer: str, keys: Markers, read_value: Callable[[str], Reader[None]], meant: Callable[[str, bool], str]
+        self,
+        closer: str,
+        keys: Markers,
+        read_value: Callable[[str], Reader[None]],
+        resolve_key: Callable[[str, bool], str],
     ) -> Reader[None]:
-        """Reads an object's members and its closing bracket. It writes neither of the brackets.
+        """Reads an object's members and its closing bracket, and writes neither of the brackets.
 
-        `meant` is given each key, and whether it stood in quotes, and returns the key to write.
+        `resolve_key` is given each key and whether it stood in quotes, and returns the key to write.
         """
         scan, comma = self.scan, ""
         token: Hit | None
         while (token := (yield from self.expect(keys))).lastgroup != "close":
-            if token.lastgroup == "bare":
-                key, colon = meant(token["key"].rstrip(), False), token[0][-1]
+            if token.lastgroup == "bare_key":
+                key, colon = resolve_key(token["key"].rstrip(), False), token[0][-1]
                 self.write(f"{comma}{token[1]}{encode_basestring(key)}:")
             else:
                 written = yield from self.quoted(token)
-                if (key := meant(spelt := unescape(written), True)) != spelt:
+                if (key := resolve_key(spelt := unescape(written), True)) != spelt:
                     written = escape(key)
                 colon = (yield from self.expect(self.notation.colon))[0]
                 self.write(f'{comma}{token[1]}"{written}"{colon[:-1]}:')
@@ -196,13 +203,13 @@ class Literals:
         self._close(token, closer, comma)
 
     def quoted(self, token: Hit) -> Reader[str]:
-        """The whole string that `token` opens, as it stands inside JSON quotes."""
+        """Reads the string that `token` opens, and returns it escaped for JSON, without quotes."""
         pieces: list[str] = []
         yield from self.string(token["quote"], pieces.append)
         return "".join(pieces)
 
     def string(self, quote: str, write: Sink, depth: int = 0) -> Reader[None]:
-        """Reads a string after its opening quote. A key has the depth 0."""
+        """Reads a string after its opening quote, and writes it escaped for JSON. A key has the depth 0."""
         if depth and self.read_raw and quote not in _PYTHON_STRINGS:
             yield from self.read_raw(lambda text: write(escape(text)), depth)
             return
@@ -211,20 +218,21 @@ class Literals:
             self._single_quoted |= quote == "'"
         strings = _PYTHON_STRINGS if self._single_quoted or quote == '"""' else self.notation.strings
         scan, markers, start = self.scan, strings[quote], self.scan.position
-        held: list[str] = []  # The text after the first ambiguous escape, held until the whole string can be judged.
-        unknown, passed_on = False, write
+        # The text from the first ambiguous escape on is held until the complete string can be judged.
+        held: list[str] = []
+        unknown, write_through = False, write
         sink = write if markers is _IN_JSON_STRING else lambda text: write(escape(text))
         while hit := (yield from scan.until(markers, sink)):
             kind = hit.lastgroup
-            if kind == "invalid":
-                yield from scan.peek(markers)  # This notes whether the text merely ended inside the escape.
+            if kind == "lone_surrogate":
+                yield from scan.peek(markers)  # This sets `ran_out` if the text merely ended inside the escape.
                 break
             if kind == "quote":
                 written = scan.text_since(start)
                 if "\\" in written and quote in _PYTHON_STRINGS:
-                    self._judge(written, start, unknown=unknown, python=markers is not _IN_JSON_STRING)
+                    self._check_escapes(written, start, unknown=unknown, python=markers is not _IN_JSON_STRING)
                 if held:
-                    passed_on("".join(held))
+                    write_through("".join(held))
                 scan.take(hit)
                 if (
                     not written
@@ -232,20 +240,20 @@ class Literals:
                     and quote in _QUOTES
                     and (yield from scan.accept(_QUOTES[quote]))
                 ):
-                    yield from self.string(quote * 3, passed_on)
+                    yield from self.string(quote * 3, write_through)
                 return
             text = scan.take(hit)
             character = text if kind == "escape" else _character(text)
-            unknown |= kind in ("unknown", "letter") and character == text
+            unknown |= kind in ("unknown_escape", "letter_escape") and character == text
             if not held and (unknown or character in ("\a", "\b", "\f", "\v")):
                 write = held.append
                 sink = write if markers is _IN_JSON_STRING else sink
             if kind == "control":
                 self.repair("raw_control_character")
-            write(text if kind in ("escape", "rare") else escape(character))
+            write(text if kind in ("escape", "rare_escape") else escape(character))
         raise Malformed
 
-    def _judge(self, written: str, start: int, *, unknown: bool, python: bool) -> None:
+    def _check_escapes(self, written: str, start: int, *, unknown: bool, python: bool) -> None:
         verdict = judge_escapes(written, unknown=unknown, python=python)
         if verdict == "malformed":
             raise Malformed
@@ -255,7 +263,10 @@ class Literals:
             self.ambiguous(start, start + first_unusual_escape(written))
 
     def _unquoted(self, token: Hit) -> Reader[None]:
-        """Reads a word such as a number. In bare-key notation anything else is a string that lost its opening quote."""
+        """Reads a word such as a number.
+
+        In bare-key notation, any other text is a string that lost its opening quote.
+        """
         scan, notation = self.scan, self.notation
         word = self._word(token["word"] or "")
         if word and not isinstance(notation, BareKeys):
@@ -293,10 +304,13 @@ class Literals:
         self._close(token, closer, comma)
 
     def _comma(self, hit: Hit | None, unseparated: str) -> str:
-        """Reads the comma or the closing bracket after an item, and returns the comma. A missing one is made up."""
+        """Reads the comma or the closing bracket after an item, and returns the comma, if any.
+
+        A hit of the kind `unseparated` is the next item without its comma, and then a comma is supplied.
+        """
         if hit and hit.lastgroup == unseparated:
             self.repair("loose_punctuation")
-            if unseparated == "item":  # It may also be a doubled quote.
+            if unseparated == "item":  # What looks like the next item may also be a doubled quote.
                 self.ambiguous(self.scan.position, self.scan.position)
             return ","
         if not hit or hit.lastgroup not in ("comma", "close"):
@@ -325,16 +339,21 @@ class Literals:
             self.repair("python_literal")
 
 
+def escape(text: str) -> str:
+    """Escapes text for the inside of a JSON string."""
+    return encode_basestring(text)[1:-1]
+
+
 def unescape(written: str) -> str:
     return json.loads(f'"{written}"') if "\\" in written else written
 
 
-def to_json(text: str, notation: Notation, repair: Callable[[RepairKind], object] = len) -> str | None:
-    """A whole literal as strict JSON, or None if the text is not exactly one."""
+def to_json(text: str, notation: Notation, repair: Callable[[RepairKind], object] = discard) -> str | None:
+    """Converts a complete literal to strict JSON. Returns None if the text is not exactly one literal."""
     scan, pieces = Scanner(), list[str]()
 
     def read() -> Reader[None]:
-        literals = Literals(scan, notation, pieces.append, repair, lambda *_: repair("doubtful_value"))
+        literals = LiteralReader(scan, notation, pieces.append, repair, lambda *_: repair("doubtful_value"))
         with scan.recording():
             yield from literals.value()
         yield from literals.expect(AT_END)
@@ -358,7 +377,7 @@ def _python_number(word: str) -> str | None:
 
 
 def _character(escaped: str) -> str:
-    """What a Python escape stands for. One that Python does not know keeps its backslash, as in Python."""
+    """The character that a Python escape stands for. An unknown escape keeps its backslash, as it does in Python."""
     kind, digits = escaped[1:2], escaped[2:]
     try:
         if kind == "N" and digits:
@@ -368,37 +387,3 @@ def _character(escaped: str) -> str:
         return chr(int(escaped[1:], 8)) if kind and kind in "01234567" else _PYTHON_ESCAPES.get(kind, escaped)
     except (KeyError, ValueError, OverflowError) as error:
         raise Malformed from error
-
-
-# MERGED parsing.escapes: Decides whether a backslash in a quoted string was meant as itself, as in a Windows path or in LaTeX.
-
-
-_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
-_DRIVE = re.compile(r"[A-Za-z]:\\(?!\\)")
-_ONLY_A_PATH = re.compile(r"[A-Za-z]:(?:\\[\\abfnrtv]\w[\w.$-]*(?: [\w.$-]+)?)+")
-# A pattern's word boundary, or a command such as \frac. Neither is meant as a control character.
-_BOUNDARY_OR_COMMAND = re.compile(r"\\(?:b|[afv][a-z]{2})")
-_UNUSUAL_ESCAPE = re.compile(r"""\\[^"'/nrtu]""")
-
-
-def judge_escapes(written: str, *, unknown: bool, python: bool) -> Literal["clear", "ambiguous", "malformed"]:
-    """`written` is the text between the quotes. `unknown` says that it has an escape which its notation lacks.
-
-    Such an escape shows that the model left a backslash single, so each known escape beside it has two readings.
-    """
-    if not unknown:
-        single = written.replace("\\\\", "")
-        plausible = _BOUNDARY_OR_COMMAND.search(single) or ("\\" in single and _ONLY_A_PATH.fullmatch(written))
-        return "ambiguous" if plausible else "clear"
-    letters = set(_ESCAPE.findall(written))
-    rare = letters.intersection("abfv" if python else "bf")
-    control = rare or letters.intersection("nrt01234567" if python else "nrt")
-    if rare or (control and _DRIVE.match(written)):
-        return "malformed"
-    return "ambiguous" if control or letters.intersection("\\" if python else "\\'") else "clear"
-
-
-def first_unusual_escape(written: str) -> int:
-    """The offset of the first escape that ordinary text does not need, or 0 if there is none."""
-    found = _UNUSUAL_ESCAPE.search(written.replace("\\\\", "  "))
-    return found.start() if found else 0

@@ -1,8 +1,13 @@
-"""Reads a body of key/value tags."""
+"""Reads the two kinds of body that are made of tags.
+
+A `tagged` body is a flat series of keys and values, as in `<parameter=city>Oslo</parameter>`. An `elements` body nests,
+as in `<city>Oslo</city>`, and an element with children is an object or an array. In both kinds a value is plain text,
+which gets its type from the tool's schema unless its opener states a type.
+"""
 
 from json.encoder import encode_basestring
 
-from toolcall_proxy.parsing.arguments.coercion import Shape, Value, stated_type
+from toolcall_proxy.parsing.arguments.coercion import Shape, UntypedValue, stated_type
 from toolcall_proxy.parsing.arguments.literals import MAX_DEPTH, Malformed
 from toolcall_proxy.parsing.arguments.raw_values import read_raw_value
 from toolcall_proxy.parsing.context import CallContext
@@ -15,84 +20,81 @@ _CDATA = Next(open=["<![CDATA["])
 
 
 def read_tagged(context: CallContext, form: CallForm, name: str, opener: Hit) -> Reader[None]:
-    """`opener` is the first argument's opener, still unread."""
+    """Reads a `tagged` body and the call's closer. `opener` is the first argument's opener, still unread."""
     context.start_call(name, body=context.scan.position)
     hit: Hit | None = opener
-    while hit and hit.lastgroup in ("argument", "keyless"):
+    while hit and hit.lastgroup in ("argument", "damaged_argument"):
         yield from _read_argument(context, form, hit)
         hit = yield from _after_value(context, form)
     yield from context.close_call(form)
 
 
-def _read_argument(context: CallContext, form: CallForm, opener: Hit) -> Reader[None]:
-    scan, out, arguments = context.scan, context.out, context.arguments
-    opened_at = scan.position
-    scan.take(opener)
-    context.damaged_bars = context.damaged_bars or opener["damaged"]
-    comma = ", " if arguments.used else ""
-    key = arguments.key(context.name_in(opener, "key"))
-    if opener.lastgroup == "keyless":
-        out.repair("missing_key_opener")
-    if opener.lastgroup == "keyless" or form.stops_short(opener) or arguments.runs_into_value(key):
-        out.ambiguous(opened_at, opened_at)
-    span = out.begin_argument(key, scan.position)
-    arguments.write(f"{comma}{encode_basestring(key)}: ")
-    value = Value(arguments.write, stated_type(opener) or arguments.member(key).expected, padded=form.padded)
-    if form.cdata and (yield from scan.accept(_CDATA)):
-        yield from _read_cdata(context, form, value)
-        context.close_value(value, owns_newline=True)
-    else:
-        open_value = OpenValue(opened_at, span.start, "", 0, value.may_be_string)
-        closed, holds_markers = yield from read_raw_value(context, form, open_value, value.write)
-        if not closed:
-            out.repair("missing_value_closer")
-        context.close_value(value, owns_newline=closed and not form.padded, holds_markers=holds_markers)
-    span.end = scan.position
-
-
-def _after_value(context: CallContext, form: CallForm) -> Reader[Hit | None]:
-    """The next argument's opener, even a damaged one, or the marker that ends the call."""
-    scan, start = context.scan, context.scan.position
-    hit = yield from scan.peek(form.after_value)
-    if not hit and (yield from context.skip_value_closers(form)):
-        context.out.repair("repeated_closer")
-        context.out.ambiguous(start, start)  # The closer may end an empty value that lost its opener.
-        hit = yield from scan.peek(form.after_value)
-    if hit and hit.lastgroup != "next":
-        return hit
-    keyless = yield from scan.peek(form.keyless)
-    return keyless if keyless and context.arguments.expects(keyless["key"]) else hit
-
-
-def _read_cdata(context: CallContext, form: CallForm, value: Value) -> Reader[None]:
-    scan, start = context.scan, context.scan.position
-    hit = yield from scan.until(form.in_cdata, value.write)
-    if not hit:
-        raise Malformed
-    if (nested := scan.text_since(start).find("<![CDATA[")) >= 0:
-        context.out.ambiguous(start, start + nested)
-    scan.take(hit)
-
-
-# MERGED parsing.elements: Reads a body of nested elements. One with children is an object or an array, and the schema types the leaves.
-
-
 def read_elements(context: CallContext, form: CallForm, name: str, opener: Hit) -> Reader[None]:
-    """`opener` is the first element's opener, still unread."""
+    """Reads an `elements` body and the call's closer. `opener` is the first element's opener, still unread."""
     scan = context.scan
     context.start_call(name, body=scan.position)
     arguments = context.arguments
     hit: Hit | None = opener
-    while hit and not (yield from scan.peek(context.syntax.call_header)):  # The call may lack its closer.
+    while hit and not (yield from scan.peek(context.compiled.call_header)):  # The call may lack its closer.
         comma = ", " if arguments.used else ""
         key = arguments.key(hit["key"])
         scan.take(hit)
-        span = context.out.begin_argument(key, scan.position)
+        span = context.emitter.begin_argument(key, scan.position)
         arguments.write(f"{comma}{encode_basestring(key)}: ")
         yield from _read_element(context, form, key, arguments.member(key), 1)
         span.end = scan.position
         hit = yield from scan.peek(form.child)
     yield from context.close_call(form)
+
+
+def _read_argument(context: CallContext, form: CallForm, opener: Hit) -> Reader[None]:
+    scan, emitter, arguments = context.scan, context.emitter, context.arguments
+    opened_at = scan.position
+    scan.take(opener)
+    context.damaged_bars = context.damaged_bars or opener["damaged"]
+    comma = ", " if arguments.used else ""
+    key = arguments.key(context.name_in(opener, "key"))
+    if opener.lastgroup == "damaged_argument":
+        emitter.repair("missing_key_opener")
+    if opener.lastgroup == "damaged_argument" or form.stops_short(opener) or arguments.runs_into_value(key):
+        emitter.ambiguous(opened_at, opened_at)
+    span = emitter.begin_argument(key, scan.position)
+    arguments.write(f"{comma}{encode_basestring(key)}: ")
+    value = UntypedValue(arguments.write, stated_type(opener) or arguments.member(key).expected, padded=form.padded)
+    if form.cdata and (yield from scan.accept(_CDATA)):
+        yield from _read_cdata(context, form, value)
+        context.close_value(value, owns_newline=True)
+    else:
+        open_value = OpenValue(opened_at, span.start, key="", level=0, may_be_string=value.may_be_string)
+        closed, holds_markers = yield from read_raw_value(context, form, open_value, value.write)
+        if not closed:
+            emitter.repair("missing_value_closer")
+        context.close_value(value, owns_newline=closed and not form.padded, holds_markers=holds_markers)
+    span.end = scan.position
+
+
+def _after_value(context: CallContext, form: CallForm) -> Reader[Hit | None]:
+    """Returns the next argument's opener, even if it is damaged, or else the marker that ends the call."""
+    scan, start = context.scan, context.scan.position
+    hit = yield from scan.peek(form.after_value)
+    if not hit and (yield from context.skip_value_closers(form)):
+        context.emitter.repair("repeated_closer")
+        context.emitter.ambiguous(start, start)  # The closer may end an empty value that lost its opener.
+        hit = yield from scan.peek(form.after_value)
+    if hit and hit.lastgroup != "next_call":
+        return hit
+    damaged = yield from scan.peek(form.damaged_argument)
+    return damaged if damaged and context.arguments.expects(damaged["key"]) else hit
+
+
+def _read_cdata(context: CallContext, form: CallForm, value: UntypedValue) -> Reader[None]:
+    scan, start = context.scan, context.scan.position
+    hit = yield from scan.until(form.in_cdata, value.write)
+    if not hit:
+        raise Malformed
+    if (nested := scan.text_since(start).find("<![CDATA[")) >= 0:
+        context.emitter.ambiguous(start, start + nested)
+    scan.take(hit)
 
 
 def _read_children(context: CallContext, form: CallForm, shape: Shape, depth: int, *, array: bool) -> Reader[None]:
@@ -101,7 +103,7 @@ def _read_children(context: CallContext, form: CallForm, shape: Shape, depth: in
         key = hit["key"].strip()
         scan.take(hit)
         if key in used and not array:
-            context.out.repair("repeated_key")
+            context.emitter.repair("repeated_key")
         if label := (", " if used else "") + ("" if array else f"{encode_basestring(key)}: "):
             context.arguments.write(label)
         used.add(key)
@@ -109,6 +111,7 @@ def _read_children(context: CallContext, form: CallForm, shape: Shape, depth: in
 
 
 def _read_element(context: CallContext, form: CallForm, key: str, shape: Shape, depth: int) -> Reader[None]:
+    """Reads an element after its opener, up to and including its closer."""
     scan, write, expected = context.scan, context.arguments.write, shape.expected
     if depth > MAX_DEPTH:
         raise Malformed
@@ -123,10 +126,11 @@ def _read_element(context: CallContext, form: CallForm, key: str, shape: Shape, 
         if not closer or (closer["key"] or key).strip() != key.strip():
             raise Malformed
         return
-    value, start = Value(write, expected), scan.position
-    open_value = OpenValue(start, start, key.strip(), depth - 1, value.may_be_string)
+    value, start = UntypedValue(write, expected), scan.position
+    open_value = OpenValue(start, start, key=key.strip(), level=depth - 1, may_be_string=value.may_be_string)
     _, holds_markers = yield from read_raw_value(context, form, open_value, value.write)
     text = scan.text_since(start)
-    if text.lstrip().startswith(f"<{key}>") and text.count(f"</{key}>") < 2:  # This is half of a doubled opener.
-        context.out.ambiguous(start, start)
+    # The value begins with what may be a repetition of its own opener.
+    if text.lstrip().startswith(f"<{key}>") and text.count(f"</{key}>") < 2:
+        context.emitter.ambiguous(start, start)
     context.close_value(value, owns_newline=True, holds_markers=holds_markers)

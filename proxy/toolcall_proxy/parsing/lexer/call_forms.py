@@ -1,11 +1,12 @@
-"""The forms in which a call may be written: those that a format lists, and the common slips derived from them."""
+"""The forms in which a call may be written, each with the sets of markers that its readers wait for.
+
+A format lists one or more forms. A few more are derived from those, for the mistakes that models commonly make.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Iterator
 
-import regex
 from msgspec.structs import replace
 
 from toolcall_proxy.core.events import RepairKind
@@ -26,6 +27,7 @@ from toolcall_proxy.parsing.lexer.patterns import (
     exactly,
     in_sequence,
     loosely,
+    marker_pieces,
     source_of,
     split_tokens,
     token,
@@ -37,47 +39,27 @@ _ANY_CLOSER = [Pattern(r"[}\])]"), ANY_CLOSING_TAG]
 STRAY_CLOSER = Next(other=_ANY_CLOSER)
 
 
-def forms_of(format: Format) -> list["CallForm"]:
-    """The forms in the order in which they are tried. Those with no opener match anywhere, so they come last."""
-    implied = [*_implied(format)]
-    calls = [*((call, None) for call in format.call), *implied]
-    bare = [marker for call, slip in implied if slip == "bare_call" for marker in call.open]
-    return [CallForm(format, call, slip, bare) for call, slip in sorted(calls, key=lambda pair: pair[0].unmarked)]
-
-
-def _implied(format: Format) -> Iterator[tuple[CallSyntax, RepairKind]]:
-    if not format.call:
-        return
-    first = format.call[0]
-    tag = lead(first.open[0])
-    is_tag = tag.startswith("<") and tag.endswith(">") and not format.channels
-    # Models fall back on the JSON object that most others write.
-    if is_tag and all(call.named for call in format.call):
-        yield CallSyntax((tag,), first.close), "json_body"
-    if format.group and not any(call.unmarked for call in format.call):
-        yield CallSyntax(("",)), "json_body"
-    if is_tag and not format.group and not any(call.bare for call in format.call):
-        rest = first.open[0].strip().removeprefix(tag)
-        if first.body in ("python", "bare_keys") or (first.body == "tagged" and rest == "{name}"):
-            yield replace(first, open=(rest,), bare=True), "bare_call"  # Even without the tag, it is unlike prose.
-
-
 class CallForm:
-    """One way in which a call is written. `slip` is the repair that it counts as, if the format does not list it."""
+    """One way in which a call is written.
 
-    def __init__(self, format: Format, call: CallSyntax, slip: RepairKind | None, bare_openers: list[str]) -> None:
-        self.call, self.slip = call, slip
-        self.tags = call.has_tags
-        quotes_say_nothing = call.body == "bare_keys" and format.strings and not format.strings.typed
-        self.untyped = bool(self.tags or quotes_say_nothing)  # The tool's schema gives the values their types.
+    `repair` is the repair that the form counts as, or None if the format lists the form. In the sets of markers, the
+    kind `argument` is a value's opener, `value` is a value's closer, `close` is the call's closer, and `group` is the
+    closer of the section or wrapper.
+    """
+
+    def __init__(self, format: Format, call: CallSyntax, repair: RepairKind | None, bare_openers: list[str]) -> None:
+        self.call, self.repair = call, repair
+        self.has_tags = call.has_tags
+        quotes_all_types = call.body == "bare_keys" and format.strings and not format.strings.typed
+        self.untyped = bool(self.has_tags or quotes_all_types)  # The tool's schema gives the values their types.
         # In a channel format the closer ends the turn, and backends withhold it.
-        self.expects_closer = bool(call.close) and not slip and not format.channels
+        self.expects_closer = bool(call.close) and not repair and not format.channels
         argument, group = format.argument or ABSENT, format.any_group or ABSENT
         openers = [marker for other in format.call for marker in other.open]
         next_call: list[str | Pattern] = [
             marker for marker in (*group.open, *openers, *bare_openers, format.message_start) if lead(marker)
         ]
-        if self.tags:  # Nothing in a value is escaped, so only a whole header shows that the next call begins.
+        if self.has_tags:  # Values are not escaped, so only a complete header shows that the next call begins.
             headers = [*filter(lead, openers)]
             next_call = [
                 in_sequence(group.open, [*headers, "{"]),
@@ -86,9 +68,9 @@ class CallForm:
             ]
         self.close = NextInCall(close=call.close)
         self.after_value = NextInCall(
-            argument=argument.open, close=call.close, group=group.close, next=next_call, end=[END]
+            argument=argument.open, close=call.close, group=group.close, next_call=next_call, end=[END]
         )
-        self.after_call = NextInCall(next=next_call, end=[END])
+        self.after_call = NextInCall(next_call=next_call, end=[END])
         message_close = format.content.close if format.channels and format.content else ()
         self.any_closer = NextInCall(close=call.close, group=[*group.close, *message_close], value=argument.close)
         self.stray = NextInCall(value=argument.close, other=_ANY_CLOSER)
@@ -98,15 +80,16 @@ class CallForm:
         self.notation = PYTHON if call.body == "python" else JSON
         if call.body == "bare_keys" and format.strings:
             self.notation = bare_key_notation(format.strings.quote, call.close)
-            self.punctuation = _punctuation(format.strings.quote)
-        # The keys of a call written as one object. No name key means that the name is itself the key.
+            self.punctuation = _bare_key_punctuation(format.strings.quote)
+        # These are the keys of a call that is written as one JSON object. If `name_key` is None, the tool's name is
+        # itself the key of the arguments.
         sample = json.loads(fill(call.object or DEFAULT_OBJECT, name="\\u0000", arguments="{}", index=0, ordinal=1))
         self.name_key = next((key for key, value in sample.items() if value == "\0"), None)
         self.argument_keys = {key for key, value in sample.items() if value == {}} | {"arguments", "parameters"}
         self.other_keys = {*sample, "id", "type", "index"} - self.argument_keys - {self.name_key}
 
     def stops_short(self, opener: Hit) -> bool:
-        """Whether the opener is only the beginning of the usual one, so that the value has no opener of its own."""
+        """Whether an argument's opener is only the beginning of the usual spelling, so that the value has no opener."""
         return bool(self._short_opener) and opener[0].rstrip().endswith(self._short_opener)
 
     def _compile_header(self, format: Format, call: CallSyntax) -> None:
@@ -116,12 +99,13 @@ class CallForm:
         elif call.body == "bare_keys":
             brackets.append("(")
         fences = ["```"] if call.body not in ("python", "bare_keys") else []
-        arguments = format.argument.open if self.tags and format.argument else ()
+        arguments = format.argument.open if self.has_tags and format.argument else ()
+        # These markers can begin the body. The call's closer begins an empty body.
         self.body = NextInCall(
             argument=arguments, close=call.close if call.named else (), bracket=brackets, fence=fences
         )
 
-        # The pieces that an irregular header may be made of.
+        # An irregular header may be made of these tokens.
         spellings = [*call.open, *(format.group or ABSENT).open]
         if format.channels:
             spellings += [format.message_start, *(marker for pair in format.reasoning for marker in pair.open)]
@@ -132,10 +116,11 @@ class CallForm:
         self.header_token = Next(token=tokens)
         self.header_words = [word for word in re.findall(r"\w+", " ".join(tokens_of(*call.open))) if len(word) > 3]
         self.first_token = "".join(split_tokens(call.open[0])[:1]) if format.section else ""
-        # A garbled opener is any tag, the format's own without its `>`, any other beginning, or its own ending.
+        # A garbled opener is any tag, the format's own tag without its `>`, the beginning of any other tag, or the
+        # ending of the format's own tag.
         unclosed = [with_any_bars(tag[:-1]) for tag in tokens_of(*call.open) if re.fullmatch("<.+>", tag)]
-        whole, begun = Pattern(r"""<[^\s<>/="'{]{1,64}+>"""), Pattern(r"""<[^\s<>/=:"'{]{1,64}+""")
-        self.garbled_tag = Next(tag=[whole, *unclosed, begun, *endings(call.open[0])])
+        complete, beginning = Pattern(r"""<[^\s<>/="'{]{1,64}+>"""), Pattern(r"""<[^\s<>/=:"'{]{1,64}+""")
+        self.garbled_tag = Next(tag=[complete, *unclosed, beginning, *endings(call.open[0])])
         self.ends_in_name = call.open[0].rstrip().endswith("{name}")
 
     def _compile_values(self, format: Format, call: CallSyntax) -> None:
@@ -144,13 +129,13 @@ class CallForm:
         self.closer_begins_line = bool(argument.close) and argument.close[0].startswith("\n")
         self.cdata = bool(format.argument and format.argument.cdata)
         self.one_line = not any("\n" in marker for marker in argument.open[:1] + argument.close[:1])
-        pieces = [*map(with_any_bars, MarkerDetector(format).pieces)]
+        pieces = [*map(with_any_bars, marker_pieces(format))]
         quote = format.strings.quote if call.body == "bare_keys" and format.strings else ""
         value_close: list[str | Pattern] = [exactly(quote)] if quote else [*argument.close]
         self.in_value = CallMarkers(
-            value=value_close, argument=argument.open, close=call.close, group=group.close, marker=pieces
+            value=value_close, argument=argument.open, close=call.close, group=group.close, marker_piece=pieces
         )
-        # The markers of a call may have the shape of an element's, so here they come first.
+        # A call's markers may have the same shape as an element's tags, so they come first in this set.
         headers = [marker for other in format.call for marker in other.open if lead(marker)]
         own_tags = () if format.group else map(lead, headers)
         self.any_marker = CallMarkers(
@@ -167,21 +152,56 @@ class CallForm:
         self.in_cdata = Markers(value=["]]>" + marker for marker in argument.close])
         self.child = NextInCall(argument=argument.open)
         self.argument_lead = Next(lead=[with_any_bars(lead(marker)) for marker in argument.open])
-        # Spellings that are only the beginning of another leave the value without an opener of its own.
-        short = [one for one in argument.open[1:] if any(_extends(other, one) for other in argument.open)]
-        self._short_opener = tuple(HOLE.split(one.strip())[-1] for one in short)
+        # A spelling that is only the beginning of another spelling leaves the value without an opener of its own.
+        short = [
+            spelling for spelling in argument.open[1:] if any(_extends(other, spelling) for other in argument.open)
+        ]
+        self._short_opener = tuple(HOLE.split(spelling.strip())[-1] for spelling in short)
         damaged = [*_without_key_opener(argument.open), *_without_a_bracket(argument.open)]
-        self.keyless = Next(keyless=damaged if call.body == "tagged" else ())
+        self.damaged_argument = Next(damaged_argument=damaged if call.body == "tagged" else ())
+
+
+def forms_of(format: Format) -> list[CallForm]:
+    """The forms in the order in which they are tried. A form with no opener matches anywhere, so it comes last."""
+    tolerated = [*_tolerated_forms(format)]
+    calls = [*((call, None) for call in format.call), *tolerated]
+    bare = [marker for call, repair in tolerated if repair == "bare_call" for marker in call.open]
+    return [CallForm(format, call, repair, bare) for call, repair in sorted(calls, key=lambda pair: pair[0].unmarked)]
+
+
+def _tolerated_forms(format: Format) -> Iterator[tuple[CallSyntax, RepairKind]]:
+    """The forms that the format does not list but that are read anyway, each with the repair that it counts as."""
+    if not format.call:
+        return
+    first = format.call[0]
+    tag = lead(first.open[0])
+    is_tag = tag.startswith("<") and tag.endswith(">") and not format.channels
+    # Models fall back on the JSON object that most other models write.
+    if is_tag and all(call.named for call in format.call):
+        yield CallSyntax((tag,), first.close), "json_body"
+    if format.group and not any(call.unmarked for call in format.call):
+        yield CallSyntax(("",)), "json_body"
+    if is_tag and not format.group and not any(call.bare for call in format.call):
+        rest = first.open[0].strip().removeprefix(tag)
+        if first.body in ("python", "bare_keys") or (first.body == "tagged" and rest == "{name}"):
+            # Even without its tag, such a call cannot be mistaken for prose.
+            yield replace(first, open=(rest,), bare=True), "bare_call"
 
 
 def _opening_tags(closers: tuple[str, ...]) -> list[Pattern]:
-    """Any XML tag that one of these closers would end, whatever its attributes. It is no marker, but pairs with one."""
+    """Patterns for any XML tag that one of these closers would end, whatever its attributes.
+
+    Such a tag is not a marker, but inside a value it pairs with a closer.
+    """
     names = (found[1] for closer in closers if (found := re.match(r"\s*</([^\s<>{:]+(?::\w+)?)", closer)))
     return [Pattern(rf"<{escape_any_bars(name)}(?![\w-])(?![^<>]{{0,200}}/>)", "<" + name) for name in names]
 
 
-def _punctuation(quote: str) -> Markers:
-    """What stands between two strings in bare-key notation. A scalar is one only if the item ends after it."""
+def _bare_key_punctuation(quote: str) -> Markers:
+    """The tokens that can stand between two strings in bare-key notation.
+
+    A word counts as a number, boolean or null only if the item ends after it.
+    """
     ends_item = rf"(?={SPACE}[,}}\])]|[ \t\r\n]{SPACE}[\w$@.-]{{1,256}}+{SPACE}[:=])"
     any_quote = rf"""(?:{exactly(quote).source}|["'])"""
     return Next(
@@ -199,7 +219,7 @@ def _extends(spelling: str, beginning: str) -> bool:
 
 
 def _without_key_opener(spellings: tuple[str, ...]) -> list[Pattern]:
-    """Patterns for an argument's opener whose part before the key is lost, incomplete or another tag."""
+    """Patterns for an argument's opener in which the part before the key is missing, incomplete or another tag."""
     patterns = []
     for spelling in spellings:
         head, _, tail = spelling.strip().partition("{key}")
@@ -219,46 +239,3 @@ def _without_a_bracket(spellings: tuple[str, ...]) -> Iterator[Pattern]:
             if bracket.end() == len(spelling):  # If a `>` comes soon, the opener has another fault.
                 source += r"(?![^\n<>]{0,64}+>)" + ("" if tail else " ?+")
             yield Pattern(source)
-
-
-# MERGED parsing.doubt: Finds a format's own markers in raw values. Nothing escapes such a value, so a marker in it is ambiguous.
-
-
-_SHORTEST_PIECE = 4  # Anything shorter, such as `/>`, is common in ordinary text.
-_TAG = re.compile(r"<[^<>\n]+>?")
-_EDGE = 100
-
-
-class MarkerDetector:
-    """Looks for the tags that stand around calls and values, and for misspellings of them."""
-
-    def __init__(self, format: Format) -> None:
-        quotes = [format.strings.quote] if format.strings else []
-        self._of_values = _pieces([*(format.argument.open + format.argument.close if format.argument else ()), *quotes])
-        frames = (marker for pair in (format.group, *format.call) if pair for marker in pair.open + pair.close)
-        self.pieces = sorted(self._of_values | _pieces(frames))
-        self._search = re.compile("|".join(map(escape_any_bars, self.pieces)) or "(?!)").search
-
-    def finds_call(self, text: str) -> bool:
-        """Whether text between calls holds both a marker and what could be an argument."""
-        return bool(self._search(text)) and ("{" in text or any(piece in text for piece in self._of_values))
-
-    def find_misspelt(self, value: str) -> int | None:
-        """The offset of a misspelt marker. One counts only at either end of the value, since XML is full of them."""
-        first, last = value[:_EDGE].lstrip(), value[-_EDGE:].rstrip()
-        if first.startswith("<") and self._misspelt.match(first):
-            return 0
-        tag = max(last.rfind("<"), 0)
-        if last.endswith(">") and self._misspelt.fullmatch(last, tag):
-            return max(0, len(value) - _EDGE) + tag
-        return None
-
-    @cached_property
-    def _misspelt(self) -> "regex.Pattern[str]":
-        tags = (piece for piece in self._of_values if piece.endswith(">"))
-        return regex.compile("|".join(f"(?:{regex.escape(tag)}){{e<={1 + (len(tag) > 10)}}}" for tag in tags) or "(?!)")
-
-
-def _pieces(markers: Iterable[str]) -> set[str]:
-    pieces = (piece for marker in markers for piece in (lead(marker), *_TAG.findall(HOLE.sub("\n", marker))))
-    return {piece for piece in pieces if len(piece) >= _SHORTEST_PIECE}
