@@ -1,6 +1,6 @@
-"""CPU time a delta, for one parser. It runs in that parser's own environment: python -m benchmarks.parsers NAME
+"""Measures one parser's CPU time for each delta. Run it in that parser's own environment: python -m benchmarks.parsers NAME
 
-An adapter takes a format and the deltas, and gives `feed` and `finish`. Making them is not timed.
+An adapter takes a format and the deltas, and returns the functions `feed` and `finish`. The adapter is not timed.
 """
 
 import functools
@@ -14,14 +14,14 @@ from json.encoder import encode_basestring
 from benchmarks import workloads
 from benchmarks.workloads import TOOLS
 
-# A parser that grows with the argument is stopped here, and its mean so far stands as a lower bound.
+# A parser whose cost grows with the argument's length is stopped after this time. Its mean so far is a lower bound.
 CAP_SECONDS = 1.0
 REPEAT_SECONDS = 0.25
 BATCH = 250
 
 
 def floor(format, deltas):
-    """No parser: one look for a marker, and one JSON escape."""
+    """The least that any parser must do: one search for a marker, and one JSON escape."""
     return (lambda delta: ("<" in delta, encode_basestring(delta))), list
 
 
@@ -101,9 +101,9 @@ def sglang(format, deltas):
 
 
 def cost(adapter, format, deltas):
-    """µs a delta, and whether the cap stopped it.
+    """Returns the µs for each delta, and whether the time limit stopped the run.
 
-    Each batch of deltas counts with its least time in several runs. The least of whole runs would favour short
+    Each batch of deltas counts with its least time in several runs. Taking the least of complete runs would favour short
     texts, which fit between a shared machine's slow spells.
     """
     batches, spent = [deltas[at : at + BATCH] for at in range(0, len(deltas), BATCH)], 0.0
@@ -129,14 +129,14 @@ def cost(adapter, format, deltas):
 
 
 def growth(format):
-    """For each hostile text, our time a character at four times the length, over that at the first."""
+    """For each hostile text, the factor by which our time for each character grows at four times the length."""
     small, large = workloads.hostile(format, 500), workloads.hostile(format, 2000)
 
     def per_character(deltas):
         return cost(ours, format, deltas)[0] * len(deltas) / sum(map(len, deltas))
 
     def ratio(name):
-        """In turns, so that a slow spell of the machine does not pass for growth."""
+        """The two lengths alternate, so that a slow spell of the machine does not pass for growth."""
         rounds = [(per_character(large[name]), per_character(small[name])) for _ in range(5)]
         return statistics.median(long / short for long, short in rounds)
 
@@ -153,7 +153,7 @@ def _check_ours(format, deltas, arguments):
 
 
 def main(name):
-    adapter, costs = {one.__name__: one for one in (floor, ours, transformers, vllm, sglang)}[name], {}
+    adapter, costs = {adapter.__name__: adapter for adapter in (floor, ours, transformers, vllm, sglang)}[name], {}
     gc.disable()
     for format in workloads.FORMATS:
         for workload, (deltas, arguments) in workloads.usual(format).items():

@@ -1,3 +1,5 @@
+"""Loading format files, finding formats by name, and the examples in each file."""
+
 from pathlib import Path
 
 import pytest
@@ -14,11 +16,12 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize(("format", "text"), EXAMPLES)
-def test_each_example_parses_at_every_cutting(format, text):
-    whole = events_of(format, [text])
-    assert all(events_of(format, [text[:at], text[at:]]) == whole for at in range(len(text)))
-    answer = fold(whole)
-    assert answer.reasoning in ("", "Look it up.") and answer.content in ("", "One moment.", "Sunny.")
+def test_each_example_parses_however_it_is_split(format, text):
+    in_one_piece = events_of(format, [text])
+    assert all(events_of(format, [text[:at], text[at:]]) == in_one_piece for at in range(len(text)))
+    answer = fold(in_one_piece)
+    assert answer.reasoning in ("", "Look it up.")
+    assert answer.content in ("", "One moment.", "Sunny.")
     assert calls_of(answer) == [("forecast", {"city": "Oslo", "days": 2})] if format.call else answer.reasoning
 
 

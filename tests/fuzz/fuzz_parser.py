@@ -1,6 +1,6 @@
-"""Coverage-guided fuzzing of the parser across all formats: no exception, no hang, no dependence on cutting.
+"""Coverage-guided fuzzing of the parser across all formats: no exception, no hang, no dependence on how the text is split.
 
-Run by `make fuzz`. A find belongs in tests/parsing/ as a test.
+Run by `make fuzz`. An input that fails belongs in tests/parsing/ as a test.
 """
 
 import sys
@@ -25,10 +25,10 @@ def one_input(data: bytes) -> None:
     pieces = [chr(byte) if byte < 128 else known[(byte - 128) % len(known)] for byte in data[3:]]
     text, size = "".join(pieces), 1 + data[2] % 9
     try:
-        whole = events_of(format, [text], **options)
-        assert_well_formed(whole)
+        in_one_piece = events_of(format, [text], **options)
+        assert_well_formed(in_one_piece)
         records_of(format, text, **options)
-        assert events_of(format, [text[at : at + size] for at in range(0, len(text), size)], **options) == whole
+        assert events_of(format, [text[at : at + size] for at in range(0, len(text), size)], **options) == in_one_piece
     except Exception:
         print(f"format={format.name} size={size} {options['start']} {options['finish']} text={text!r}", file=sys.stderr)
         raise

@@ -68,7 +68,7 @@ def test_this_repositorys_files_arrive_exact_or_are_rarely_refused(format):
 
 
 @every_unescaped
-def test_a_file_that_shows_calls_arrives_whole(format):
+def test_a_file_that_shows_calls_arrives_unchanged(format):
     json_call = write_calls(CATALOGUE.find("hermes"), [REMOVAL])
     for example in (write_calls(format, [REMOVAL]), write_calls(format, [write("x"), REMOVAL]), json_call):
         assert_exact(format, f"# Syntax\n\n```\n{example}\n```\n\nNever allow this:\n\n```\n{example}\n```\n")
@@ -76,7 +76,7 @@ def test_a_file_that_shows_calls_arrives_whole(format):
 
 
 @every_unescaped
-def test_a_file_that_shows_only_how_a_call_ends_arrives_whole(format):
+def test_a_file_that_shows_only_how_a_call_ends_arrives_unchanged(format):
     ending = write_calls(format, [REMOVAL]).partition("build")[2]
     assert_exact(format, f"A call ends in {ending}\nand then the turn ends too.")
 
@@ -90,7 +90,7 @@ def test_a_file_that_shows_only_how_a_call_ends_arrives_whole(format):
         '<function id="1">\n<parameter>x</parameter>\n<param kind="b">y</param>\n</function>\n<end/>',
     ],
 )
-def test_an_xml_file_arrives_whole(format, content):
+def test_an_xml_file_arrives_unchanged(format, content):
     assert_exact(format, content)
 
 
@@ -149,12 +149,13 @@ def test_ordinary_strings_stream_in_every_call(format):
     assert "".join(event.text for event in events if type(event) is Arguments).endswith("one two ")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["qwen3_xml", "glm47", "gemma4", "minimax_m3", "deepseek_v32"])
 def test_the_work_of_choosing_a_reading_grows_linearly(monkeypatch, format):
     def steps_for(count):
         steps.clear()
-        dice, call = random.Random(1), write_calls(format, [write("x")])
-        pieces = (call[dice.randrange(len(call)) :] + call[: dice.randrange(len(call))] for _ in range(count))
+        rng, call = random.Random(1), write_calls(format, [write("x")])
+        pieces = (call[rng.randrange(len(call)) :] + call[: rng.randrange(len(call))] for _ in range(count))
         events_of(format, [write_calls(format, [write("a " + " b ".join(pieces))])], tools=TOOLS)
         return sum(steps)
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from canitoolcall.checks import run_checks
 from canitoolcall.fixtures import load_families, load_fixtures
 from canitoolcall.results import Observation, ParsedToolCall, ParseResult, Status
@@ -9,7 +10,7 @@ from canitoolcall.results import Observation, ParsedToolCall, ParseResult, Statu
 from tests.support.parsing import CATALOGUE, parse
 from toolcall_proxy.parsing.parser import start_of
 
-# A fixture's format is that of the first of these texts that its model's name holds.
+# A fixture has the first of these formats whose text occurs in the name of its model.
 FORMATS = {
     "deepseek_v3": "DeepSeek-V3-",
     "deepseek_v31": "DeepSeek-V3.1",
@@ -48,6 +49,7 @@ def grade(fixture, family):
     return "fail" if statuses & {Status.FAIL, Status.ERROR} else "soft" if Status.SOFT_PASS in statuses else "strict"
 
 
+@pytest.mark.slow
 def test_the_score_that_the_docs_state():
     families = load_families()
     grades = {fixture.id: grade(fixture, families[fixture.family]) for fixture in load_fixtures()}

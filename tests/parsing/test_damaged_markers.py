@@ -1,4 +1,4 @@
-"""A damaged call never passes for a sound one, which is what verified delivery rests on."""
+"""A damaged call never passes for a well-formed call, which is what verified delivery rests on."""
 
 import random
 import re
@@ -35,9 +35,9 @@ MARKER = re.compile(r"\]<\]minimax\[>\[|<[^<>=\n][^<>\n]{0,70}>|\[[A-Z_]+\]")
 NAMES = re.compile(r"\b(?:path|body|mode|rows|title|main|tag|size)\b")
 
 
-def sound_turns(dice):
+def well_formed_turns(rng):
     def text():
-        return dice.choice(ORDINARY)
+        return rng.choice(ORDINARY)
 
     def row():
         return {"tag": text(), "size": 3}
@@ -47,7 +47,7 @@ def sound_turns(dice):
     yield [("plot", {"rows": [row(), row()], "main": row(), "title": text()})]
 
 
-def damaged(text, dice):
+def damaged(text, rng):
     for marker in MARKER.finditer(text):
         if marker[0].replace("\\", "") in "".join(ORDINARY):
             continue
@@ -56,38 +56,42 @@ def damaged(text, dice):
         yield from (before + tag * 2 + after, f"{before}{tag}\n{tag}{after}")
         names = {at for name in NAMES.finditer(tag) for at in range(*name.span())}
         places = [at for at in range(len(tag)) if at not in names]  # A misspelt key goes out as it was written.
-        for at in {0, len(tag) - 1, *dice.choices(places, k=2)}:
+        for at in {0, len(tag) - 1, *rng.choices(places, k=2)}:
             yield before + tag[:at] + tag[at + 1 :] + after
-        at = dice.choice(places)
+        at = rng.choice(places)
         yield before + tag[:at] + "x" + tag[at + 1 :] + after
 
 
 def trusted(events):
-    """The complete calls that are not doubtful and have an offered name."""
-    doubts = []
+    """The complete calls that are not ambiguous and have an offered name."""
+    ambiguities = []
     for event in events:
         if isinstance(event, CallStart):
-            doubtful = False
+            ambiguous = False
         elif event == Repair("doubtful_value"):
-            doubtful = True
+            ambiguous = True
         elif isinstance(event, CallEnd):
-            doubts.append(doubtful)
-    return [call for call, doubt in zip(calls_of(fold(events)), doubts, strict=True) if not doubt and call[0] in TOOLS]
+            ambiguities.append(ambiguous)
+    return [
+        call
+        for call, is_ambiguous in zip(calls_of(fold(events)), ambiguities, strict=True)
+        if not is_ambiguous and call[0] in TOOLS
+    ]
 
 
 @every_format
 @pytest.mark.parametrize("seed", range(2))
 def test_one_damaged_marker_never_gives_a_wrong_call_that_is_trusted(format, seed):
-    dice = random.Random(f"{format.name}{seed}")
-    for calls in sound_turns(dice):
-        for text in damaged(write_calls(format, calls), dice):
+    rng = random.Random(f"{format.name}{seed}")
+    for calls in well_formed_turns(rng):
+        for text in damaged(write_calls(format, calls), rng):
             assert [call for call in trusted(events_of(format, [text], tools=TOOLS)) if call not in calls] == [], repr(
                 text
             )
 
 
 @every_format
-def test_ordinary_values_are_not_doubtful(format):
+def test_ordinary_values_are_not_ambiguous(format):
     calls = [("save", {"body": value, "path": value}) for value in ORDINARY]
     answer = parse(format, write_calls(format, calls), tools=TOOLS)
     assert (calls_of(answer), answer.repairs) == (calls, [])
@@ -104,7 +108,7 @@ def test_ordinary_values_are_not_doubtful(format):
         ("kimi_k3", "a<|sep|>"),
     ],
 )
-def test_a_value_with_a_marker_is_exact_and_doubtful(format, value):
+def test_a_value_with_a_marker_is_exact_and_ambiguous(format, value):
     calls = [("save", {"body": value})]
     answer = parse(format, write_calls(CATALOGUE.find(format), calls), tools=TOOLS)
     assert (calls_of(answer), answer.repairs) == (calls, ["doubtful_value"])

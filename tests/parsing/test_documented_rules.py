@@ -80,7 +80,7 @@ def test_what_is_not_a_call_comes_back_verbatim(format, text):
         ("deepseek_v4", INVOKE, "bare_call"),
     ],
 )
-def test_a_slip_with_one_reading_is_repaired_and_named(format, text, repair):
+def test_malformed_output_with_one_reading_is_repaired_and_named(format, text, repair):
     answer = parse(format, text)
     assert (calls_of(answer), answer.content, set(answer.repairs) - {"doubtful_value"}) == (OSLO, "", {repair})
 
@@ -133,11 +133,11 @@ def test_a_call_that_ends_open_reasoning_is_real(ending):
 
 
 @pytest.mark.parametrize(
-    "draft", [qwen("clock"), qwen("clock") + "\nNo.", "<tool_call>\n<function=save>\n<parameter=body>\nNo."]
+    "inner_call", [qwen("clock"), qwen("clock") + "\nNo.", "<tool_call>\n<function=save>\n<parameter=body>\nNo."]
 )
-def test_a_draft_stays_reasoning(draft):
-    answer = parse("qwen3_xml", f"{draft}\n</think>\n{qwen()}", start=Start.REASONING)
-    assert (answer.reasoning, answer.content, calls_of(answer)) == (draft, "", OSLO)
+def test_a_call_inside_reasoning_stays_reasoning(inner_call):
+    answer = parse("qwen3_xml", f"{inner_call}\n</think>\n{qwen()}", start=Start.REASONING)
+    assert (answer.reasoning, answer.content, calls_of(answer)) == (inner_call, "", OSLO)
 
 
 def test_with_no_tools_nothing_is_a_call():
@@ -304,7 +304,8 @@ def test_a_wide_union_is_worked_out_once_and_still_types_its_values():
     wide = {"anyOf": [{"$ref": "#/$defs/e"}] * 400}
     tools = {"f": {"properties": {"x": wide}, "$defs": {"e": {"enum": Counted([1] * 20000)}}}}
     answer = fold(events_of(CATALOGUE.find("qwen3_xml"), [qwen("f", x=1) * 50], tools=tools))
-    assert calls_of(answer) == [("f", {"x": 1})] * 50 and Counted.passes <= 2
+    assert calls_of(answer) == [("f", {"x": 1})] * 50
+    assert Counted.passes <= 2
 
 
 def test_past_the_budget_for_schemas_only_plain_types_are_known():

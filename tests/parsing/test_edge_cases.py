@@ -30,7 +30,7 @@ def test_whitespace_may_stand_between_a_name_and_the_tag_after_it():
 
 
 @pytest.mark.parametrize(("after", "calls"), [("</tool_call>", CALL), ("", CALL), ("It is an example.", [])])
-def test_another_familys_call_in_our_tag_needs_the_closer_or_the_end(after, calls):
+def test_a_call_in_another_format_in_our_tag_needs_the_closer_or_the_end(after, calls):
     text = f'<tool_call>\n<invoke name="forecast">\n<parameter name="city">Oslo</parameter>\n</invoke>\n{after}'
     assert calls_of(parse("hermes", text)) == calls
 

@@ -1,4 +1,4 @@
-"""What the parser tells of a fault: that there is one, how soon, and where it stands."""
+"""Whether the parser reports a malformed or ambiguous call, how soon it does, and at which position."""
 
 import pytest
 
@@ -23,28 +23,31 @@ def with_city(format, written):
 )
 def test_a_single_backslash_never_becomes_a_control_character(format, written):
     answer = parse(format, with_city(format, written))
-    assert not answer.calls and written in answer.content
+    assert not answer.calls
+    assert written in answer.content
 
 
 @pytest.mark.parametrize(
-    ("written", "doubtful"),
+    ("written", "ambiguous"),
     [
         *((one, True) for one in (r"C:\temp\report.txt", r"C:\\temp\new.txt", r"\frac{a}{b}", r"x\d\n")),
         *((one, False) for one in (r"C:\\temp\\new", r"A:\n- one\n- two", r"page\f\n", r"\\frac{a}{b}", r"\d+")),
     ],
 )
-def test_valid_escapes_are_doubtful_only_where_they_spell_a_path_or_a_command(written, doubtful):
+def test_valid_escapes_are_ambiguous_only_where_they_spell_a_path_or_a_command(written, ambiguous):
     answer = parse("hermes", f'<tool_call>{{"name": "forecast", "arguments": {{"city": "{written}"}}}}</tool_call>')
-    assert answer.calls and ("doubtful_value" in answer.repairs) == doubtful
+    assert answer.calls
+    assert ("doubtful_value" in answer.repairs) == ambiguous
 
 
 @formats_with("tagged", "elements", "bare_keys")
-def test_a_marker_in_a_value_is_doubted_before_it_is_sent(format):
+def test_a_marker_in_a_value_is_reported_as_ambiguous_before_it_is_sent(format):
     marker = write_calls(format, [("forecast", {})]).strip()
     events = events_of(format, with_city(format, f"Oslo and {marker} more"))
     if Repair("doubtful_value") in events:
         sent = "".join(one.text for one in events[: events.index(Repair("doubtful_value"))] if type(one) is Arguments)
-        assert "more" not in sent and "<" not in sent
+        assert "more" not in sent
+        assert "<" not in sent
     else:
         assert Repair("malformed_call") in events
 

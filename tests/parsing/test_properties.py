@@ -1,3 +1,5 @@
+"""Properties that hold for any text and any arguments, checked on generated input."""
+
 import functools
 
 import pytest
@@ -24,14 +26,14 @@ def near_calls(format):
 @given(
     data=st.data(), start=st.sampled_from(Start), finish=st.sampled_from(["stop", "length"]), size=st.integers(1, 12)
 )
-def test_any_cutting_gives_the_same_events(format, data, start, finish, size):
+def test_any_split_into_deltas_gives_the_same_events(format, data, start, finish, size):
     pieces = data.draw(near_calls(format))
     text = "".join(pieces)
-    whole = events_of(format, [text], start=start, finish=finish)
-    assert_well_formed(whole)
+    in_one_piece = events_of(format, [text], start=start, finish=finish)
+    assert_well_formed(in_one_piece)
     records_of(format, text, start=start, finish=finish)
-    for cutting in (pieces, [text[at : at + size] for at in range(0, len(text), size)]):
-        assert events_of(format, cutting, start=start, finish=finish) == whole
+    for deltas in (pieces, [text[at : at + size] for at in range(0, len(text), size)]):
+        assert events_of(format, deltas, start=start, finish=finish) == in_one_piece
 
 
 @every_format

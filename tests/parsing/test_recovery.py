@@ -1,4 +1,4 @@
-"""Calls whose markers are damaged or another family's, in every format where that can occur."""
+"""Calls whose markers are damaged or belong to another format, in every format where that can occur."""
 
 import re
 
@@ -22,7 +22,8 @@ def formats_where(test):
 def assert_repaired(format, text, repair=None, calls=CALL, content=""):
     answer = parse(format, text)
     assert (calls_of(answer), answer.content.strip()) == (calls, content)
-    assert (repair in answer.repairs if repair else answer.repairs) and "malformed_call" not in answer.repairs
+    assert repair in answer.repairs if repair else answer.repairs
+    assert "malformed_call" not in answer.repairs
     for record, (_, arguments) in zip(records_of(format, text), calls, strict=True):
         assert [argument.key for argument in record.arguments] == [*arguments]
 
@@ -56,7 +57,7 @@ def test_damaged_bars_in_all_markers_or_in_one(format):
 
 
 @formats_where(lambda format: format.argument and re.search("[|｜]", format.argument.close[0]))
-def test_a_sound_value_may_hold_a_whole_call_with_damaged_bars(format):
+def test_a_well_formed_value_may_hold_a_complete_call_with_damaged_bars(format):
     calls = [("save", {"body": with_damaged_bars(write_calls(format, CALL))[0], "path": "a"})]
     assert_repaired(format, write_calls(format, calls), "doubtful_value", calls)
 
@@ -101,7 +102,7 @@ def test_a_missing_opener_counts_only_with_the_closer(format):
         assert_no_call(format, f"{lead(format.call[0].open[0])}oops oops\n{text}")
 
 
-def test_a_tag_before_a_sound_call_is_text():
+def test_a_tag_before_a_well_formed_call_is_text():
     format = CATALOGUE.find("hermes")
     answer = parse(format, "<b>" + write_calls(format, CALL))
     assert (answer.content, calls_of(answer), answer.repairs) == ("<b>", CALL, [])
@@ -124,14 +125,14 @@ def test_a_missing_closer_in_a_call_on_one_line(format):
 
 @formats_where(bool)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_another_familys_call_that_starts_a_line_and_ends_the_turn(format, family):
+def test_a_call_in_another_format_that_starts_a_line_and_ends_the_turn(format, family):
     answer = parse(format, "Wait.\n" + written_by(family, format, CALL * 2))
     assert (answer.content.strip(), calls_of(answer)) == ("Wait.", CALL * 2)
 
 
 @pytest.mark.parametrize("format", ["hermes", "qwen3_xml", "llama3_json", "gemma4"])
 @pytest.mark.parametrize("family", ["minimax_m2", "kimi_k2", "mistral"])
-def test_another_familys_call_is_text_anywhere_else(format, family):
+def test_a_call_in_another_format_is_text_anywhere_else(format, family):
     text = write_calls(CATALOGUE.find(family), CALL)
     assert_repaired(CATALOGUE.find(format), text, "foreign_call")
     assert records_of(CATALOGUE.find(format), text)[0].format.name == family
@@ -148,7 +149,7 @@ def test_another_familys_call_is_text_anywhere_else(format, family):
     lambda format: not format.channels and not format.call[0].bare and (format.group or format.call[0].close)
 )
 @pytest.mark.parametrize("family", ["qwen3_xml", "deepseek_v32"])
-def test_another_familys_call_in_the_formats_own_tags(format, family):
+def test_a_call_in_another_format_in_the_formats_own_tags(format, family):
     inner = "\n".join(written_by(family, format, CALL).splitlines()[1:-1])
     pair = format.group or format.call[0]
     if (opener := pair.open[0] if format.group else lead(pair.open[0])).strip().endswith(">"):
@@ -156,7 +157,7 @@ def test_another_familys_call_in_the_formats_own_tags(format, family):
         assert (answer.content.split(), calls_of(answer)) == (["Wait.", "Done."], CALL)
 
 
-def test_another_familys_call_may_have_any_wrapper_or_end_open_reasoning():
+def test_a_call_in_another_format_may_have_any_wrapper_or_end_open_reasoning():
     invoke = '<invoke name="clock">\n</invoke>'
     assert_repaired(
         CATALOGUE.find("qwen3_xml"), f"<function_calls>\n{invoke}\n</function_calls>", calls=[("clock", {})]
@@ -227,6 +228,7 @@ def test_the_last_channel_of_a_header_counts(format, header, is_reasoning):
     assert parse(format, header + "Yes.")[:2] == (("Yes.", "") if is_reasoning else ("", "Yes."))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "unfinished",
     [

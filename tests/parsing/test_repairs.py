@@ -1,4 +1,4 @@
-"""Each kind of slip, in every format that it can occur in."""
+"""Each kind of malformed output that is repaired, in every format where it can occur."""
 
 import json
 import re
@@ -30,17 +30,18 @@ def framed(format, body, name="forecast"):
     return turn_frame(format).around(call_frame(format, name)).holding(body)
 
 
-def assert_mended(format, text, repair, calls=CALL, **options):
+def assert_repaired(format, text, repair, calls=CALL, **options):
     answer = parse(format, text, **options)
     assert (calls_of(answer), answer.content.strip()) == (calls, "")
-    assert repair in answer.repairs and "malformed_call" not in answer.repairs
+    assert repair in answer.repairs
+    assert "malformed_call" not in answer.repairs
 
 
 @with_body("tagged", "elements", "json")
 @pytest.mark.parametrize("key", ARGUMENTS)
 def test_spaces_round_a_key(format, key):
     padded = {f" {one} " if one == key else one: value for one, value in ARGUMENTS.items()}
-    assert_mended(format, write_calls(format, [("forecast", padded)]), "padded_key")
+    assert_repaired(format, write_calls(format, [("forecast", padded)]), "padded_key")
 
 
 @with_body("tagged")
@@ -48,7 +49,7 @@ def test_spaces_round_a_key(format, key):
 def test_a_missing_key_opener(format, key):
     head = argument_frame(format, key, "string").before.partition(key)[0]
     text = write_calls(format, CALL).replace(head + key, key)
-    assert_mended(format, text, "missing_key_opener")
+    assert_repaired(format, text, "missing_key_opener")
     assert "doubtful_value" in parse(format, text).repairs
     assert CALL[0] not in calls_of(parse(format, text.replace(key, "unheard")))
 
@@ -57,20 +58,20 @@ def test_a_missing_key_opener(format, key):
 @pytest.mark.parametrize("calls", [CALL, [("clock", {})]], ids=["values", "none"])
 def test_a_stray_brace_after_the_last_value(format, calls):
     [(name, arguments)] = calls
-    assert_mended(format, framed(format, write_arguments(format, arguments) + "}", name), "stray_closer", calls)
+    assert_repaired(format, framed(format, write_arguments(format, arguments) + "}", name), "stray_closer", calls)
 
 
 @with_body("tagged", "elements")
 def test_a_stray_value_closer(format):
     closer = argument_frame(format, "city", "string").after
-    assert_mended(format, framed(format, closer, "clock"), "stray_closer", [("clock", {})])
+    assert_repaired(format, framed(format, closer, "clock"), "stray_closer", [("clock", {})])
     assert calls_of(parse(format, framed(format, write_arguments(format, ARGUMENTS) + closer))) == CALL
 
 
 @with_body("tagged", "elements")
 def test_a_json_body_in_a_tagged_call(format):
-    assert_mended(format, framed(format, json.dumps(ARGUMENTS)), "json_body")
-    assert_mended(format, framed(format, OBJECT), "wrapped_arguments")
+    assert_repaired(format, framed(format, json.dumps(ARGUMENTS)), "json_body")
+    assert_repaired(format, framed(format, OBJECT), "wrapped_arguments")
 
 
 @formats_where(lambda format: format.group)
@@ -84,7 +85,7 @@ def test_a_json_call_in_the_wrapper(format):
 def test_arguments_in_one_more_wrapper(format, encoded):
     wrapped = {"arguments": json.dumps(ARGUMENTS) if encoded else ARGUMENTS}
     text = write_calls(format, [("forecast", wrapped)])
-    assert_mended(format, text, "wrapped_arguments")
+    assert_repaired(format, text, "wrapped_arguments")
     declared = {"forecast": {"properties": {"arguments": {"type": "string" if encoded else "object"}, "city": {}}}}
     assert [*calls_of(parse(format, text, tools=declared))[0][1]] == ["arguments"]
 
@@ -96,23 +97,23 @@ def test_a_wrapper_beside_other_keys_is_an_argument(format):
 
 
 @with_body("json")
-@pytest.mark.parametrize(("written", "meant", "doubtful"), [(r"\d+\.", r"\d+\.", False), (r"\d+\n", "\\d+\n", True)])
-def test_an_unknown_escape_keeps_its_backslash(format, written, meant, doubtful):
+@pytest.mark.parametrize(("written", "meant", "ambiguous"), [(r"\d+\.", r"\d+\.", False), (r"\d+\n", "\\d+\n", True)])
+def test_an_unknown_escape_keeps_its_backslash(format, written, meant, ambiguous):
     text = write_calls(format, CALL).replace("Oslo", written)
-    assert_mended(format, text, "unknown_escape", [("forecast", ARGUMENTS | {"city": meant})])
-    assert ("doubtful_value" in parse(format, text).repairs) == doubtful
+    assert_repaired(format, text, "unknown_escape", [("forecast", ARGUMENTS | {"city": meant})])
+    assert ("doubtful_value" in parse(format, text).repairs) == ambiguous
 
 
 @formats_where(lambda format: lead(format.call[0].open[0]) and not format.call[0].bare and not format.call[0].list)
 def test_a_repeated_header(format):
     opener = fill(format.call[0].open[0], name="forecast", index=0, ordinal=1)
-    assert_mended(format, write_calls(format, CALL).replace(opener, opener * 2), "irregular_header")
+    assert_repaired(format, write_calls(format, CALL).replace(opener, opener * 2), "irregular_header")
 
 
 @formats_where(lambda format: format.group)
 def test_a_repeated_wrapper(format):
     opener = fill(format.group.open[0], name="forecast")
-    assert_mended(format, opener + write_calls(format, CALL), "irregular_header")
+    assert_repaired(format, opener + write_calls(format, CALL), "irregular_header")
 
 
 @formats_where(lambda format: format.call[0].named and not format.call[0].bare)
@@ -129,7 +130,7 @@ def test_a_header_that_lacks_any_one_piece_after_its_first_tag(format):
 def test_a_siblings_section_name(format):
     for opener, closer in zip(format.sibling.open, format.sibling.close, strict=True):
         text = write_calls(format, CALL).replace(format.group.open[0].strip(), opener)
-        assert_mended(format, text.replace(format.group.close[0].strip(), closer), "sibling_section")
+        assert_repaired(format, text.replace(format.group.close[0].strip(), closer), "sibling_section")
 
 
 @with_body("bare_keys")
@@ -148,13 +149,13 @@ def test_a_siblings_section_name(format):
     ],
 )
 def test_punctuation_in_bare_key_notation(format, body, repair):
-    assert_mended(format, framed(format, body.replace("Q", format.strings.quote)), repair)
+    assert_repaired(format, framed(format, body.replace("Q", format.strings.quote)), repair)
 
 
 @pytest.mark.parametrize("value", ["/tmp/a b", "2 cats", "25", "true story", "é, ü"])
 def test_a_string_without_its_opening_quote_may_begin_with_anything(value):
     text = f'<|tool_call>call:save{{body:{value}<|"|>}}<tool_call|>'
-    assert_mended("gemma4", text, "doubtful_value", [("save", {"body": value})])
+    assert_repaired("gemma4", text, "doubtful_value", [("save", {"body": value})])
 
 
 @formats_where(lambda format: format.name in ("gemma4", "functiongemma", "lfm2", "olmo3", "glm45", "glm47", "xing4_0"))
@@ -162,7 +163,7 @@ def test_a_string_without_its_opening_quote_may_begin_with_anything(value):
 def test_a_call_without_its_tag(format, closed):
     text = write_calls(format, CALL).removeprefix(lead(format.call[0].open[0]))
     text = text if closed else text.removesuffix(format.call[0].close[0])
-    assert_mended(format, text, "bare_call")
+    assert_repaired(format, text, "bare_call")
     unknown = text.replace("forecast", "forecasts")
     assert parse(format, unknown)[1:4] == (unknown, [], [])
 
@@ -211,11 +212,11 @@ def test_a_call_that_opens_inside_an_unclosed_message(format, count):
     assert (answer.reasoning, answer.content.strip(), calls_of(answer)) == ("", "Wait.", CALL * count)
 
 
-def test_a_draft_in_a_reasoning_message_stays_there():
+def test_a_call_inside_a_reasoning_message_stays_there():
     format = CATALOGUE.find("muse")
-    draft = '<atem:invoke name="clock">\n</atem:invoke>'
-    answer = parse(format, f" to=self<|message|>{draft}<|eom|><|start|>assistant{write_calls(format, CALL)}")
-    assert (answer.reasoning, calls_of(answer)) == (draft, CALL)
+    inner_call = '<atem:invoke name="clock">\n</atem:invoke>'
+    answer = parse(format, f" to=self<|message|>{inner_call}<|eom|><|start|>assistant{write_calls(format, CALL)}")
+    assert (answer.reasoning, calls_of(answer)) == (inner_call, CALL)
 
 
 @pytest.mark.parametrize(
@@ -248,8 +249,8 @@ def test_an_unknown_kind_of_message_is_content(format, text):
         ),
     ],
 )
-def test_slips_of_single_formats(format, text, repair):
-    assert_mended(format, text, repair)
+def test_repairs_that_only_some_formats_need(format, text, repair):
+    assert_repaired(format, text, repair)
 
 
 @every_format
@@ -268,7 +269,8 @@ def test_other_text_inside_a_call_is_never_skipped(format):
 def test_a_call_that_lost_its_opener_in_a_section_is_not_taken_for_noise():
     format = CATALOGUE.find("minimax_m2")
     answer = parse(format, write_calls(format, [*CALL, ("save", {"path": "a"})]).replace('<invoke name="save">', "?"))
-    assert (calls_of(answer), answer.repairs) == (CALL, ["malformed_call"]) and '"path">a' in answer.content
+    assert (calls_of(answer), answer.repairs) == (CALL, ["malformed_call"])
+    assert '"path">a' in answer.content
 
 
 @pytest.mark.parametrize(
@@ -284,7 +286,7 @@ def test_a_call_that_lost_its_opener_in_a_section_is_not_taken_for_noise():
         ("cohere", "It ends in <|END_RESPONSE|> always."),
     ],
 )
-def test_prose_that_resembles_a_slip_is_left_alone(format, text):
+def test_prose_that_resembles_malformed_output_is_left_alone(format, text):
     assert parse(format, text)[:4] == ("", text, [], [])
 
 

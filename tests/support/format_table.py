@@ -5,7 +5,7 @@ from tests.support.parsing import CATALOGUE
 INTRODUCTION = """\
 # Formats
 
-<!-- Written by `make docs` from proxy/formats/builtin/. -->
+<!-- Written by `make docs` from proxy/toolcall_proxy/formats/builtin/. -->
 
 `--tool-call-parser` takes any name below; case, `-` and `_` do not matter. The default, `auto`,
 [detects the format](prompts.md#detection). To add one, write a [format file](format-files.md).
@@ -39,18 +39,18 @@ def page():
         "| --- | --- | --- | --- |",
     ]
     lines += (
-        f"| {names(one.names)} | {one.models} | {one.checked} | {code(one.examples[0])} |"
-        for one in CATALOGUE.tool_formats
+        f"| {names(format.names)} | {format.models} | {format.checked} | {code(format.examples[0])} |"
+        for format in CATALOGUE.tool_formats
     )
     lines += [
         "\n## Reasoning\n",
         "A format has its own reasoning markers, `<think>` unless it says otherwise. `--reasoning-parser` replaces them.\n",
     ]
     lines += ["| Names | Markers |", "| --- | --- |"]
-    for one in (one for one in CATALOGUE.formats if one.reasoning_names):
-        markers = " or ".join(code(f"{pair.open[0].strip()}…{pair.close[0].strip()}") for pair in one.reasoning)
+    for format in (format for format in CATALOGUE.formats if format.reasoning_names):
+        markers = " or ".join(code(f"{pair.open[0].strip()}…{pair.close[0].strip()}") for pair in format.reasoning)
         lines.append(
-            f"| {names(one.reasoning_names)} | {markers or 'None: reasoning stays in the content, and no opener is put back'} |"
+            f"| {names(format.reasoning_names)} | {markers or 'None: reasoning stays in the content, and no opener is put back'} |"
         )
     return "\n".join(lines) + "\n"
 

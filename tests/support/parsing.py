@@ -1,4 +1,4 @@
-"""Running the parser, and the properties that the tests and the fuzzer both hold it to."""
+"""Runs the parser, and checks the properties that the tests and the fuzzer share."""
 
 import functools
 import json
@@ -32,12 +32,8 @@ def events_of(format, pieces, *, tools=TOOLS, start=Start.TURN, finish="stop"):
 
 
 def records_of(format, text, *, tools=TOOLS, start=Start.TURN, finish="stop"):
-    """The calls' records, once it has been seen that there is one for each call that ended, in any way."""
-    parser = FormatParser(
-        format,
-        tools,
-        start,
-    )
+    """Returns the calls' records, after checking that there is one for each complete, cut or malformed call."""
+    parser = FormatParser(format, tools, start)
     events = parser.feed(text) + parser.finish(finish)
     endings = [event for event in events if event in (CallEnd(), Repair("malformed_call"), Repair("cut_call"))]
     assert [call.status == "complete" for call in parser.calls] == [event == CallEnd() for event in endings]
@@ -46,7 +42,7 @@ def records_of(format, text, *, tools=TOOLS, start=Start.TURN, finish="stop"):
 
 
 def parse(format, text, **options):
-    """The folded answer, once it has been seen to be the same character by character."""
+    """Returns the folded answer, after checking that feeding one character at a time gives the same events."""
     format = CATALOGUE.find(format) if isinstance(format, str) else format
     events = events_of(format, [text], **options)
     assert events_of(format, text, **options) == events
@@ -65,7 +61,8 @@ def assert_well_formed(events):
     for event in events:
         match event:
             case CallStart():
-                assert arguments is None and event.name
+                assert arguments is None
+                assert event.name
                 arguments = ""
             case Arguments():
                 arguments += event.text
@@ -76,13 +73,14 @@ def assert_well_formed(events):
                 assert not _is_json(arguments)
                 arguments = None
             case Text() | Reasoning():
-                assert arguments is None and event.text
+                assert arguments is None
+                assert event.text
     assert arguments is None
 
 
 @functools.cache
 def fragments(format):
-    """Pieces from which texts can be put together that come close to being calls."""
+    """Pieces of text which, joined at random, come close to being calls."""
     holes = {"index": 0, "ordinal": 1, "id": "a1b2c3d4e", "type": "string", "is_string": "true"}
     markers = [
         fill(marker, name=name, key=key, **holes)
