@@ -26,7 +26,7 @@ def test_the_stream_is_the_full_event_sequence(proxy, backend):
     ]
 
 
-def test_the_whole_answer(proxy, backend):
+def test_a_non_streaming_answer(proxy, backend):
     backend.say(f"<think>Hm.</think>Wait.{call()}")
     response = Response.model_validate(proxy.http.post(PATH, json={"input": "Hi", "tools": TOOLS}).json())
     reasoning, _, called = response.output
@@ -34,7 +34,7 @@ def test_the_whole_answer(proxy, backend):
     assert response.usage.input_tokens_details.cached_tokens == 3
 
 
-def test_custom_and_namespace_tools_go_there_and_back(proxy, backend):
+def test_custom_and_namespace_tools_survive_a_round_trip(proxy, backend):
     tools = [
         {"type": "web_search"},
         {"type": "custom", "name": "patch"},
@@ -48,7 +48,8 @@ def test_custom_and_namespace_tools_go_there_and_back(proxy, backend):
 
     results = [{"type": f"{item['type']}_output", "call_id": item["call_id"], "output": "ok"} for item in output]
     proxy.events(PATH, input=[{"role": "user", "content": "Hi"}, *output, *results], tools=tools)
-    assert '{"input": "a\\nb"}' in backend.prompt and '"mcp__weather", "arguments"' in backend.prompt
+    assert '{"input": "a\\nb"}' in backend.prompt
+    assert '"mcp__weather", "arguments"' in backend.prompt
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,8 @@ def test_a_cut_or_broken_call_fails_with_a_code_that_tells_codex_whether_to_retr
 )
 def test_what_cannot_be_served_is_a_400(proxy, body, message):
     response = proxy.http.post(PATH, json={"input": "Hi"} | body)
-    assert response.status_code == 400 and message in response.json()["error"]["message"]
+    assert response.status_code == 400
+    assert message in response.json()["error"]["message"]
 
 
 def test_the_output_limit_holds(proxy, backend):

@@ -17,7 +17,8 @@ def respond(proxy, input, previous=None):
 )
 def test_an_error_names_the_place_in_the_clients_own_input(proxy, backend, bad):
     error = respond(proxy, [*HELLO, bad], respond(proxy, "Hi")["id"])["error"]
-    assert error["param"].startswith("input[1]") and "input[1]" in error["message"]
+    assert error["param"].startswith("input[1]")
+    assert "input[1]" in error["message"]
 
 
 @pytest.mark.parametrize("order", ["asc", "desc"])

@@ -1,4 +1,4 @@
-"""schemathesis against the proxy's /openapi.json, over the scripted backend. Fails on any status 500."""
+"""Runs schemathesis against the proxy's /openapi.json, with the scripted backend. Any status 500 is a failure."""
 
 import argparse
 import json
@@ -16,12 +16,14 @@ from examples.local import processes
 from tests.support.backend import FakeBackend
 from tests.support.proxy import call
 
-_LEAST_SHARE = 0.6  # of the second pass; the first has an invalid request for each rule of each field
+# More than this share of the second pass's requests must reach the backend. The first pass is not counted, since it
+# sends an invalid request for each rule of each field.
+_LEAST_SHARE = 0.6
 _ANSWERS = ("Fine.", f"<think>Hm.</think>Looking.{call()}", '{"city": "Oslo"}', call()[:-20], call() + call("Rome"))
 
 
 def _narrowed(description: dict) -> dict:
-    """The description with some rules that only the proxy's code knows, since random text almost never meets them."""
+    """Add some rules that only the proxy's code knows to the description, since random text almost never meets them."""
     schemas = description["components"]["schemas"]
 
     def require(schema: str, field: str, *values: object) -> None:
@@ -33,9 +35,9 @@ def _narrowed(description: dict) -> dict:
         schemas[request]["properties"]["messages"]["minItems"] = 1
     for request in ("ChatRequest", "MessagesRequest", "ResponsesRequest"):
         require(request, "stream", True, False)
-        require(request, "tools")  # or the backend's calls would be mere text
+        require(request, "tools")  # Without tools, the backend's calls would be read as plain text.
         tools = schemas[request]["properties"]["tools"]
-        tools["anyOf"] = [one | {"minItems": 1} for one in tools["anyOf"] if one["type"] == "array"]
+        tools["anyOf"] = [option | {"minItems": 1} for option in tools["anyOf"] if option["type"] == "array"]
     require("ChatRequest", "logprobs", True)
     require("ChatTool", "type", "function")
     require("ChatTool", "function")
@@ -55,7 +57,7 @@ def _schemathesis(description: dict, url: str, *flags: object) -> int:
     command += ["--checks", "no_status_500", "--suppress-health-check", "all", "--generation-database", "none"]
     command += ["--request-timeout", 30, "--warnings", "off"]
     hooks = {"SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("api_hooks.py"))}
-    with tempfile.TemporaryDirectory() as folder:  # it leaves caches where it runs
+    with tempfile.TemporaryDirectory() as folder:  # schemathesis leaves caches in its working directory.
         Path(folder, "openapi.json").write_text(json.dumps(description))
         return subprocess.run([*map(str, command)], env=os.environ | hooks, cwd=folder).returncode
 
@@ -65,7 +67,7 @@ def main() -> int:
     parser.add_argument("--examples", type=int, default=150, help="for each route, in each of the two passes")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    logging.getLogger("aiohttp.server").disabled = True  # the backend logs a traceback when the proxy hangs up on it
+    logging.getLogger("aiohttp.server").disabled = True  # The backend logs a traceback when the proxy hangs up.
     with FakeBackend() as backend, processes.proxy("--backend-url", backend.url, "--log-format", "json") as server:
         backend.say(*_ANSWERS * (10 * options.examples))
         description = httpx.get(f"{server.url}/openapi.json", trust_env=False).json()

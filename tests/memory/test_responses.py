@@ -32,10 +32,11 @@ def test_a_chain_gives_the_prompt_of_the_whole_history_without_the_old_instructi
         tools=TOOLS,
     )
     assert [request["prompt"] for request in backend.requests[1:]] == [backend.prompt] * 3
-    assert "Hm." in backend.prompt and "Old." not in backend.prompt
+    assert "Hm." in backend.prompt
+    assert "Old." not in backend.prompt
 
 
-def test_a_long_chain_is_whole_and_its_input_is_listed_in_pages(proxy, backend):
+def test_a_long_chain_is_complete_and_its_input_is_listed_in_pages(proxy, backend):
     client, id = proxy.openai, None
     for number in range(70):
         id = client.responses.create(model="any", input=f"Question {number}.", previous_response_id=id).id
@@ -62,7 +63,7 @@ def test_what_was_deleted_or_never_stored_gets_openais_errors(proxy, backend):
                 use(gone.id)
         with pytest.raises(openai.NotFoundError, match="Item with id"):
             create(proxy, [{"type": "item_reference", "id": gone.output[0].id}])
-    for previous in (first, unstored, second):  # half a history is none
+    for previous in (first, unstored, second):  # A chain with a missing ancestor counts as not found.
         with pytest.raises(openai.BadRequestError) as refusal:
             create(proxy, "Hi", previous_response_id=previous.id)
         assert (refusal.value.code, refusal.value.param) == ("previous_response_not_found", "previous_response_id")
@@ -75,7 +76,8 @@ def test_one_key_never_reaches_anothers(backend):
         for use in (two.retrieve, two.delete, lambda id: two.create(model="any", input="Hi", previous_response_id=id)):
             with pytest.raises(openai.APIStatusError, match="not found"):
                 use(stored.id)
-        assert one.retrieve(stored.id) == stored and proxy.http.get(f"/v1/responses/{stored.id}").status_code == 401
+        assert one.retrieve(stored.id) == stored
+        assert proxy.http.get(f"/v1/responses/{stored.id}").status_code == 401
 
 
 def test_with_the_store_off_a_response_says_so(backend):

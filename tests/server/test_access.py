@@ -21,7 +21,8 @@ def status(proxy, **headers):
     ids=str,
 )
 def test_a_request_that_a_page_could_have_sent_is_refused(proxy, backend, headers):
-    assert status(proxy, **headers) == 403 and not backend.requests
+    assert status(proxy, **headers) == 403
+    assert not backend.requests
     assert {proxy.http.get(path, headers=headers).status_code for path in ("/v1/models", "/metrics")} == {403}
 
 
@@ -43,7 +44,8 @@ def test_local_programs_and_our_own_pages_are_served(proxy, backend, headers):
 
 def test_the_refusal_names_the_remedy_in_the_apis_own_shape(proxy):
     error = proxy.http.post("/v1/messages", headers=PAGE).json()["error"]
-    assert error["type"] == "permission_error" and "--allow-anonymous" in error["message"]
+    assert error["type"] == "permission_error"
+    assert "--allow-anonymous" in error["message"]
 
 
 @pytest.mark.parametrize("allowed", ["https://App.test/", "*"])

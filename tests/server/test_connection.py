@@ -1,4 +1,4 @@
-"""Clients that are odd at the level of HTTP."""
+"""Clients that use HTTP in unusual or abusive ways."""
 
 import contextlib
 import gzip
@@ -21,7 +21,7 @@ def post(version="1.1", headers=b""):
 
 
 def exchange(proxy, *writes):
-    """All that comes back until the proxy hangs up."""
+    """Send the bytes, and return all that comes back until the proxy hangs up."""
     received = b""
     with socket.create_connection(("127.0.0.1", proxy.http.base_url.port), timeout=10) as client:
         with contextlib.suppress(ConnectionError):
@@ -43,7 +43,9 @@ def test_an_offer_to_upgrade_is_ignored(proxy, backend):
 
 def test_http_1_0_gets_no_chunks(proxy, backend):
     head, _, body = exchange(proxy, post("1.0") + BODY).partition(b"\r\n\r\n")
-    assert b"chunked" not in head and body.startswith(b"data: {") and body.endswith(b"data: [DONE]\n\n")
+    assert b"chunked" not in head
+    assert body.startswith(b"data: {")
+    assert body.endswith(b"data: [DONE]\n\n")
     assert exchange(proxy, b"GET /health HTTP/1.0\r\n\r\n").endswith(b'\r\n\r\n{"status":"ok"}')
 
 
@@ -69,7 +71,8 @@ def test_the_limit_on_headers_holds_when_they_come_in_one_piece(proxy, size, sta
 def test_a_client_that_sends_its_whole_body_first_still_gets_an_early_refusal(proxy, path, headers, status):
     with pytest.raises(urllib.error.HTTPError) as raised:
         urllib.request.urlopen(urllib.request.Request(proxy.url + path, b" " * (33 << 20), headers), timeout=20)
-    assert raised.value.code == status and json.load(raised.value)["error"]["message"]
+    assert raised.value.code == status
+    assert json.load(raised.value)["error"]["message"]
 
 
 def test_half_of_a_later_request_times_out(backend):
@@ -117,4 +120,5 @@ def test_only_pages_of_an_allowed_origin_may_call(proxy, backend):
             None,
         ]
         streamed = open_.http.post(CHAT, content=BODY, headers={"Origin": "https://app.test", "X-Api-Key": "key"})
-        assert streamed.headers["Access-Control-Allow-Origin"] == "https://app.test" and "[DONE]" in streamed.text
+        assert streamed.headers["Access-Control-Allow-Origin"] == "https://app.test"
+        assert "[DONE]" in streamed.text

@@ -25,6 +25,7 @@ BROKEN_CALLS = "<tool_call>\n{] and so on, and so on\n" * 3000
 LOOPS = {"chat_template_kwargs": {"loops": True}}
 
 
+@pytest.mark.slow
 def test_a_template_that_loops_holds_up_no_one_and_stops_when_its_client_leaves(monkeypatch):
     rendering, render = set(), template.JinjaTemplate.render
 
@@ -44,7 +45,8 @@ def test_a_template_that_loops_holds_up_no_one_and_stops_when_its_client_leaves(
     ):
         looping = pool.submit(proxy.http.post, CHAT, json={"messages": HELLO} | LOOPS, timeout=3)
         eventually(lambda: rendering)
-        assert proxy.choice() and proxy.choice(metadata="x" * 1_100_000)
+        assert proxy.choice()
+        assert proxy.choice(metadata="x" * 1_100_000)
         with pytest.raises(httpx.ReadTimeout):
             looping.result()
         eventually(lambda: not rendering)
@@ -79,7 +81,8 @@ def test_a_looping_turn_is_parsed_again_off_the_event_loop(monkeypatch, proxy, b
     monkeypatch.setattr(render_pool, "_INLINE_SECONDS", -1)
     backend.say(BROKEN_CALLS)
     assert ask_for_a_loop(proxy) == ("length", "<tool_call>\n")
-    assert on_the_loop and not any(on_the_loop)
+    assert on_the_loop
+    assert not any(on_the_loop)
 
 
 def test_a_turn_that_takes_too_long_to_parse_again_stays_as_it_was(monkeypatch, proxy, backend):
@@ -116,7 +119,7 @@ def test_the_earliest_stop_string_counts_however_the_text_is_cut(stops, pieces):
     text, stop, events = "".join(pieces), Stop(stops, keep=False), []
     for event in [*map(Text, pieces), Finish("stop")]:
         events += [] if events and isinstance(events[-1], Finish) else stop([event])
-    at, found = min(((text.find(one), one) for one in stops if one in text), default=(None, None))
+    at, found = min(((text.find(string), string) for string in stops if string in text), default=(None, None))
     assert (fold(events).content, fold(events).finish.stop_string) == (text[:at], found)
 
 

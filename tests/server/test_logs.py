@@ -9,7 +9,7 @@ import pytest
 from examples.local import processes
 from tests.support.backend import FakeBackend, Refused
 from tests.support.proxy import HELLO, Clients, eventually, serving
-from toolcall_proxy.server.responses import without_addresses
+from toolcall_proxy.server.http_io import without_addresses
 
 REQUESTS = {
     "/v1/chat/completions": {"messages": HELLO, "user": "ann"},
@@ -44,13 +44,15 @@ def test_each_key_has_the_label_that_the_start_showed(server):
     for key, label in zip(("first-key", "second-key"), labels, strict=True):
         assert f" key={label} " in logged(server, "/v1/models", key=key)[1]
     assert "key=" not in logged(server, "/v1/models", key="wrong-key")[1]
-    assert len(set(labels)) == 2 and not re.search("(first|second|wrong)-key", server.log)
+    assert len(set(labels)) == 2
+    assert not re.search("(first|second|wrong)-key", server.log)
 
 
 def test_a_clients_text_forges_neither_a_field_nor_a_line(server):
     user = 'é" status=200\n2030-01-01 ERROR forged\u2028\x85\x1b[2J'
     response, line = logged(server, "/v1/chat/completions", {"messages": "wrong", "user": user})
-    assert response.status_code == 400 and line.isprintable()
+    assert response.status_code == 400
+    assert line.isprintable()
     assert json.JSONDecoder().raw_decode(line.partition(" user=")[2])[0] == user
     assert 'route="/v1/models/a\\u001bb c"' in logged(server, "/v1/models/a%1Bb%20c")[1]
 

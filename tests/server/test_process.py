@@ -1,4 +1,4 @@
-"""What needs the real command: signals, workers, the log and captures."""
+"""Behaviour that needs a process of its own: signals, workers, the log and captures."""
 
 import json
 import resource
@@ -15,6 +15,7 @@ from toolcall_proxy.cli.main import main
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_signal_lets_streams_finish_and_ends_the_rest_with_an_error(backend, number):
     backend.scripts = [Script(["word"] * 10, pause=0.05), Script(["word"] * 1000, pause=0.05)]
     with processes.proxy("--backend-url", backend.url, "--drain-timeout", 2) as server, ThreadPoolExecutor(2) as pool:
@@ -28,9 +29,11 @@ def test_a_signal_lets_streams_finish_and_ends_the_rest_with_an_error(backend, n
         assert proxy.error() == (503, "shutting_down")
         assert short.result()[-1]["choices"][0]["finish_reason"] == "stop"
         assert long.result()[-1]["error"]["code"] == "shutting_down"
-        assert server.process.wait(10) == 0 and "Traceback" not in server.log
+        assert server.process.wait(10) == 0
+        assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_metrics_add_up_over_workers(backend):
     with processes.proxy("--backend-url", backend.url, "--workers", 2) as server:
         eventually(lambda: server.log.count("is ready") == 2, seconds=120)
@@ -40,6 +43,7 @@ def test_metrics_add_up_over_workers(backend):
             eventually(lambda: 'outcome="stop"} 24.0' in Clients(server.url).http.get("/metrics").text)
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_is_hung_up_on(backend):
     script = backend.say(["x" * 50_000] * 5000)
     body = json.dumps({"messages": HELLO, "stream": True}).encode()
@@ -48,7 +52,8 @@ def test_a_client_that_stops_reading_is_hung_up_on(backend):
         socket.create_connection(("127.0.0.1", server.port)) as client,
     ):
         client.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
-        assert script.abandoned.wait(20) and script.sent < 1000
+        assert script.abandoned.wait(20)
+        assert script.sent < 1000
 
 
 def test_a_request_logs_one_line_with_no_text_and_its_capture_replays(backend, tmp_path, capsys):
@@ -75,6 +80,7 @@ def test_a_request_logs_one_line_with_no_text_and_its_capture_replays(backend, t
     )
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_leaves_no_error_at_the_exit(backend):
     backend.say(["x" * 50_000] * 5000)
     body = json.dumps({"messages": HELLO, "stream": True}).encode()
@@ -85,10 +91,12 @@ def test_a_client_that_does_not_read_leaves_no_error_at_the_exit(backend):
         client.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
         eventually(lambda: backend.requests)
         server.process.terminate()
-        assert server.process.wait(20) == 0 and "ERROR" not in server.log
+        assert server.process.wait(20) == 0
+        assert "ERROR" not in server.log
 
 
-def test_the_oldest_captures_go_and_a_failed_one_leaves_nothing(backend, tmp_path):
+@pytest.mark.slow
+def test_the_oldest_captures_are_deleted_and_a_failed_one_leaves_nothing(backend, tmp_path):
     (tmp_path / "mine-abcdef.json").write_text("{}")
     with processes.proxy(
         "--backend-url", backend.url, "--capture-dir", tmp_path, "--max-capture-bytes", 25_000

@@ -1,4 +1,4 @@
-"""SIGHUP, sent to the real command."""
+"""Reloading the settings of a running process with SIGHUP."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from tests.support.proxy import HELLO, Clients, eventually
 
 @contextmanager
 def reloading(folder, **settings):
-    """Gives the server, and a function that changes its config file and waits for the log to tell the result."""
+    """Yield the server, and a function that changes its config file, reloads it and waits for the result in the log."""
     file, workers = folder / "config.yaml", settings.get("workers", 1)
     file.write_text(json.dumps(settings))
     with processes.proxy("--config", file) as server:
@@ -45,10 +45,11 @@ def statuses(server, key, times=1):
 def workers_of(server):
     pid = server.process.pid
     children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return [int(one) for one in children if "spawn_main" in Path(f"/proc/{one}/cmdline").read_text()]
+    return [int(child) for child in children if "spawn_main" in Path(f"/proc/{child}/cmdline").read_text()]
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_a_key_is_rotated_and_the_backend_replaced_under_an_open_stream(backend, tmp_path, workers):
     backend.scripts = [Script(["word"] * 60, pause=0.05)]
     settings = {"backend_url": backend.url, "api_key": "old-key", "workers": workers}
@@ -59,14 +60,16 @@ def test_a_key_is_rotated_and_the_backend_replaced_under_an_open_stream(backend,
         assert (statuses(server, "old-key", 12), statuses(server, "new-key", 12)) == ({401}, {200})
         assert "".join(delta.get("content") or "" for delta in stream.result()) == "word" * 60
         assert (len(backend.requests), len(second.requests)) == (1, 12)
-        assert "key=team" in server.log and "-key" not in server.log.replace("api-key", "")
-        if workers > 1:  # the workers that replace these must not go back to the first settings
+        assert "key=team" in server.log
+        assert "-key" not in server.log.replace("api-key", "")
+        if workers > 1:  # The workers that replace killed ones must not go back to the first settings.
             for worker in workers_of(server):
                 os.kill(worker, signal.SIGKILL)
             eventually(lambda: server.log.count("is ready") == 6, seconds=120)
             assert (statuses(server, "old-key", 4), statuses(server, "new-key", 4)) == ({401}, {200})
 
 
+@pytest.mark.slow
 def test_a_mistake_changes_nothing_and_other_settings_follow(backend, tmp_path):
     with reloading(tmp_path, backend_url=backend.url, api_key="old-key") as (server, reload):
         reload("api_key: [new-key", expect="not reloaded")
@@ -77,7 +80,8 @@ def test_a_mistake_changes_nothing_and_other_settings_follow(backend, tmp_path):
         proxy = client(server, "old-key")
         stored = proxy.http.post("/v1/responses", json={"input": "Hello"}).json()["id"]
         reload(store="off", allowed_origins="https://app.test", pass_routes="/tokenize", log_format="json")
-        assert "the new store needs a restart" in server.log and server.log.count("is ready") == 1
+        assert "the new store needs a restart" in server.log
+        assert server.log.count("is ready") == 1
         assert proxy.http.get(f"/v1/responses/{stored}").status_code == 200
         response = proxy.http.post("/tokenize", json={"messages": HELLO}, headers={"Origin": "https://app.test"})
         assert (response.status_code, response.headers["Access-Control-Allow-Origin"]) == (200, "https://app.test")

@@ -1,4 +1,4 @@
-"""What the server tells of itself: in its log, its OpenAPI description and its refusals."""
+"""What the server reports about itself in its log, its OpenAPI description and its refusals."""
 
 import socket
 
@@ -17,10 +17,10 @@ def test_the_log_line_has_the_answers_usage_and_interventions(proxy, backend, ca
     backend.say("<think>Hm.", " ", call())
     response = proxy.post(tools=TOOLS, tool_call_delivery="verified")
     line, answer = logged(caplog, response), response.json()
-    intervention_records = answer["toolcall_proxy"]["interventions"]
+    interventions = answer["toolcall_proxy"]["interventions"]
     assert line["again"] == "unfinished_thought,empty_answer"
     assert line["interventions"].split(",") == [
-        f"{one['cause']}:{one['outcome']}:{one['tokens']}" for one in intervention_records
+        f"{entry['cause']}:{entry['outcome']}:{entry['tokens']}" for entry in interventions
     ]
     for name in ("prompt_tokens", "completion_tokens"):
         assert line[name] == answer["usage"][name] > 0
@@ -39,7 +39,8 @@ def test_the_openapi_description_has_the_body_and_the_stream_of_each_api(proxy):
     paths = proxy.http.get("/openapi.json").json()["paths"]
     for path in ("/v1/chat/completions", "/v1/responses", "/v1/messages"):
         body, success = paths[path]["post"]["requestBody"], paths[path]["post"]["responses"]["200"]
-        assert body["required"] is True and "schema" in body["content"]["application/json"]
+        assert body["required"] is True
+        assert "schema" in body["content"]["application/json"]
         assert "text/event-stream" in success["content"]
 
 

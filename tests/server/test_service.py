@@ -1,3 +1,5 @@
+"""The service as a client sees it: keys, request ids, limits, keep-alive events, models and metrics."""
+
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +18,7 @@ from tests.support.proxy import HELLO, TOOLS, call, eventually, serving
 CHAT = "/v1/chat/completions"
 
 
-def test_keys_guard_the_door_and_stay_apart():
+def test_client_keys_are_required_and_kept_apart_from_the_backends_key():
     with FakeBackend(key="back") as backend, serving(backend, api_key=["one", "two"], backend_api_key="back") as proxy:
         wrong = [{}, {"Authorization": "Bearer back"}, {"Authorization": b"Bearer \xe9"}]
         assert {proxy.http.post(CHAT, json={}, headers=headers).status_code for headers in wrong} == {401}
@@ -31,7 +33,8 @@ def test_keys_guard_the_door_and_stay_apart():
 def test_the_request_id_is_returned_and_passed_on(proxy, backend):
     for given, kept in (("trace-1", True), ("../not an id", False)):
         id = proxy.http.post(CHAT, json={"messages": HELLO}, headers={"X-Request-Id": given}).headers["X-Request-Id"]
-        assert backend.headers[-1]["X-Request-Id"] == id and (id == given) == kept
+        assert backend.headers[-1]["X-Request-Id"] == id
+        assert (id == given) == kept
 
 
 def test_anthropics_sdk_finds_the_request_id(proxy, backend):
@@ -51,6 +54,7 @@ def test_reading_or_deleting_a_response_is_logged_even_when_refused(backend, cap
     assert logged == [("get_response", 200), ("delete_response", 401), ("delete_response", 200)]
 
 
+@pytest.mark.slow
 def test_an_inherited_folder_for_metrics_is_not_used(backend, monkeypatch, tmp_path):
     monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path / "missing"))
     with processes.proxy("--backend-url", backend.url) as server:
@@ -111,13 +115,14 @@ def test_the_limits_are_settings(backend):
     ],
 )
 def test_silence_is_filled_with_real_events(backend, path, body, filler):
-    backend.say(["Late"], pause=0.4)
+    backend.say(["Late"], pause=0.3)
     with serving(backend, keep_alive_interval=0.05) as proxy:
         events = json.dumps(proxy.events(path, **body))
-    assert events.count(filler) > 2 and "Late" in events
+    assert events.count(filler) > 2
+    assert "Late" in events
 
 
-def test_a_client_that_gives_up_on_a_whole_answer_stops_the_backend(proxy, backend):
+def test_a_client_that_gives_up_on_a_non_streaming_answer_stops_the_backend(proxy, backend):
     script = backend.say(["word"] * 1000, pause=0.02)
     with pytest.raises(httpx.ReadTimeout):
         proxy.http.post(CHAT, json={"messages": HELLO}, timeout=0.3)
@@ -125,6 +130,7 @@ def test_a_client_that_gives_up_on_a_whole_answer_stops_the_backend(proxy, backe
     eventually(lambda: "toolcall_proxy_open_streams 0" in proxy.http.get("/metrics").text)
 
 
+@pytest.mark.slow
 def test_the_proxy_follows_its_backend_through_a_restart_with_another_model():
     port = free_port()
     with serving(backend_url=f"http://127.0.0.1:{port}/v1/", ready=False) as proxy:
@@ -132,7 +138,8 @@ def test_the_proxy_follows_its_backend_through_a_restart_with_another_model():
         for name in ("first", "second"):
             with FakeBackend(port=port, models=[name], template=name + templates.PLAIN) as backend:
                 proxy.until_ready()
-                assert proxy.post().json()["model"] == name and backend.prompt.startswith(name)
+                assert proxy.post().json()["model"] == name
+                assert backend.prompt.startswith(name)
             assert proxy.post().status_code == 503
             proxy.until_ready(503)
 
@@ -151,7 +158,8 @@ def test_several_models_have_their_own_settings_and_fail_apart(backend, tmp_path
         assert backend.prompt.endswith("<think>\n")
         assert proxy.error(model="down") == (503, "model_not_ready")
         unknown = proxy.post(model="else")
-        assert unknown.status_code == 404 and "up, other, down" in unknown.text
+        assert unknown.status_code == 404
+        assert "up, other, down" in unknown.text
         assert [model.id for model in proxy.openai.models.list()] == ["up", "other", "down"]
 
 
@@ -186,7 +194,7 @@ def test_the_openapi_description_has_the_real_bodies(proxy):
     ].keys()
 
 
-def test_the_backend_timeout_counts_silence_and_not_the_whole_answer(backend):
+def test_the_backend_timeout_counts_silence_and_not_the_total_time(backend):
     backend.say(["a"] * 30, pause=0.05)
     with serving(backend, backend_timeout=1) as proxy:
         assert proxy.choice()["message"]["content"] == "a" * 30

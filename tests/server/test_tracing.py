@@ -1,5 +1,6 @@
 """The trace context on its way to the engine, and spans as an OTLP receiver on loopback gets them."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -63,7 +64,7 @@ def over_grpc(receiver):
 
 @pytest.fixture
 def receiver(request, monkeypatch):
-    """It has all spans once the proxy has stopped."""
+    """A receiver that the proxy exports to. It has all the spans once the proxy has stopped."""
     receiver, protocol = Receiver(), getattr(request, "param", "")
     with (over_grpc if protocol == "grpc" else over_http)(receiver) as port:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{port}")
@@ -77,7 +78,7 @@ def attributes(holder):
         kind = value.WhichOneof("value")
         return [*map(plain, value.array_value.values)] if kind == "array_value" else getattr(value, kind)
 
-    return {one.key: plain(one.value) for one in holder.attributes}
+    return {pair.key: plain(pair.value) for pair in holder.attributes}
 
 
 @pytest.mark.parametrize(
@@ -94,21 +95,22 @@ def test_a_well_formed_trace_context_reaches_the_engine(backend, given, sent):
         proxy.choice()
         passed = backend.requests[0] | {"prompt": "Hello"}
         assert proxy.http.post("/v1/completions", json=passed).status_code == 200
-    assert [{name: one[name] for name in CONTEXT if name in one} for one in backend.headers] == [sent, sent]
+    assert [{name: headers[name] for name in CONTEXT if name in headers} for headers in backend.headers] == [sent, sent]
 
 
 @pytest.mark.parametrize("receiver", ["", "grpc"], indirect=True)
-def test_each_generation_is_a_child_span_that_agrees_with_the_receipt(backend, receiver):
-    whole = call("Private city")
-    backend.scripts = [Script([whole[:20]], finish=None), Script([whole[20:30], whole[30:]])]
+def test_each_generation_is_a_child_span_that_agrees_with_the_intervention_record(backend, receiver):
+    text = call("Private city")
+    backend.scripts = [Script([text[:20]], finish=None), Script([text[20:30], text[30:]])]
     with serving(backend) as proxy:
         proxy.http.headers.update(CONTEXT)
         answer = proxy.post(messages=PRIVATE, tools=TOOLS, temperature=0.5).json()
     request, first, second = receiver.spans
-    assert {span.trace_id.hex() for span in receiver.spans} == {TRACE} and request.parent_span_id.hex() == PARENT
+    assert {span.trace_id.hex() for span in receiver.spans} == {TRACE}
+    assert request.parent_span_id.hex() == PARENT
     assert first.parent_span_id == second.parent_span_id == request.span_id
     assert first.end_time_unix_nano <= second.start_time_unix_nano < second.end_time_unix_nano
-    assert [(one["traceparent"], one["tracestate"]) for one in backend.headers] == [
+    assert [(headers["traceparent"], headers["tracestate"]) for headers in backend.headers] == [
         (f"00-{TRACE}-{span.span_id.hex()}-01", "shop=a1") for span in (first, second)
     ]
     assert (request.name, first.name) == ("POST /v1/chat/completions", "text_completion fake")
@@ -158,9 +160,15 @@ def test_tracing_that_is_off_or_wrongly_set_leaves_the_proxy_serving(
     monkeypatch.setenv(name, value)
     with serving(backend) as proxy:
         proxy.choice()
-    assert not receiver.batches and ("no spans are exported" in caplog.text) == (value == "http/json")
+    assert not receiver.batches
+    assert ("no spans are exported" in caplog.text) == (value == "http/json")
 
 
-def test_unset_the_sdk_is_not_imported():
-    code = "import sys, toolcall_proxy.server.run, toolcall_proxy.server.tracing as t; sys.exit(t.tracer_from_environment() or 'opentelemetry.sdk' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], env={}, check=False).returncode == 0
+def test_the_sdk_is_not_imported_if_no_variable_is_set():
+    code = "import sys, toolcall_proxy.server.run, toolcall_proxy.server.service as s; sys.exit(s._tracer_from_environment() or 'opentelemetry.sdk' in sys.modules)"
+    assert (
+        subprocess.run(
+            [sys.executable, "-c", code], env={"PYTHONPATH": os.pathsep.join(sys.path)}, check=False
+        ).returncode
+        == 0
+    )

@@ -1,1 +1,1 @@
-"""The HTTP service: routes, keys, limits, the streamed response, shutdown, and what operators see."""
+"""The HTTP service: its routes, API keys, worker processes, logs, metrics and traces."""

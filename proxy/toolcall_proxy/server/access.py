@@ -15,29 +15,31 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from toolcall_proxy.core.errors import RequestError
-from toolcall_proxy.server.responses import ErrorResponse, api_of
+from toolcall_proxy.server.http_io import ErrorResponse, api_of
 from toolcall_proxy.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
 class Client(NamedTuple):
-    """Whoever holds one key. Neither field reveals the key."""
+    """The holder of one API key. Neither field reveals the key."""
 
     owner: str  # the name under which the client's entries are stored
-    label: str  # for the log
+    label: str  # the name that the log shows
 
 
 _ANONYMOUS = Client("", "")
 
 
 class ApiKeys:
+    """The keys that the proxy accepts, and the client that each key stands for."""
+
     def __init__(self, settings: Settings) -> None:
         self._clients: dict[bytes, Client] = {}
         self.update(settings)
 
     def update(self, settings: Settings) -> None:
-        """A key with no label gets the start of its hash, which is the same in every replica."""
+        """Replace the keys. A key with no label is named by the start of its hash, which all replicas agree on."""
         clients = {}
         for key in settings.api_key:
             known = self._clients.get(secret := key.encode())
@@ -54,22 +56,21 @@ class ApiKeys:
         api_key: Annotated[str | None, Depends(APIKeyHeader(name="X-Api-Key", auto_error=False))],
         bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
     ) -> Client | None:
-        """A FastAPI dependency. None if the key is missing or wrong. With no keys set, all callers are one client."""
+        """A FastAPI dependency that returns the caller, or None if the key is missing or wrong.
+
+        If no keys are set, all callers count as the same anonymous client.
+        """
         if not self._clients:
             return _ANONYMOUS
-        offered = [one.encode("latin-1") for one in (api_key, bearer and bearer.credentials) if one]
-        found = [client for one in offered for key, client in self._clients.items() if hmac.compare_digest(one, key)]
+        offered = [value.encode("latin-1") for value in (api_key, bearer and bearer.credentials) if value]
+        found = [
+            client for value in offered for key, client in self._clients.items() if hmac.compare_digest(value, key)
+        ]
         return found[0] if found else None
 
 
-def authorized(client: Client | None) -> Client:
-    if client is None:
-        raise RequestError("The API key is missing or wrong", status=401, code="invalid_api_key")
-    return client
-
-
 class BrowserRules:
-    """Middleware for CORS and for refusing web pages, which follows the settings when they are reloaded."""
+    """Middleware that applies CORS and refuses web pages. It is rebuilt whenever the settings are reloaded."""
 
     def __init__(self, app: ASGIApp, settings: Callable[[], Settings]) -> None:
         self._app, self._settings = app, settings
@@ -78,7 +79,7 @@ class BrowserRules:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (settings := self._settings()) is not self._built_from:
             self._build(settings)
-        await self._escaped(scope, receive, send)
+        await self._wrapped_app(scope, receive, send)
 
     def _build(self, settings: Settings) -> None:
         app = self._app
@@ -88,11 +89,11 @@ class BrowserRules:
             app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
         if not settings.api_key:
             app = _RefuseWebPages(app, origins, any_host=settings.allow_anonymous)
-        self._escaped, self._built_from = app, settings
+        self._wrapped_app, self._built_from = app, settings
 
 
 class _RefuseWebPages:
-    """For a proxy with no key, which any page in the user's browser could otherwise call."""
+    """Middleware for a proxy with no API key, which any page in the user's browser could otherwise call."""
 
     def __init__(self, app: ASGIApp, allowed_origins: Collection[str], *, any_host: bool) -> None:
         self._app, self._allowed_origins, self._any_host = app, allowed_origins, any_host
@@ -106,13 +107,15 @@ class _RefuseWebPages:
             await self._app(scope, receive, send)
 
     def _problem(self, headers: Headers) -> str | None:
+        """Why the request is refused, or None if it is allowed."""
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
         if host and not self._any_host and not _is_local(host):
             return f"The host name {host[:100]!r} is not local; start the proxy with --api-key or --allow-anonymous"
         if origin == "null":
             return "A page with the origin 'null' needs a key; start the proxy with --api-key"
         scheme, _, site = origin.partition("://")
-        # After DNS rebinding a page's origin equals the Host too, so only a local name shows the page to be our own.
+        # After DNS rebinding a foreign page's origin equals the Host too. So a page counts as the proxy's own, as /docs
+        # does, only under a local name.
         allowed = (site == host and _is_local(host)) or {origin, "*"}.intersection(self._allowed_origins)
         if scheme in ("http", "https") and not allowed:
             return f"Pages from {origin[:100]!r} may not call this proxy; name the origin in --allowed-origins"
@@ -120,7 +123,7 @@ class _RefuseWebPages:
 
 
 def _is_local(host: str) -> bool:
-    """False for a name in the public DNS, whose owner could point it at loopback (DNS rebinding)."""
+    """Whether the host is an IP address or a local name. The owner of a public name could point it at loopback."""
     try:
         name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
         if name != "localhost" and not name.endswith((".localhost", ".internal")):

@@ -10,25 +10,42 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
+from toolcall_proxy.apis.base import unsupported
 from toolcall_proxy.apis.chat.reader import CHAT
 from toolcall_proxy.apis.messages.reader import MESSAGES
 from toolcall_proxy.apis.responses.reader import RESPONSES
+from toolcall_proxy.apis.responses.store import input_items_page
 from toolcall_proxy.core.client_json import Json
 from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.server.access import BrowserRules, Client
-from toolcall_proxy.server.passing import passed_routes
-from toolcall_proxy.server.reloading import ReadSettings
-from toolcall_proxy.server.responses import ErrorResponse, api_of, json_response, without_addresses
-from toolcall_proxy.server.routes import SCHEMA_REFERENCE, generation_routes, lookup_routes
-from toolcall_proxy.server.service import Service
+from toolcall_proxy.server.conversation import ConversationRoute, answer_conversation
+from toolcall_proxy.server.http_io import ErrorResponse, api_of, json_response, without_addresses
+from toolcall_proxy.server.middleware import RequestMiddleware, RouteInfo, record_of
+from toolcall_proxy.server.passthrough import passthrough_routes
+from toolcall_proxy.server.service import ReadSettings, Service
+
+_SCHEMA_REFERENCE = "#/components/schemas/{name}"
+_CONVERSATION_ROUTES = (
+    ConversationRoute("/chat/completions", "OpenAI chat completions", CHAT),
+    ConversationRoute("/responses", "OpenAI responses", RESPONSES, uses_storage=True),
+    ConversationRoute(
+        "/responses/input_tokens",
+        "Count a response's input tokens",
+        RESPONSES,
+        uses_storage=True,
+        count_fields={"object": "response.input_tokens"},
+    ),
+    ConversationRoute("/messages", "Anthropic messages", MESSAGES),
+    ConversationRoute("/messages/count_tokens", "Count a message's tokens", MESSAGES, count_fields={}),
+)
 
 
 def create_app(service: Service, reread: ReadSettings | None = None) -> FastAPI:
-    """`reread` gives the settings anew on SIGHUP."""
+    """Build the application. On SIGHUP it calls `reread` to get the new settings."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -46,19 +63,138 @@ def create_app(service: Service, reread: ReadSettings | None = None) -> FastAPI:
             await asyncio.to_thread(service.tracer.close)
 
     app = _App(title="toolcall-proxy", version=version("toolcall-proxy"), lifespan=lifespan)
-    app.state.service = service
-    app.include_router(generation_routes(service, agent_mode=False), prefix="/v1")
-    app.include_router(generation_routes(service, agent_mode=True), prefix="/agent/v1")
+    app.include_router(_conversation_routes(service, agent_mode=False), prefix="/v1")
+    app.include_router(_conversation_routes(service, agent_mode=True), prefix="/agent/v1")
     for prefix in ("/v1", "/agent/v1"):
-        app.include_router(lookup_routes(service), prefix=prefix)
-    app.include_router(passed_routes(service))
+        app.include_router(_lookup_routes(service), prefix=prefix)
+    app.include_router(passthrough_routes(service))
+    app.include_router(_status_routes(service))
 
-    @app.get("/health")
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.url.path}; /docs lists the routes"
+        refusal = RequestError(message, status=error.status_code)
+        return ErrorResponse(api_of(request.url.path), refusal, dict(error.headers or {}), body_unread=True)
+
+    # The middleware that is added last runs first, so error responses get CORS headers too.
+    app.add_middleware(RequestMiddleware, service=service)
+    app.add_middleware(BrowserRules, settings=lambda: service.settings)
+    return app
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Add the schemas of the request bodies, which are msgspec types and so are unknown to FastAPI."""
+        description = super().openapi()
+        _, schemas = msgspec.json.schema_components(
+            [api.request for api in (CHAT, RESPONSES, MESSAGES)], ref_template=_SCHEMA_REFERENCE
+        )
+        description.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+        return description
+
+
+def _conversation_routes(service: Service, *, agent_mode: bool) -> APIRouter:
+    router = APIRouter()
+
+    def add(route: ConversationRoute) -> None:
+        async def endpoint(
+            request: Request, client: Annotated[Client | None, Depends(service.keys.client)]
+        ) -> Response:
+            return await answer_conversation(service, route, request, client)
+
+        # Each API reads its own request bodies with msgspec, so FastAPI is only told their shape.
+        schema = {"$ref": _SCHEMA_REFERENCE.format(name=route.api.request.__name__)}
+        body = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+        responses: dict[int | str, Json] = {
+            "4XX": {"description": "The request is at fault"},
+            "5XX": {"description": "The backend or the model failed"},
+        }
+        if route.count_fields is None:
+            responses[200] = {"content": {"text/event-stream": {}}}
+        router.add_api_route(
+            route.path, endpoint, methods=["POST"], name=route.summary, openapi_extra=body, responses=responses
+        )
+
+    for route in _CONVERSATION_ROUTES:
+        add(route._replace(agent_mode=agent_mode))
+    return router
+
+
+def _lookup_routes(service: Service) -> APIRouter:
+    """The routes for stored responses and for the list of models."""
+
+    async def admit(request: Request, client: Annotated[Client | None, Depends(service.keys.client)]) -> str:
+        """Check the key, and return the name under which the client's responses are stored."""
+        record = record_of(request)
+        record.outcome = "ok"  # A failure replaces this.
+        return record.admit(RouteInfo("lookup", request.scope["route"].name), client).owner
+
+    router = APIRouter(dependencies=[Depends(admit)])
+
+    @router.get("/responses/{id}")
+    async def get_response(request: Request, id: str, owner: Annotated[str, Depends(admit)]) -> Response:
+        if request.query_params.get("stream", "false").lower() != "false":
+            raise unsupported("stream", "a stored response cannot be fetched as a stream")
+        return json_response(await service.responses(owner).get(id))
+
+    @router.delete("/responses/{id}")
+    async def delete_response(id: str, owner: Annotated[str, Depends(admit)]) -> Response:
+        await service.responses(owner).delete(id)
+        return json_response({"id": id, "object": "response", "deleted": True})
+
+    @router.get("/responses/{id}/input_items")
+    async def list_input_items(request: Request, id: str, owner: Annotated[str, Depends(admit)]) -> Response:
+        # The items need no limits here, since they were checked when their requests arrived.
+        items = await service.responses(owner).input(id)
+        return await service.models.render_pool.in_thread(
+            lambda: json_response(input_items_page(msgspec.json.decode(items), id, request.query_params))
+        )
+
+    @router.get("/models")
+    async def list_models() -> Response:
+        names = service.models.names
+        paging = {"has_more": False, "first_id": next(iter(names), None), "last_id": next(reversed(names), None)}
+        return json_response({"object": "list", "data": [_model_card(service, name) for name in names], **paging})
+
+    @router.get("/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        return json_response(_model_card(service, name))
+
+    return router
+
+
+def _model_card(service: Service, name: str) -> Json:
+    """Describe a model with the fields that OpenAI's and Anthropic's SDKs require.
+
+    The context size is given under each of the names that clients look for.
+    """
+    model = service.models.find(name)
+    loaded = model.loaded
+    card: Json = {
+        "id": name,
+        "object": "model",
+        "created": 0,
+        "owned_by": "toolcall-proxy",
+        "input_modalities": ["text", "image"] if loaded and loaded.supports_images else ["text"],
+    }
+    card |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+    if name in model.listing.adapters and name not in model.own_names:
+        card["parent"] = model.name
+    if loaded and (context := loaded.backend.info.context):
+        card |= dict.fromkeys(("max_model_len", "context_window", "max_input_tokens"), context)
+    return card
+
+
+def _status_routes(service: Service) -> APIRouter:
+    """The routes for probes and for Prometheus. They need no key, and are not logged."""
+    router = APIRouter()
+
+    @router.get("/health")
     async def health() -> Response:
         """200 while the process is alive."""
         return json_response({"status": "ok"})
 
-    @app.get("/ready")
+    @router.get("/ready")
     async def ready(client: Annotated[Client | None, Depends(service.keys.client)]) -> Response:
         """200 once a model's backend is reached and its template and format are known; 503 again while draining."""
         models: list[Json] = [
@@ -69,38 +205,20 @@ def create_app(service: Service, reread: ReadSettings | None = None) -> FastAPI:
         status = "draining" if service.draining else "ready" if any(model["ready"] for model in models) else "waiting"
         return json_response({"status": status, "models": models}, 200 if status == "ready" else 503)
 
-    @app.get("/metrics")
+    @router.get("/metrics")
     async def metrics() -> Response:
         return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
-    @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.url.path}; /docs lists the routes"
-        refusal = RequestError(message, status=error.status_code)
-        return ErrorResponse(api_of(request.url.path), refusal, dict(error.headers or {}), body_unread=True)
-
-    app.add_middleware(BrowserRules, settings=lambda: service.settings)
-    return app
-
-
-class _App(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        """Add the schemas of the request bodies, which are msgspec's types and unknown to FastAPI."""
-        description = super().openapi()
-        _, schemas = msgspec.json.schema_components(
-            [one.request for one in (CHAT, RESPONSES, MESSAGES)], ref_template=SCHEMA_REFERENCE
-        )
-        description.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
-        return description
+    return router
 
 
 def _drain_on_signals(service: Service) -> None:
-    """Pass a signal on to uvicorn only after draining, since it stops listening at once and cuts open streams."""
+    """Pass a stop signal on to uvicorn only after draining, since uvicorn stops listening and cuts open streams."""
     stop_uvicorn = signal.getsignal(signal.SIGTERM)
 
     async def drain(number: int) -> None:
         if service.draining:
-            if number == signal.SIGINT:  # a second Ctrl-C does not wait
+            if number == signal.SIGINT:  # A second Ctrl-C ends the open streams without waiting.
                 await service.close()
             return
         await service.drain()
@@ -111,6 +229,6 @@ def _drain_on_signals(service: Service) -> None:
         _on_signal(number, partial(drain, number))
 
 
-def _on_signal(number: int, act: Callable[[], Coroutine[Any, Any, None]]) -> None:
+def _on_signal(number: int, handler: Callable[[], Coroutine[Any, Any, None]]) -> None:
     loop = asyncio.get_running_loop()
-    signal.signal(number, lambda *_: asyncio.run_coroutine_threadsafe(act(), loop))
+    signal.signal(number, lambda *_: asyncio.run_coroutine_threadsafe(handler(), loop))

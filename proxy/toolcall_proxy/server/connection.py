@@ -1,7 +1,9 @@
-"""uvicorn's HTTP connection, with limits on slow or endless clients, and fixes for two kinds of request.
+"""uvicorn's httptools protocol, with limits on slow or endless clients, and fixes for two kinds of request.
 
-uvicorn drops the body of a request that offers an upgrade, and sends chunks to HTTP/1.0 clients. It has no public hook
-for any of this, so this class relies on its internals, and pyproject.toml caps its version.
+The stock protocol drops the body of a request that offers an upgrade, sends chunks to HTTP/1.0 clients, accepts headers
+of any size, and waits for ever on a stalled client. It has no public hook for any of this, so this class relies on its
+internals, and pyproject.toml caps uvicorn's version. uvicorn's h11 protocol has only the last of these faults, but it
+adds about a quarter to the proxy's CPU time for each token and for each request.
 """
 
 import asyncio
@@ -15,15 +17,16 @@ _TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close
 
 
 class _HeadTooLarge(Exception):
-    """Stops the parser at headers that are over the limit but came within one read."""
+    """Stops the parser if the headers are complete but over the limit, as when they all arrive in one read."""
 
 
 class Connection(HttpToolsProtocol):
-    """Closes the connection of a client that stops reading, or that never finishes sending its headers."""
+    """One client's connection. A timer closes it if the client stops reading, or never finishes sending its headers."""
 
-    patience = 60.0
+    client_timeout = 60.0  # seconds; the setting of the same name replaces this value
     _timer: asyncio.TimerHandle | None = None
-    _head_bytes = 0  # received since the last complete headers or piece of a body, so that trailers count too
+    # The bytes received since the last complete headers or the last piece of a body. Trailers therefore count too.
+    _head_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -59,7 +62,7 @@ class Connection(HttpToolsProtocol):
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as offer:
             headers = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-            if len(headers) == len(self.headers):  # CONNECT
+            if len(headers) == len(self.headers):  # There is no Upgrade header, so this is a CONNECT request.
                 raise httptools.HttpParserError from offer
             line = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
             self.parser = httptools.HttpRequestParser(self)
@@ -99,14 +102,14 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def shutdown(self) -> None:
-        """After draining, drop a client that is not reading. Otherwise it holds up the exit until uvicorn's timeout."""
+        """After draining, drop a client that is not reading. It would delay the exit until uvicorn's timeout."""
         super().shutdown()
         if self.flow.write_paused:
             self._stop_timer()
             self._timer = self.loop.call_later(1, self.transport.abort)
 
     def _start_timer(self) -> None:
-        self._timer = self._timer or self.loop.call_later(self.patience, self.transport.abort)
+        self._timer = self._timer or self.loop.call_later(self.client_timeout, self.transport.abort)
 
     def _stop_timer(self) -> None:
         if self._timer:
@@ -115,7 +118,7 @@ class Connection(HttpToolsProtocol):
 
 
 def _never_chunk(cycle: RequestResponseCycle) -> None:
-    """HTTP/1.0, which nginx speaks by default, has no chunks. A body there ends where the connection does."""
+    """Turn chunks off for HTTP/1.0, which nginx speaks by default. There a body ends when the connection closes."""
     send, cycle.chunked_encoding = cycle.send, False
 
     async def unframed(message: Any) -> None:

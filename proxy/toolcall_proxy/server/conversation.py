@@ -1,129 +1,222 @@
-"""Handles one request that holds a conversation, in any of the three APIs."""
+"""Answers a request that holds a conversation, in any of the three APIs: as JSON, or as server-sent events."""
 
 import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import cached_property, partial
 from typing import NamedTuple
 
+from sse_starlette.sse import AppStatus, EventSourceResponse
+from starlette.datastructures import Headers
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from toolcall_proxy.apis.base import Api, Writer
+from toolcall_proxy.agents.interruptions import read_request
+from toolcall_proxy.apis.base import Api, Writer, WriterFactory
+from toolcall_proxy.apis.responses.store import ResponseStorage
 from toolcall_proxy.captures import recording
 from toolcall_proxy.captures.capture_file import Failure
+from toolcall_proxy.core.chat import Chat
 from toolcall_proxy.core.client_json import Json
-from toolcall_proxy.core.errors import RequestError
+from toolcall_proxy.core.errors import OVERFLOW, RequestError
 from toolcall_proxy.generation.request import Caller, RequestRunner
+from toolcall_proxy.memory.turns import session_id
 from toolcall_proxy.models.served import ServedModel
 from toolcall_proxy.server.access import Client
-from toolcall_proxy.server.disconnect import cancel_on_disconnect
-from toolcall_proxy.server.handler import Handler
-from toolcall_proxy.server.reader import RequestReader
-from toolcall_proxy.server.responses import json_response
+from toolcall_proxy.server.http_io import cancel_on_disconnect, is_large, json_response
+from toolcall_proxy.server.middleware import RequestRecord, RouteInfo, record_of
 from toolcall_proxy.server.service import Service
-from toolcall_proxy.server.streaming import EventStream
-from toolcall_proxy.server.tracing import trace_headers
+
+# On SIGTERM sse-starlette would end every stream at once, with no error. Service.drain lets them finish instead.
+AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
 
 
-class Route(NamedTuple):
+class ConversationRoute(NamedTuple):
+    path: str
+    summary: str
     api: Api
+    uses_storage: bool = False  # whether a request may refer to stored responses, and have its own response stored
+    count_fields: Json | None = None  # On a route that only counts tokens, these fields are sent beside the count.
     agent_mode: bool = False
-    count_fields: Json | None = None  # set on a route that only counts tokens: the fields to send beside the count
 
 
-class ConversationHandler(Handler):
-    def __init__(self, service: Service, route: Route, request: Request, client: Client | None) -> None:
-        super().__init__(service, request, client, route.api, route.api.name)
-        self._route, self._stats = route, self._record.stats
-        self._reader = RequestReader(service, route.api, request.headers, self._body)
-        self._trace = {} if self._record.span else trace_headers(request.headers)
-        self._model: ServedModel | None = None
-        self._runner: RequestRunner | None = None
-        self._error_message = ""
+async def answer_conversation(
+    service: Service, route: ConversationRoute, request: Request, client: Client | None
+) -> Response:
+    """The endpoint of every route that takes a conversation. RequestMiddleware handles whatever it raises."""
+    record = record_of(request)
+    owner = record.admit(RouteInfo("conversation", route.api.name, route.api), client).owner
+    storage = ResponseStorage(service.responses(owner), service.settings.max_nesting) if route.uses_storage else None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await super().__call__(scope, receive, send)
-        settings, outcome = self._service.settings, self._record.outcome
-        if self._runner and self._runner.recorded and settings.capture_dir:
-            failure = None if outcome == self._stats.finish else Failure(outcome, self._error_message)
-            await asyncio.to_thread(
-                recording.save, settings.capture_dir, self._runner, failure, settings.max_capture_bytes
-            )
+    await record.body.receive()
+    reading = _read(route.api, record, request.headers, owner, storage)
+    if record.body.large:  # It is read in a thread, which should stop if the client leaves.
+        reading = cancel_on_disconnect(request.receive, reading)
+    chat, make_writer, session = await reading
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send, client: Client) -> None:
-        service, reader, record, body = self._service, self._reader, self._record, self._body
-        await body.receive()
-        await (cancel_on_disconnect(receive, self._read(client)) if body.large else self._read(client))
-        self._model = model = await service.models.select(reader.chat.model)
-        record.model = model.name
-        chat = model.with_defaults(reader.chat, agent_mode=self._route.agent_mode)
-        caller = Caller(client.owner, reader.session, service.turns, self._trace, record.span)
-        held, captured = service.settings.max_call_characters, bool(service.settings.capture_dir)
-        self._runner = runner = RequestRunner(
-            model, chat, self._stats, caller, wait=model.wait(chat), max_held=held, large=body.large, record=captured
-        )
-        with service.reserve_streams(chat.n):
-            if chat.stream and self._route.count_fields is None:
-                await self._stream(runner, model)(scope, receive, send)
-            else:
-                answer = await cancel_on_disconnect(receive, self._whole(runner, model))
-                record.status = 200
-                await json_response(answer, headers=record.id_headers)(scope, receive, send)
+    model = await service.models.select(chat.model)
+    record.served_model, record.model = model, model.name
+    chat = model.with_defaults(chat, agent_mode=route.agent_mode)
+    runner = RequestRunner(
+        model,
+        chat,
+        record.stats,
+        Caller(owner, session, service.turns, {} if record.span else record.trace_headers, record.span),
+        wait=model.wait(chat),
+        max_held=service.settings.max_call_characters,
+        large=record.body.large,
+        record=bool(service.settings.capture_dir),
+    )
+    record.after_response = partial(_save_capture, service, record, runner)
+    record.resources.enter_context(service.reserve_streams(chat.n))
 
-    async def _read(self, client: Client) -> None:
-        decoded = await self._body.decode()
-        self._record.note_user(decoded)
-        await self._reader.read(decoded, client.owner)
+    answer = Answer(record, runner, model, make_writer, storage)
+    if route.count_fields is not None:
+        count = await cancel_on_disconnect(request.receive, answer.count_prompt_tokens())
+        return json_response(route.count_fields | {"input_tokens": count})
+    if chat.stream:
+        return EventStream(answer, service.settings.keep_alive_interval)
+    return json_response(await cancel_on_disconnect(request.receive, answer.collect()))
 
-    async def _whole(self, runner: RequestRunner, model: ServedModel) -> Json:
-        await runner.prepare()
-        self._record.model = model.name  # it is unknown until the backend has answered once
-        if self._route.count_fields is not None:
-            count, self._record.outcome = await runner.count(), "counted"
-            return self._route.count_fields | {"input_tokens": count}
-        choices, writer = await runner.collect(), self._writer(runner, model)
-        answer = writer.whole(choices)
-        await self._finish(writer)
-        return answer
 
-    def _stream(self, runner: RequestRunner, model: ServedModel) -> EventStream:
-        def make_writer() -> Writer:
-            self._record.status = 200
-            return self._writer(runner, model)
+class Answer:
+    """Joins the runner that generates an answer to the writer that puts the answer in the shape of the client's API."""
 
-        async def ending(writer: Writer, error: Exception | None) -> bytes:
-            if error:
-                return writer.fail(self._failed(error))
-            await self._finish(writer)
-            return writer.end()
+    def __init__(
+        self,
+        record: RequestRecord,
+        runner: RequestRunner,
+        model: ServedModel,
+        make_writer: WriterFactory,
+        storage: ResponseStorage | None,
+    ) -> None:
+        self.record, self.runner = record, runner
+        self._model, self._make_writer, self._storage = model, make_writer, storage
 
-        interval = self._service.settings.keep_alive_interval
-        return EventStream(runner, make_writer, ending, interval, self._record.id_headers)
-
-    def _writer(self, runner: RequestRunner, model: ServedModel) -> Writer:
-        writer = self._reader.writer(runner.chat, model)
-        self._record.model, self._record.response_id = model.name, writer.id
+    @cached_property
+    def writer(self) -> Writer:
+        """The writer is made as late as possible, since the model's name may be unknown until its backend answers."""
+        chat, model = self.runner.chat, self._model
+        writer = self._make_writer(chat, chat.adapter or model.name, model.settings)
+        self.record.model, self.record.response_id = model.name, writer.id
+        if self._storage:
+            self._storage.announce(writer)
         return writer
 
-    async def _finish(self, writer: Writer) -> None:
-        await self._reader.store(writer)
-        self._record.outcome = str(self._stats.finish)
+    async def prepare(self) -> None:
+        """Wait for the model, which also settles its name, and render the prompt."""
+        await self.runner.prepare()
+        self.record.model = self._model.name
 
-    def _failed(self, error: Exception) -> RequestError:
-        error = super()._failed(error)
-        if self._model and error.code == "backend_refused":  # the backend may no longer have this model
-            self._model.http.health.mark_lost()
-        self._error_message = error.message
-        return error
+    async def count_prompt_tokens(self) -> int:
+        await self.prepare()
+        count = await self.runner.count()
+        self.record.outcome = "counted"
+        return count
 
-    def _log_fields(self) -> dict[str, object]:
-        stats = self._stats
-        return {
-            "first_token_ms": stats.first_token_at and round((stats.first_token_at - self._record.started) * 1000),
-            "prompt_tokens": stats.usage.prompt,
-            "cached": None if stats.cached_share is None else round(stats.cached_share, 3),
-            "completion_tokens": stats.usage.completion,
-            "calls": stats.calls,
-            "again": ",".join(stats.causes) or None,
-            "interventions": ",".join(f"{one.cause}:{one.outcome}:{one.tokens}" for one in stats.intervention_records)
-            or None,
-            "repairs": ",".join(stats.repairs) or None,
-        }
+    async def collect(self) -> Json:
+        """Generate the body of a non-streaming response."""
+        await self.prepare()
+        choices = await self.runner.collect()
+        body = self.writer.whole(choices)
+        await self.finish()
+        return body
+
+    async def finish(self) -> None:
+        """Store a completed answer. This must happen before the client sees the end, and can refer to the answer."""
+        if self._storage:
+            await self._storage.save(self.writer)
+        self.record.outcome = str(self.record.stats.finish)
+
+
+class EventStream(EventSourceResponse):
+    """Streams an answer, and fills silences with keep-alive events.
+
+    Nothing is written until the backend's first event or the first keep-alive event. A failure before then is raised,
+    so that it keeps its HTTP status. A later failure is written as the stream's last event.
+
+    sse-starlette's own pings are off. It lets other tasks run between building a ping and sending it, so a ping could
+    arrive after the last event, or out of order in an API whose events are numbered.
+    """
+
+    def __init__(self, answer: Answer, keep_alive_interval: float) -> None:
+        super().__init__(self._events(), ping=0)
+        self._answer, self._keep_alive_interval = answer, keep_alive_interval
+        self._has_begun = False
+        self._is_idle = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._keep_alive = asyncio.create_task(self._fill_silence(send))
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._keep_alive.cancel()
+
+    async def _events(self) -> AsyncGenerator[bytes]:
+        answer, failure = self._answer, None
+        try:
+            await answer.prepare()
+            async with aclosing(answer.runner.run()) as source:
+                choice, events = await anext(source)
+                write = answer.writer.write
+                self._is_idle = False
+                yield self._opening_events() + write(choice, events)
+                async for choice, events in source:
+                    if events:
+                        self._is_idle = False
+                        yield write(choice, events)
+        except Exception as error:
+            is_overflow = isinstance(error, RequestError) and error.code == OVERFLOW
+            if not self._has_begun and not (is_overflow and answer.writer.streams_overflow):
+                self._keep_alive.cancel()  # A keep-alive event would commit the response to status 200.
+                raise
+            failure = error
+        last = self._opening_events()
+        if failure:
+            last += answer.writer.fail(answer.record.note_failure(failure))
+        else:
+            await answer.finish()
+            last += answer.writer.end()
+        self._keep_alive.cancel()  # Nothing may follow the last event, however long the client takes to read it.
+        yield last
+
+    async def _fill_silence(self, send: Send) -> None:
+        """Send keep-alive events while the stream is idle. Checking twice an interval saves a timer for each token."""
+        while True:
+            self._is_idle = True
+            await asyncio.sleep(self._keep_alive_interval / 2)
+            if self._is_idle and (body := self._opening_events() + self._answer.writer.keep_alive()):
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+
+    def _opening_events(self) -> bytes:
+        """Return the events that open the stream on the first call, and nothing after that."""
+        if self._has_begun:
+            return b""
+        self._has_begun = True
+        return self._answer.writer.begin()
+
+
+async def _read(
+    api: Api, record: RequestRecord, headers: Headers, owner: str, storage: ResponseStorage | None
+) -> tuple[Chat, WriterFactory, str]:
+    """Read the received body, with any stored items that it refers to. The string returned is the session's id."""
+    body = await record.body.decode()
+    record.note_user(body)
+    if storage:
+        body = await storage.load(body)
+        record.body.large |= is_large(storage.encoded_history)
+
+    def read() -> tuple[Chat, WriterFactory, str]:
+        chat, make_writer = read_request(api, body, storage.decode_history() if storage else ())
+        return chat, make_writer, session_id(owner, headers, body.get("prompt_cache_key"), chat)
+
+    return await record.body.compute(read)
+
+
+async def _save_capture(service: Service, record: RequestRecord, runner: RequestRunner) -> None:
+    settings = service.settings
+    if runner.recorded and settings.capture_dir:
+        message = record.error.message if record.error else ""
+        failure = None if record.outcome == record.stats.finish else Failure(record.outcome, message)
+        await asyncio.to_thread(recording.save, settings.capture_dir, runner, failure, settings.max_capture_bytes)

@@ -11,15 +11,27 @@ log = logging.getLogger(__name__)
 _BARE_VALUE = re.compile(r"[A-Za-z0-9_.,:/@+-]+")
 
 
-class _Text(logging.Formatter):
-    """Quotes and escapes what clients and backends wrote, so that it can forge neither a field nor a line."""
+def log_request(fields: Mapping[str, object]) -> None:
+    """Log a request's one line. Fields that are None are left out."""
+    log.info("request", extra={"fields": {key: value for key, value in fields.items() if value is not None}})
+
+
+def configure(format: str, level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter() if format == "json" else _TextFormatter())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("toolcall_proxy").setLevel(level.upper())
+
+
+class _TextFormatter(logging.Formatter):
+    """Quotes and escapes text from clients and backends, so that such text cannot forge a field or a line."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = "".join(f" {key}={_quoted(str(value))}" for key, value in getattr(record, "fields", {}).items())
         return _escaped(f"{_timestamp(record)} {record.levelname} {record.message}{fields}")
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": _timestamp(record), "level": record.levelname, "message": record.getMessage()}
         if record.exc_info:
@@ -32,20 +44,10 @@ def _quoted(value: str) -> str:
 
 
 def _escaped(line: str) -> str:
-    return line if line.isprintable() else "".join(one if one.isprintable() else json.dumps(one)[1:-1] for one in line)
+    if line.isprintable():
+        return line
+    return "".join(character if character.isprintable() else json.dumps(character)[1:-1] for character in line)
 
 
 def _timestamp(record: logging.LogRecord) -> str:
     return time.strftime(f"%Y-%m-%dT%H:%M:%S.{int(record.msecs):03}Z", time.gmtime(record.created))
-
-
-def log_request(fields: Mapping[str, object]) -> None:
-    """Log a request's one line. Fields that are None are left out."""
-    log.info("request", extra={"fields": {key: value for key, value in fields.items() if value is not None}})
-
-
-def configure(format: str, level: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if format == "json" else _Text())
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("toolcall_proxy").setLevel(level.upper())

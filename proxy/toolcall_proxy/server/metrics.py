@@ -8,13 +8,15 @@ from prometheus_client.multiprocess import MultiProcessCollector, mark_process_d
 
 from toolcall_proxy.generation.actions import RequestStats
 
-SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # set when there are several workers
+SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # This environment variable is set if there are several workers.
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _SHARES = (0, 0.25, 0.5, 0.75, 0.9, 0.99, 1)
 _CALL_OUTCOMES = {"cut_call": "cut", "malformed_call": "malformed"}
 
 
 class Metrics:
+    """One worker's metrics. With several workers, `exposition` adds up the values of them all."""
+
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
@@ -44,16 +46,19 @@ class Metrics:
         self._tokens = counter("tokens_total", "Tokens, as the backend counts them", "kind")
         self._calls = counter("tool_calls_total", "Calls that the model began", "outcome")
         self._repairs = counter(
-            "repairs_total", "Slips of the model's that were mended, dropped or let through", "kind"
+            "repairs_total", "Malformed model output that was repaired, dropped or let through", "kind"
         )
         self._extra_generations = counter("extra_generations_total", "Generations beyond an answer's first", "cause")
-        self._interventions = counter("interventions_total", "Faults that the proxy acted on", "cause", "outcome")
+        self._interventions = counter(
+            "interventions_total", "Problems in a generation that the proxy acted on", "cause", "outcome"
+        )
         self._intervention_tokens = counter(
             "intervention_tokens_total", "Tokens that interventions cost", "cause", "outcome"
         )
         self._backend_errors = counter("backend_errors_total", "Requests that the backend failed", "kind")
 
     def record(self, api: str, model: str, outcome: str, stats: RequestStats, started: float, ended: float) -> None:
+        """Count a request that has ended. The times are from `time.monotonic`."""
         self._requests.labels(model, api, outcome).inc()
         if outcome.startswith("backend_"):
             self._backend_errors.labels(model, outcome.removeprefix("backend_")).inc()
@@ -88,7 +93,7 @@ class Metrics:
 
 
 def _forget_dead_workers(folder: Path) -> None:
-    """Drop the gauge files of workers that were killed, whose streams would otherwise count as open."""
+    """Drop the gauge files of workers that were killed. Their streams would otherwise still count as open."""
     for file in folder.glob("gauge_livesum_*.db"):
         pid = int(file.stem.rpartition("_")[2])
         try:

@@ -1,6 +1,7 @@
-"""Running the application under uvicorn, in one worker or several."""
+"""Runs the application under uvicorn, in one worker or several."""
 
 import contextlib
+import errno
 import gc
 import logging
 import signal
@@ -18,29 +19,30 @@ from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.server import workers
 from toolcall_proxy.server.app import create_app
 from toolcall_proxy.server.connection import Connection
-from toolcall_proxy.server.reloading import ReadSettings
-from toolcall_proxy.server.service import Service, configure_process
+from toolcall_proxy.server.service import ReadSettings, Service, configure_process
 from toolcall_proxy.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _OPEN_FILES = 65536
+_HAS_UVLOOP = find_spec("uvloop") is not None  # It does not run on Windows.
+_ACCEPTS_PER_ITERATION = 32
 UVICORN_OPTIONS: dict[str, Any] = {
     "http": Connection,
-    "loop": "toolcall_proxy.server.loop:Loop" if find_spec("uvloop") else "asyncio",
+    "loop": "uvloop" if _HAS_UVLOOP else "asyncio",
     "ws": "none",
     "log_config": None,
     "access_log": False,
     "proxy_headers": False,
     "backlog": 4096,
-    "timeout_keep_alive": 75,  # This outlasts a load balancer's, which would otherwise meet closed connections.
+    "timeout_keep_alive": 75,  # A load balancer's idle timeout must be the shorter, or it reuses closed connections.
     "timeout_worker_healthcheck": 60,  # The default of 5 kills a worker that is only short of CPU.
     "timeout_graceful_shutdown": 2,  # Open streams have drained before this begins.
 }
 
 
 def serve(settings: Settings, reread: ReadSettings) -> None:
-    """`reread` gives the settings anew on SIGHUP."""
+    """Serve until a signal stops the proxy. On SIGHUP, `reread` is called to get the new settings."""
     configure_process(settings)
     service = Service(settings)  # The parent of several workers does this too, to find mistakes before they start.
     if settings.capture_dir:
@@ -53,27 +55,52 @@ def serve(settings: Settings, reread: ReadSettings) -> None:
     # uvicorn raises the signal again when it has stopped. Having drained, the process should exit with 0.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     if settings.workers == 1:
-        uvicorn.run(_application(service, reread), **options)
+        server = uvicorn.Server(uvicorn.Config(_application(service, reread), **options))
+        server.run(with_duplicates(_bind(settings.host, settings.port)) if _HAS_UVLOOP else None)
     else:
         config = uvicorn.Config(f"{__name__}:worker_application", factory=True, workers=settings.workers, **options)
-        workers.supervise(config, settings, reread)
+        workers.supervise(config, with_duplicates([config.bind_socket()]), settings, reread)
 
 
 def worker_application() -> ASGIApp:
+    """uvicorn calls this in each worker process, if there are several."""
     workers.exit_with_parent()
     settings = workers.settings_from_parent()
     configure_process(settings)
     return _application(Service(settings), workers.settings_from_parent)
 
 
+def with_duplicates(sockets: list[socket.socket]) -> list[socket.socket]:
+    """Return the listening sockets, each with copies, so that a worker accepts several connections at a time.
+
+    uvloop accepts only one connection from each socket in an iteration of the event loop, and on a busy worker an
+    iteration takes long. Without the copies, new clients and health probes can queue for over a minute.
+    """
+    return sockets + [original.dup() for original in sockets for _ in range(_ACCEPTS_PER_ITERATION - 1)]
+
+
+def _bind(host: str, port: int) -> list[socket.socket]:
+    """Listen on every address that the host's name has, such as both 127.0.0.1 and ::1 for localhost."""
+    sockets, found = [], socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    for family, address in dict.fromkeys((family, address) for family, _, _, _, address in found):
+        try:
+            sockets.append(socket.create_server(address, family=family))
+        except OSError as error:
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):  # These mean that IPv6 is turned off.
+                raise _cannot_listen(host, port, error) from error
+    return sockets
+
+
 def _application(service: Service, reread: ReadSettings) -> ASGIApp:
     app = create_app(service, reread)
-    sys.setswitchinterval(0.001)  # While a thread renders, the event loop waits this long after each system call.
+    # While a thread renders a prompt, the event loop waits this long for the GIL after each system call.
+    sys.setswitchinterval(0.001)
     gc.freeze()  # Otherwise a full collection walks every imported module, and all streams pause for it.
     return app
 
 
 def _without_login(store: str) -> str:
+    """The `store` setting without any user name, password or query, so that it can be logged."""
     if "://" not in store:
         return store
     url = urlsplit(store)
@@ -85,9 +112,11 @@ def _check_address(settings: Settings) -> None:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         socket.create_server((settings.host, settings.port), family=family).close()
     except OSError as error:
-        raise SetupError(
-            f"cannot listen on {settings.host}:{settings.port}: {error.strerror}; change --host or --port"
-        ) from error
+        raise _cannot_listen(settings.host, settings.port, error) from error
+
+
+def _cannot_listen(host: str, port: int, error: OSError) -> SetupError:
+    return SetupError(f"cannot listen on {host}:{port}: {error.strerror}; change --host or --port")
 
 
 def _raise_open_file_limit() -> None:

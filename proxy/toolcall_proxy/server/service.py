@@ -1,51 +1,66 @@
-"""One worker's state: its settings, models and memory, its open streams, and whether it is draining."""
+"""One worker's state: its settings, models, store and open streams, and how they change on a reload or a shutdown."""
 
 import asyncio
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from toolcall_proxy.apis.responses.store import ResponseStore
+from toolcall_proxy.captures import capture_file
 from toolcall_proxy.core import caches
-from toolcall_proxy.core.errors import RequestError
+from toolcall_proxy.core.errors import RequestError, SetupError
 from toolcall_proxy.memory.memory import Memory, open_store
-from toolcall_proxy.memory.responses import Responses
 from toolcall_proxy.memory.turns import Turns
 from toolcall_proxy.models.served import ServedModel, ServedModels
-from toolcall_proxy.server import logs, reloading
+from toolcall_proxy.server import logs
 from toolcall_proxy.server.access import ApiKeys
 from toolcall_proxy.server.connection import Connection
 from toolcall_proxy.server.metrics import Metrics
-from toolcall_proxy.server.tracing import tracer_from_environment
 from toolcall_proxy.settings import Settings
+
+if TYPE_CHECKING:
+    from toolcall_proxy.server.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
+ReadSettings = Callable[[], Settings]
+
 _SWEEP_SECONDS = 1
+_SETTINGS_THAT_NEED_A_RESTART = ("host", "port", "workers", "store", "store_lifetime", "store_bytes")
+_SETTINGS_OF_EVERY_MODEL = ("format_file", "connect_timeout", "backend_timeout")
+_TRACING_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_TRACES_EXPORTER")
 
 
 class Service:
+    """Everything that the requests to one worker share."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.models = ServedModels(settings)
         self.metrics = Metrics()
         self.keys = ApiKeys(settings)
-        self.tracer = tracer_from_environment()
+        self.tracer = _tracer_from_environment()
         self.draining = False
         self.open_requests: set[object] = set()
         self._streams = 0
         self._watchers: dict[ServedModel, asyncio.Task[None]] = {}
-        self._retired: dict[ServedModel, asyncio.Task[None]] = {}  # replaced by a reload, but still in use
+        self._retired: dict[ServedModel, asyncio.Task[None]] = {}  # models that a reload replaced while in use
         self._reloading = asyncio.Lock()
         store = open_store(settings.store, settings.store_lifetime, settings.store_bytes)
         self.memory = Memory(store, self.metrics.store_failures.inc, self.metrics.store_evictions.inc)
         self.turns = Turns(self.memory)
 
-    def responses(self, owner: str) -> Responses:
-        return Responses(self.memory, owner, self.settings.max_body_bytes)
+    def responses(self, owner: str) -> ResponseStore:
+        return ResponseStore(self.memory, owner, self.settings.max_body_bytes)
 
     @contextmanager
     def reserve_streams(self, count: int) -> Iterator[None]:
-        """Count that many backend streams as open for the block, or refuse the request at once."""
+        """Count that many backend streams as open inside the `with` block, or refuse the request at once."""
         if self.draining:
             raise RequestError("The proxy is shutting down", status=503, code="shutting_down")
         if self._streams + count > self.settings.max_streams:
@@ -64,29 +79,29 @@ class Service:
                 self._watchers[model] = asyncio.create_task(model.watch())
 
     async def sweep_caches(self) -> None:
-        """Erase cached text as it expires, also in an idle worker. A shorter --store-lifetime holds for it too."""
+        """Erase cached text as it expires, even in an idle worker. No text is kept longer than --store-lifetime."""
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             caches.erase_expired(self.settings.store_lifetime)
 
-    async def reload(self, read: reloading.ReadSettings) -> None:
-        """Take on new settings. Requests that are open finish with the models that they began with."""
+    async def reload(self, read: ReadSettings) -> None:
+        """Apply new settings. Open requests finish with the models that they began with."""
         async with self._reloading:
-            found = await asyncio.to_thread(reloading.reread, read, self.settings)
+            found = await asyncio.to_thread(read_new_settings, read, self.settings)
             if not found or self.draining:
                 return
             settings, models = found
             if models:
-                self._replace_models(models, keep_unchanged=reloading.may_keep_models(self.settings, settings))
+                self._replace_models(models, keep_unchanged=_may_keep_models(self.settings, settings))
             self.settings = settings
             self.keys.update(settings)
             configure_process(settings)
             log.info("the settings are reloaded; API keys: %s", self.keys)
 
     def _replace_models(self, models: ServedModels, *, keep_unchanged: bool) -> None:
-        """A model whose settings are the same stays, with its template, its caches and its connections."""
-        old = self.models.all if keep_unchanged else []
-        models.all[:] = [next((one for one in old if one.settings == new.settings), new) for new in models.all]
+        """With `keep_unchanged`, a model whose settings are the same keeps its template, caches and connections."""
+        running = self.models.all if keep_unchanged else []
+        models.all[:] = [next((old for old in running if old.settings == new.settings), new) for new in models.all]
         for model in set(self.models.all).difference(models.all):
             self._watchers.pop(model).cancel()
             self._retired[model] = asyncio.create_task(self._retire(model, set(self.open_requests)))
@@ -94,13 +109,14 @@ class Service:
         self.watch_models()
 
     async def _retire(self, model: ServedModel, requests: set[object]) -> None:
+        """Close a replaced model's connections once the requests that were open at the reload have ended."""
         while requests := requests & self.open_requests:
             await asyncio.sleep(0.25)
         await model.http.close()
         del self._retired[model]
 
     async def drain(self) -> None:
-        """Take no more requests, and let the open ones finish. At the deadline the rest end in an error."""
+        """Refuse new requests, and let open streams finish. Those still open at the deadline end with an error."""
         self.draining = True
         self._stop_watching()
         log.info("draining %d open streams", self._streams)
@@ -123,4 +139,55 @@ class Service:
 def configure_process(settings: Settings) -> None:
     """Apply the settings that hold for the whole process."""
     logs.configure(settings.log_format, settings.log_level)
-    Connection.patience = settings.client_timeout
+    Connection.client_timeout = settings.client_timeout
+
+
+def read_new_settings(read: ReadSettings, running: Settings) -> tuple[Settings, ServedModels | None] | None:
+    """Read and check the settings for a reload. This blocks.
+
+    Returns the settings, together with new models if any setting of a model has changed. If the settings have a
+    mistake, it is logged and None is returned.
+    """
+    try:
+        settings = read()
+        if running.api_key and not settings.api_key:  # A config file that is only half written can look like this.
+            raise SetupError("no API key would be left; serving without one needs a restart")
+        for name in _SETTINGS_THAT_NEED_A_RESTART:
+            if getattr(settings, name) != getattr(running, name):
+                log.warning("the new %s needs a restart, and is ignored until then", name)
+        settings = replace(settings, **{name: getattr(running, name) for name in _SETTINGS_THAT_NEED_A_RESTART})
+        if settings.capture_dir:
+            capture_file.prepare(settings.capture_dir)
+        same_models = settings.models == running.models and _may_keep_models(running, settings)
+        return settings, None if same_models else ServedModels(settings)
+    except SetupError as error:
+        log.error("the settings were not reloaded, and stay as they were: %s", error)
+    except Exception:
+        log.exception("the settings were not reloaded, because of a bug in the proxy")
+    return None
+
+
+def _may_keep_models(old: Settings, new: Settings) -> bool:
+    """Whether a model whose own settings are unchanged can stay as it is."""
+    return all(getattr(old, name) == getattr(new, name) for name in _SETTINGS_OF_EVERY_MODEL)
+
+
+def _tracer_from_environment() -> "Tracer | None":
+    """Return a tracer if the OTEL_* variables ask for traces. Otherwise the OpenTelemetry SDK is not even imported.
+
+    Clusters set those variables for every pod, so a value that cannot be used causes only a warning.
+    """
+    exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() or "otlp"
+    disabled = exporter == "none" or os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    if disabled or not any(map(os.environ.get, _TRACING_VARIABLES)):
+        return None
+    if not (find_spec("opentelemetry.sdk") and find_spec("opentelemetry.exporter")):
+        log.warning("no spans are exported: the OTEL_* variables need the extra toolcall-proxy[otel]")
+        return None
+    from toolcall_proxy.server.tracing import Tracer
+
+    try:
+        return Tracer(exporter)
+    except (ValueError, OSError, ImportError) as error:
+        log.warning("no spans are exported: %s", error)
+        return None

@@ -1,48 +1,185 @@
-"""Distributed tracing. A client's trace always goes on to the engine; spans of our own are optional."""
+"""OpenTelemetry spans: one for a request, with a child for each generation. No span holds a prompt or an output.
 
-import logging
+This module needs the `otel` extra, so it is imported only if spans are to be exported. The names of attributes follow
+the semantic conventions for HTTP and for GenAI.
+"""
+
 import os
-import re
+import time
 from collections.abc import Mapping
-from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any
 
-from starlette.datastructures import Headers
+from opentelemetry import propagate, trace
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from starlette.requests import Request
 
-if TYPE_CHECKING:
-    from toolcall_proxy.server.spans import Tracer
+from toolcall_proxy.backends.base import Backend
+from toolcall_proxy.core.completion import CompletionRequest, Delta
+from toolcall_proxy.core.events import Usage
+from toolcall_proxy.generation.actions import Generation, RequestStats
+from toolcall_proxy.generation.loop import DeltaStream
 
-log = logging.getLogger(__name__)
-
-_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}(-[ -~]{0,200})?")
-_TRACESTATE = re.compile(r"[\t -~]+")
-_SWITCHES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_TRACES_EXPORTER")
-
-
-def trace_headers(headers: Headers) -> Mapping[str, str]:
-    """The client's W3C trace context, if it is well formed."""
-    if not _TRACEPARENT.fullmatch(parent := headers.get("traceparent", "")):
-        return {}
-    state = ",".join(headers.getlist("tracestate"))
-    return {"traceparent": parent} | ({"tracestate": state} if _TRACESTATE.fullmatch(state) else {})
+_NAME = "toolcall-proxy"
+_PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}
+_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
+# The fields of the log line that the request's span carries too, and their names there.
+_LOG_FIELDS = {
+    "status": "http.response.status_code",
+    "model": "gen_ai.request.model",
+    "response_id": "gen_ai.response.id",
+    "id": "toolcall_proxy.request_id",
+    **{name: f"toolcall_proxy.{name}" for name in ("key", "outcome", "calls", "interventions", "repairs")},
+}
 
 
-def tracer_from_environment() -> "Tracer | None":
-    """None, with the SDK not even imported, unless the OTEL_* variables ask for traces.
+class Tracer:
+    """Starts and exports spans. The SDK itself reads the variables for the endpoint, the sampler and so on."""
 
-    Clusters set those variables for every pod, so one that cannot be obeyed gets only a warning.
+    def __init__(self, exporter: str) -> None:
+        ours = Resource.create({"service.name": _NAME, "service.version": version(_NAME)})
+        self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(_exporter(exporter)))
+        self._tracer = self._provider.get_tracer(_NAME, version(_NAME))
+
+    def begin(self, request: Request, trace_headers: Mapping[str, str]) -> "RequestSpan":
+        return RequestSpan(self._tracer, request, trace_headers)
+
+    def close(self) -> None:
+        """Export the spans that are still queued. This blocks."""
+        self._provider.shutdown()
+
+
+class RequestSpan:
+    """The span of one request, which also owns the spans of its generations."""
+
+    def __init__(self, tracer: trace.Tracer, request: Request, trace_headers: Mapping[str, str]) -> None:
+        self._tracer = tracer
+        self._generations: dict[int, _GenerationSpan] = {}
+        route = path = request.scope["path"]
+        for name, value in request.path_params.items():  # Turn /v1/responses/resp_1 into /v1/responses/{id}.
+            route = f"{{{name}}}".join(route.rsplit(value, 1)) if value else route
+        attributes = {
+            "http.request.method": request.method,
+            "http.route": route,
+            "url.path": path,
+            "url.scheme": request.scope["scheme"],
+        }
+        parent = propagate.extract({**request.headers, **trace_headers})
+        self._span = tracer.start_span(f"{request.method} {route}", parent, SpanKind.SERVER, attributes)
+
+    def headers(self, span: Span | None = None) -> Mapping[str, str]:
+        """The headers that make the engine's span a child of `span`, which by default is the request's span."""
+        headers: dict[str, str] = {}
+        propagate.inject(headers, trace.set_span_in_context(span or self._span))
+        return headers
+
+    async def open(
+        self, generation: Generation, backend: Backend, completion: CompletionRequest, headers: Mapping[str, str]
+    ) -> DeltaStream:
+        """Open the generation's stream inside a child span. All attempts to reach the backend share that span."""
+        if not (child := self._generations.get(id(generation))):
+            attributes = {
+                "gen_ai.operation.name": "text_completion",
+                "gen_ai.provider.name": backend.name,
+                "gen_ai.request.model": backend.card.id,
+                **{
+                    f"gen_ai.request.{name}": completion.sampling[name]
+                    for name in _SAMPLING
+                    if name in completion.sampling
+                },
+            }
+            name, parent = f"text_completion {backend.card.id}", trace.set_span_in_context(self._span)
+            span = self._tracer.start_span(name, parent, SpanKind.CLIENT, attributes)
+            child = self._generations[id(generation)] = _GenerationSpan(span, generation)
+        try:
+            child.stream = await backend.open(completion, {**headers, **self.headers(child.span)})
+        finally:
+            child.closed_at = None if child.stream else time.time_ns()
+        return child
+
+    def end(self, log_fields: Mapping[str, Any], stats: RequestStats) -> None:
+        for child in self._generations.values():
+            child.end()
+        attributes = {name: log_fields.get(field) for field, name in _LOG_FIELDS.items()}
+        if stats.turns:
+            attributes |= _usage(stats.usage) | {
+                "gen_ai.operation.name": "chat",
+                "gen_ai.response.finish_reasons": stats.finish and [stats.finish],
+            }
+        _end(self._span, attributes, log_fields["outcome"] if log_fields["status"] >= 500 else None)
+
+
+@dataclass
+class _GenerationSpan:
+    """Wraps a generation's stream, to note the time at which the stream is closed.
+
+    The span is ended later, backdated to that time, since it is not yet known whether the generation helped.
     """
-    exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() or "otlp"
-    disabled = exporter == "none" or os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
-    if disabled or not any(map(os.environ.get, _SWITCHES)):
-        return None
-    if not (find_spec("opentelemetry.sdk") and find_spec("opentelemetry.exporter")):
-        log.warning("no spans are exported: the OTEL_* variables need the extra toolcall-proxy[otel]")
-        return None
-    from toolcall_proxy.server.spans import Tracer
 
-    try:
-        return Tracer(exporter)
-    except (ValueError, OSError, ImportError) as error:
-        log.warning("no spans are exported: %s", error)
-        return None
+    span: Span
+    generation: Generation
+    stream: DeltaStream | None = None
+    closed_at: int | None = None
+
+    async def read(self) -> list[Delta]:
+        assert self.stream
+        return await self.stream.read()
+
+    async def aclose(self) -> None:
+        self.closed_at = time.time_ns()
+        if self.stream:
+            await self.stream.aclose()
+
+    def end(self) -> None:
+        generation = self.generation
+        attributes = _usage(generation.usage) | {
+            "gen_ai.usage.output_tokens": generation.tokens,
+            "gen_ai.response.finish_reasons": generation.finish and [generation.finish],
+        }
+        if cause := generation.action.cause:
+            attributes |= {
+                "toolcall_proxy.intervention.cause": cause,
+                "toolcall_proxy.intervention.outcome": "helped" if generation.helped else "failed",
+                "toolcall_proxy.intervention.tokens": generation.tokens,
+            }
+        error = (generation.error.code or "_OTHER") if generation.error else None
+        _end(self.span, attributes, error, self.closed_at)
+
+
+def _exporter(name: str) -> SpanExporter:
+    if name == "console":
+        return ConsoleSpanExporter()
+    if name != "otlp":
+        raise ValueError(f"OTEL_TRACES_EXPORTER is {name!r}; use otlp, console or none")
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+    if not (package := _PROTOCOLS.get((protocol or "http/protobuf").strip().lower())):
+        raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}; use http/protobuf or grpc")
+    exporter: SpanExporter = import_module(
+        f"opentelemetry.exporter.otlp.proto.{package}.trace_exporter"
+    ).OTLPSpanExporter()
+    return exporter
+
+
+def _usage(usage: Usage | None) -> dict[str, Any]:
+    if not usage:
+        return {}
+    return {
+        "gen_ai.usage.input_tokens": usage.prompt,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached,
+        "gen_ai.usage.output_tokens": usage.completion,
+    }
+
+
+def _end(span: Span, attributes: Mapping[str, Any], error: str | None, at: int | None = None) -> None:
+    """End a span. Only an error's code is recorded, since its message may quote the prompt."""
+    span.set_attributes({name: value for name, value in attributes.items() if value not in (None, "")})
+    if error:
+        span.set_attribute("error.type", error)
+        span.set_status(StatusCode.ERROR)
+    span.end(at)

@@ -1,6 +1,6 @@
-"""Writes events as chat completion chunks, in the one shape that every client reads correctly.
+"""Writes an answer as a chat completion, or as chunks in the one shape that every client reads correctly.
 
-The role comes first; a call's index, id, type and name come once; keys that are not set are left out.
+In that shape the role comes first. A call's id, type and name are sent once, and keys that are not set are left out.
 """
 
 import time
@@ -15,10 +15,13 @@ from toolcall_proxy.settings import ModelSettings
 
 
 class ChatWriter(Writer):
+    """Writes all the choices of one answer. Their chunks may be interleaved."""
+
     def __init__(self, chat: Chat, model: str, settings: ModelSettings) -> None:
         self._wants_usage, self._wants_logprobs = chat.wants_usage, chat.top_logprobs is not None
         self._wants_ids = bool(chat.sampling.get("return_token_ids"))
-        self._unbegun = set(range(chat.n)) if self._wants_ids else set()  # their first chunk waits for the prompt's ids
+        # The choices whose first chunk has not been sent, because it must hold the prompt's token ids.
+        self._unbegun = set(range(chat.n)) if self._wants_ids else set()
         self._reasoning_field = settings.reasoning_field
         self.id = new_id("chatcmpl-")
         self._header = {
@@ -27,36 +30,28 @@ class ChatWriter(Writer):
             "created": int(time.time()),
             "model": model,
         }
-        self._calls = [0] * chat.n
+        self._calls = [0] * chat.n  # the number of calls that each choice has begun
         self._usages: list[Usage] = []
-        self._open = set(range(chat.n))
-        # A token's chunk is a fixed pattern with its text put in, which costs a fifth of encoding it whole.
-        self._start = b"data: %b," % encode(self._header)[:-1]
-        pattern = (
-            self._start.replace(b"%", b"%%") + b'"choices":[{"index":%d,"delta":{DELTA},"finish_reason":null}]}\n\n'
-        )
-        before, _, after = pattern.rpartition(b"DELTA")
-        self._text = before + b'"content":%b' + after
-        self._reasoning = before + b'"%b":%%b' % settings.reasoning_field.encode() + after
-        self._arguments = before + b'"tool_calls":[{"index":%d,"function":{"arguments":%b}}]' + after
+        self._open = set(range(chat.n))  # the choices that have not finished
 
     def begin(self) -> bytes:
         return b"".join(self._data({"choices": [_opening(choice)]}) for choice in sorted(self._open - self._unbegun))
 
     def write(self, choice: int, events: list[Event]) -> bytes:
         chunks = []
-        opening: Json | None = None  # a new call, which goes out together with its first arguments
+        opening: Json | None = None  # A new call waits here, to be sent together with its first arguments.
         for event in events:
             if type(event) is Text:
-                chunks.append(self._text % (choice, encode(event.text)))
+                chunks.append(self._chunk(choice, {"content": event.text}))
             elif type(event) is Reasoning:
-                chunks.append(self._reasoning % (choice, encode(event.text)))
+                chunks.append(self._chunk(choice, {self._reasoning_field: event.text}))
             elif type(event) is Arguments and opening:
                 opening["function"]["arguments"] = event.text
                 chunks.append(self._chunk(choice, {"tool_calls": [opening]}))
                 opening = None
             elif type(event) is Arguments:
-                chunks.append(self._arguments % (choice, self._calls[choice] - 1, encode(event.text)))
+                call = {"index": self._calls[choice] - 1, "function": {"arguments": event.text}}
+                chunks.append(self._chunk(choice, {"tool_calls": [call]}))
             elif type(event) is CallStart:
                 opening = {"index": self._calls[choice], **_call(event.name, "", event.id)}
                 self._calls[choice] += 1
@@ -72,6 +67,7 @@ class ChatWriter(Writer):
         return b"".join(chunks)
 
     def keep_alive(self) -> bytes:
+        """Send an empty chunk where possible, since some clients time out if they get only comments."""
         if begun := self._open - self._unbegun:
             return self._chunk(min(begun), {})
         return b": keep-alive\n\n" if self._open else b""
@@ -100,14 +96,14 @@ class ChatWriter(Writer):
                 {"index": index, "message": message, "logprobs": logprobs, "finish_reason": answer.finish.reason}
             )
         usage = _usage([answer.finish.usage for answer in answers])
-        intervention_records = receipts_field(*(answer.finish for answer in answers))
-        whole = self._header | {"object": "chat.completion", "choices": written, "usage": usage, **intervention_records}
+        interventions = receipts_field(*(answer.finish for answer in answers))
+        completion = self._header | {"object": "chat.completion", "choices": written, "usage": usage, **interventions}
         if self._wants_ids:
             for choice, events in zip(written, choices, strict=True):
                 ids = [event for event in events if type(event) is TokenIds]
                 choice["token_ids"] = [id for event in ids for id in event.output]
-                whole["prompt_token_ids"] = ids[0].prompt if ids else None
-        return whole
+                completion["prompt_token_ids"] = ids[0].prompt if ids else None
+        return completion
 
     def _finish(self, choice: int, finish: Finish, reason: str) -> bytes:
         self._usages.append(finish.usage)
@@ -119,7 +115,7 @@ class ChatWriter(Writer):
         return self._data({"choices": [{"index": choice, "delta": delta, "finish_reason": None, **fields}]})
 
     def _data(self, fields: Json) -> bytes:
-        return self._start + encode(fields)[1:] + b"\n\n"
+        return b"data: %b\n\n" % encode(self._header | fields)
 
 
 def _opening(choice: int) -> Json:
@@ -131,10 +127,10 @@ def _call(name: str, arguments: str, id: str) -> Json:
 
 
 def _usage(usages: list[Usage]) -> Json:
-    """The prompt counts once, however many choices there are."""
+    """Add up the usage of all choices. The prompt counts only once."""
     prompt, completion = max(usage.prompt for usage in usages), sum(usage.completion for usage in usages)
-    usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-    usage["completion_tokens_details"] = {"reasoning_tokens": sum(one.reasoning for one in usages)}
+    total: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    total["completion_tokens_details"] = {"reasoning_tokens": sum(usage.reasoning for usage in usages)}
     if usages[0].cached is not None:
-        usage["prompt_tokens_details"] = {"cached_tokens": usages[0].cached}
-    return usage
+        total["prompt_tokens_details"] = {"cached_tokens": usages[0].cached}
+    return total

@@ -1,1 +1,1 @@
-"""OpenAI Responses."""
+"""OpenAI's Responses API."""

@@ -1,4 +1,4 @@
-"""Reads a request to POST /v1/responses. The server has already resolved its item references."""
+"""Reads a request to POST /v1/responses. Its item references have already been resolved by `store.py`."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -90,6 +90,8 @@ class OutputPart(Part):
 
 
 class Item(Struct):
+    """An input item of any type. Each type uses only a few of these fields."""
+
     type: str | None = None
     id: str | None = None
     status: str | None = None
@@ -144,7 +146,7 @@ class StoredItems(Struct):
 def read(
     body: Any, history: Sequence[Json] = (), writer: type[ResponsesWriter] = ResponsesWriter
 ) -> tuple[Chat, WriterFactory]:
-    """`history` holds the stored items of `previous_response_id`, which come before the input."""
+    """Read a request. `history` holds the stored items of `previous_response_id`, which come before the input."""
     request = convert(body, ResponsesRequest, refused=_REFUSED)
     if "message.output_text.logprobs" in (request.include or ()):
         raise RequestError("include: logprobs are served on /v1/chat/completions only", param="include")
@@ -155,8 +157,8 @@ def read(
     earlier = convert({"history": history}, StoredItems, refused={}).history
     messages = _messages([*_with_places(earlier, "history"), *_with_places(items, "input")], toolbox)
     if request.reasoning and request.reasoning.context == "current_turn":
-        asked = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
-        forget_reasoning(messages[:asked], turns_kept=0)
+        last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+        forget_reasoning(messages[:last_user], turns_kept=0)
     effort, format = _configuration(request, earlier + items)
     choice = _choice(request.tool_choice or "auto", toolbox)
     prewarm = request.prompt_cache_options and request.prompt_cache_options.prewarm
@@ -193,7 +195,7 @@ def read(
 
 
 def _configuration(request: ResponsesRequest, items: list[Item]) -> tuple[Effort | None, TextFormat | None]:
-    """The request's effort and format, after any configuration updates among its items."""
+    """Return the request's reasoning effort and text format, after any configuration updates among its items."""
     effort, format = None, None
     sources: list[ResponsesRequest | Item] = [request, *(item for item in items if item.type == "configuration_update")]
     for source in sources:
@@ -203,11 +205,12 @@ def _configuration(request: ResponsesRequest, items: list[Item]) -> tuple[Effort
 
 
 def _with_places(items: list[Item], name: str) -> Iterator[tuple[Item, str]]:
+    """Pair each item with its place in the request, such as `input[3]`, for error messages."""
     return ((item, f"{name}[{index}]") for index, item in enumerate(items))
 
 
 def _messages(items: list[tuple[Item, str]], toolbox: ResponsesToolbox) -> list[Message]:
-    """Consecutive reasoning, text and call items become one assistant message."""
+    """Convert the items to messages. Consecutive reasoning, text and call items become one assistant message."""
     messages: list[Message] = []
     turn: list[Message] = []
     for item, place in items:
@@ -215,12 +218,12 @@ def _messages(items: list[tuple[Item, str]], toolbox: ResponsesToolbox) -> list[
         if message and message.role == "assistant":
             turn.append(message)
         elif message:
-            messages += [*_one_turn(turn), message]
+            messages += [*_merged_turn(turn), message]
             turn = []
-    return messages + _one_turn(turn)
+    return messages + _merged_turn(turn)
 
 
-def _one_turn(parts: list[Message]) -> list[Message]:
+def _merged_turn(parts: list[Message]) -> list[Message]:
     if len(parts) < 2:
         return parts
     turn = paragraphs(parts)
@@ -230,6 +233,7 @@ def _one_turn(parts: list[Message]) -> list[Message]:
 
 
 def _message(item: Item, place: str, toolbox: ResponsesToolbox) -> Message | None:
+    """Convert one item. None means that the model is not shown it, as with the call of a hosted tool."""
     match item.type or "message":
         case "message" if item.role == "assistant":
             return compose("assistant", pieces_of(item.content, f"{place}.content"))
@@ -278,7 +282,7 @@ def _result(item: Item, place: str) -> Message:
     elif item.type == "apply_patch_call_output" and not isinstance(output, list):
         output = f"Error: {output or 'the patch failed'}" if item.status == "failed" else output or "Done."
     result = compose("tool", pieces_of(output, place))
-    result.call_id = item.call_id or item.id or ""  # local_shell's result names its call in `id`
+    result.call_id = item.call_id or item.id or ""  # The result of local_shell names its call in `id`.
     return result
 
 

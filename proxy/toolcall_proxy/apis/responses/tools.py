@@ -1,4 +1,4 @@
-"""Every kind of Responses tool that the client runs, as the plain function that the model is shown."""
+"""Converts each kind of Responses tool that the client runs into a plain function, which the model is shown."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -11,9 +11,11 @@ from toolcall_proxy.core.chat import Tool, ToolName
 from toolcall_proxy.core.client_json import Json, Schema
 from toolcall_proxy.core.errors import RequestError
 
-CUSTOM_INPUT = "input"  # the one parameter under which the model is shown a custom tool
+CUSTOM_INPUT = "input"  # The model sees a custom tool as a function with this single parameter.
 MAX_FLAT_NAME = 1024
-MAX_MENTIONS = 16384  # deferred tools cost no prompt, so this is more than the model may be shown
+# The limit on definitions of tools and references to them. It is higher than the limit on tools that the model is
+# shown, since deferred tools take no room in the prompt.
+MAX_MENTIONS = 16384
 _STRINGS = {"type": "array", "items": {"type": "string"}}
 
 
@@ -39,7 +41,7 @@ class ResponsesTool(Struct):
     execution: str | None = None
     environment: str | Environment | None = None
     tools: list["ResponsesTool"] = []
-    reference: "ResponsesTool | None" = None  # in an update, a tool that was defined before
+    reference: "ResponsesTool | None" = None  # In a ToolUpdate, this names a tool that was defined earlier.
 
 
 class ToolUpdate(Struct):
@@ -49,7 +51,7 @@ class ToolUpdate(Struct):
 
 
 class Origin(NamedTuple):
-    """A tool as the client knows it."""
+    """A tool's name, namespace and type as the client gave them, before it was converted into a function."""
 
     name: str
     namespace: str | None = None
@@ -67,6 +69,7 @@ class BuiltIn(Struct, frozen=True):
     item: Json = {}  # further fields of the item
 
     def fields(self, arguments: str) -> Json:
+        """Return the fields of the output item for a call with these arguments."""
         return self.item | {self.field: self.implied | msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])}
 
     def arguments(self, field: Any) -> Any:
@@ -123,6 +126,8 @@ BUILT_IN = {
 
 
 class ResponsesToolbox(Toolbox):
+    """A request's tools, with namespaces flattened. `origins` maps each flat name back to the client's tool."""
+
     def __init__(self, tools: list[ResponsesTool]) -> None:
         super().__init__()
         self.origins: dict[str, Origin] = {}
@@ -142,8 +147,9 @@ class ResponsesToolbox(Toolbox):
         return *filter(None, loaded), *self.change([entry for entry in entries if not entry.reference], place)
 
     def names(self, references: Iterable[ResponsesTool]) -> tuple[str, ...]:
+        """Return the flat names of the tools referred to. A reference to a namespace means all of its tools."""
         names: dict[str, None] = {}
-        for type, name in dict.fromkeys((one.type, self.flat_name(one.namespace, one.name)) for one in references):
+        for type, name in dict.fromkeys((tool.type, self.flat_name(tool.namespace, tool.name)) for tool in references):
             if type == "namespace":
                 names |= self._members.get(name, {})
             elif type in ("function", "custom"):
@@ -161,7 +167,7 @@ class ResponsesToolbox(Toolbox):
         return flat
 
     def _count(self, tools: int = 1) -> None:
-        """A namespace makes many tools of few bytes, so they are counted before they are built."""
+        """Enforce MAX_MENTIONS before tools are built, since a short reference to a namespace can mean many tools."""
         self._mentions += tools
         if self._mentions > MAX_MENTIONS:
             raise RequestError(f"tools: at most {MAX_MENTIONS} definitions and references in all", param="tools")
@@ -185,7 +191,7 @@ class ResponsesToolbox(Toolbox):
                 yield _function(tool, name)
 
     def _namespace(self, space: ResponsesTool, name: str, place: str) -> Iterator[Tool]:
-        """Templates know no namespaces, so the first tool tells what its namespace is for."""
+        """Chat templates have no namespaces, so a namespace's description is appended to that of its first tool."""
         members = self._members.setdefault(name, {})
         for tool in self._read(space.tools, name, place):
             if space.description and next(iter(members), tool.name) == tool.name:
@@ -195,6 +201,7 @@ class ResponsesToolbox(Toolbox):
 
 
 def _is_hosted(tool: ResponsesTool) -> bool:
+    """Whether the tool would run on OpenAI's servers, and not in the client."""
     if tool.type == "tool_search":
         return tool.execution != "client"
     if isinstance(tool.environment, Environment):

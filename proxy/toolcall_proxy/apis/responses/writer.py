@@ -1,4 +1,4 @@
-"""Writes events as the Responses API's output items and their events."""
+"""Writes an answer as the Responses API's output items, and as the stream of events that describes them."""
 
 import itertools
 import time
@@ -25,6 +25,8 @@ from toolcall_proxy.settings import ModelSettings
 
 
 class ResponsesWriter(Writer):
+    """Builds up `response` as the answer arrives. `echoed` holds the request's fields that a response repeats."""
+
     def __init__(
         self, echoed: Json, origins: Mapping[str, Origin], chat: Chat, model: str, settings: ModelSettings
     ) -> None:
@@ -44,10 +46,10 @@ class ResponsesWriter(Writer):
         }
         self._numbers = itertools.count()
         self._index = -1
-        self._item: Json = {}  # the open item
-        self._pieces: list[str] = []
+        self._item: Json = {}  # the output item that is being written
+        self._pieces: list[str] = []  # that item's text or arguments so far
         self._call = Origin(""), ""  # the last call's tool and id
-        self._sent: list[bytes] = []
+        self._unflushed: list[bytes] = []
 
     def begin(self) -> bytes:
         self._send("created", response=self.response)
@@ -85,7 +87,7 @@ class ResponsesWriter(Writer):
         return self._flush()
 
     def fail(self, error: RequestError) -> bytes:
-        """Codex reads the error in the response. OpenAI's SDKs raise only if the event has an `error` of its own."""
+        """Write the error twice: Codex reads it in the response, and OpenAI's SDKs raise only if the event has it."""
         failure = {"code": _response_error_code(error), "message": error_message(error)}
         self.response |= {"status": "failed", "store": False, "error": failure}
         self._send("failed", response=self.response, **openai_error(error))
@@ -96,13 +98,14 @@ class ResponsesWriter(Writer):
         return self.response
 
     def _prose(self, kind: str, text: str) -> None:
+        """Add text to the open message or reasoning item, or begin a new item if that is of the other kind."""
         if self._item.get("type") != kind:
-            own = (
+            identity = (
                 {"id": new_id("msg_"), "role": "assistant"}
                 if kind == "message"
                 else {"id": new_id("rs_"), "summary": []}
             )
-            self._add({"type": kind, **own, "content": []})
+            self._add({"type": kind, **identity, "content": []})
             self._send_about_item("content_part.added", content_index=0, part=self._part(""))
         self._pieces.append(text)
         self._send_about_text("delta", delta=text)
@@ -123,7 +126,7 @@ class ResponsesWriter(Writer):
         self._end_prose()
         self._call, self._pieces = (origin, f"call_{id}"), []
         if origin.type in BUILT_IN:
-            return  # its arguments are fields of the item, which therefore waits for them
+            return  # The arguments of a built-in tool are fields of its item, so the item is added when the call ends.
         item = (
             {"type": "custom_tool_call", "id": new_id("ctc_"), "input": ""}
             if origin.type == "custom"
@@ -189,15 +192,19 @@ class ResponsesWriter(Writer):
         self._send(type, item_id=self._item["id"], output_index=self._index, **fields)
 
     def _send(self, type: str, **fields: object) -> None:
-        self._sent.append(named_event({"type": f"response.{type}", "sequence_number": next(self._numbers), **fields}))
+        event = {"type": f"response.{type}", "sequence_number": next(self._numbers), **fields}
+        self._unflushed.append(named_event(event))
 
     def _flush(self) -> bytes:
-        sent, self._sent = self._sent, []
-        return b"".join(sent)
+        events, self._unflushed = self._unflushed, []
+        return b"".join(events)
 
 
 def _response_error_code(error: RequestError) -> str:
-    """A code from the SDK's fixed list. Codex retries any but `invalid_prompt`, and needs an overflow named."""
+    """Choose a code from the SDK's fixed list, except for a context overflow, which Codex recognises by its own code.
+
+    Codex retries after every code in that list except `invalid_prompt`.
+    """
     if error.code == OVERFLOW:
         return OVERFLOW
     if not is_transient(error):
@@ -206,7 +213,10 @@ def _response_error_code(error: RequestError) -> str:
 
 
 def _unwrapped(arguments: str) -> str:
-    """A custom tool's input: the one string argument. Any other arguments go to the tool whole, so it can complain."""
+    """Return a custom tool's input, which is the call's single string argument.
+
+    Arguments of any other shape are returned unchanged, so that the tool can tell the model what is wrong.
+    """
     try:
         (text,) = msgspec.json.decode(arguments, type=dict[str, str]).values()
     except ValueError:

@@ -1,4 +1,4 @@
-"""A backend whose HTTP itself goes wrong in the middle of a body."""
+"""A backend whose HTTP framing breaks in the middle of a body."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""The engine's own routes, passed on."""
+"""The routes that are passed through to the engine."""
 
 import asyncio
 import gzip
@@ -13,12 +13,12 @@ from tests.support.backend import FakeBackend
 from tests.support.proxy import eventually, serving
 from toolcall_proxy.settings import PASSED_ROUTES
 
-ODD = b'{ "z":1.50,  "text" : "<tool_call>\\u00e9" }\n'  # no JSON writer would spell it so
+ODD = b'{ "z":1.50,  "text" : "<tool_call>\\u00e9" }\n'  # No JSON encoder would write these bytes.
 POSTED = [route for route in PASSED_ROUTES if route != "/backend/metrics"]
 
 
 class Engine(FakeBackend):
-    """A passed request's field `act` says how to answer it."""
+    """The field `act` of a request says how this backend answers it."""
 
     def reset(self):
         super().reset()
@@ -75,12 +75,14 @@ def test_a_route_reaches_the_engine_with_its_body_but_not_its_query(proxy, backe
 def test_only_the_named_routes_are_open(backend):
     with serving(backend, pass_routes=["/tokenize,/rerank"]) as proxy:
         assert [path for path in POSTED if post(proxy, path).status_code != 404] == ["/rerank", "/tokenize"]
-        assert "--pass-routes" in post(proxy).text and "--pass-routes" in proxy.http.get("/backend/metrics").text
+        assert "--pass-routes" in post(proxy).text
+        assert "--pass-routes" in proxy.http.get("/backend/metrics").text
 
 
 @pytest.mark.parametrize("path", ["/v1/completions/render", "/backend/sleep", "/tokenize%2f..%2fsleep", "/sleep"])
 def test_no_other_path_is_passed(proxy, backend, path):
-    assert post(proxy, path).status_code == 404 and not backend.passed
+    assert post(proxy, path).status_code == 404
+    assert not backend.passed
 
 
 @pytest.mark.parametrize("status", [400, 404, 429, 500])
@@ -103,7 +105,8 @@ def test_the_model_becomes_the_engines_name_for_it(proxy, backend, name, sent):
 
 @pytest.mark.parametrize(("name", "status"), [("unserved", 404), (["ours"], 400)])
 def test_another_model_is_refused(proxy, backend, name, status):
-    assert post(proxy, model=name).status_code == status and not backend.passed
+    assert post(proxy, model=name).status_code == status
+    assert not backend.passed
 
 
 def test_several_models_go_by_name_behind_the_key(backend, tmp_path):
@@ -116,7 +119,9 @@ def test_several_models_go_by_name_behind_the_key(backend, tmp_path):
             assert (post(proxy, model="b").status_code, post(proxy).status_code) == (200, 404)
             assert "second" in proxy.http.get("/backend/metrics?model=b").text
         ((_, body, headers),) = second.passed
-        assert body["model"] == "second" and "Authorization" not in headers and not backend.passed
+        assert body["model"] == "second"
+        assert "Authorization" not in headers
+        assert not backend.passed
 
 
 def parts(**part):
@@ -168,7 +173,8 @@ def test_the_limits_on_bodies_hold(proxy, backend):
         return proxy.http.post("/tokenize", content=content, headers={"Content-Encoding": "gzip"}).status_code
 
     assert post(proxy, input="x" * 2000).status_code == packed(input="x" * 2000) == 413
-    assert proxy.http.post("/tokenize", json=["act"]).status_code == 400 and not backend.passed
+    assert proxy.http.post("/tokenize", json=["act"]).status_code == 400
+    assert not backend.passed
     assert packed(input="x") == 200
 
 
@@ -182,7 +188,7 @@ def test_a_stream_flows_counts_as_load_and_ends_with_its_client(proxy, backend):
     assert 'api="passed",model="ours",outcome="client_gone"} 1.0' in proxy.http.get("/metrics").text
 
 
-def test_a_silent_engine_times_out_and_a_broken_answer_never_looks_whole(backend):
+def test_a_silent_engine_times_out_and_a_broken_answer_never_looks_complete(backend):
     with serving(backend, pass_routes=["all"], backend_timeout=0.5) as proxy:
         assert post(proxy, act="silence").status_code == 504
         for act in ("stream", "break"):
