@@ -1,6 +1,7 @@
 """Clients that use HTTP in unusual or abusive ways."""
 
 import contextlib
+import gc
 import gzip
 import json
 import socket
@@ -10,7 +11,8 @@ import urllib.request
 import pytest
 
 from examples.local import processes
-from tests.support.proxy import HELLO, serving
+from tests.support.proxy import HELLO, eventually, serving
+from toolcall_proxy.server.middleware import RequestRecord
 
 CHAT = "/v1/chat/completions"
 BODY = json.dumps({"messages": HELLO, "stream": True}).encode()
@@ -86,6 +88,16 @@ def test_half_of_a_later_request_times_out(backend):
         client.sendall(b"GET /hea")
         with contextlib.suppress(ConnectionError):
             assert client.recv(1000) == b""
+
+
+def test_an_idle_connection_does_not_keep_its_last_request_in_memory(proxy, backend):
+    request_id = proxy.post().headers["X-Request-Id"]
+
+    def is_freed():
+        gc.collect()
+        return not any(type(value) is RequestRecord and value.id == request_id for value in gc.get_objects())
+
+    eventually(is_freed, seconds=4)  # The client keeps an idle connection for 5 s.
 
 
 def test_a_gzipped_body_is_read_within_the_limit_and_another_encoding_is_named(proxy, backend):

@@ -1,5 +1,6 @@
 """The proxy on a loopback socket, in a thread of the test's own process."""
 
+import asyncio
 import json
 import threading
 import time
@@ -26,6 +27,8 @@ def call(city="Oslo", name="weather"):
 
 
 class Clients:
+    """An HTTP client and both SDKs, pointed at one proxy, with shortcuts for chat completions."""
+
     def __init__(self, url):
         self.url = url
         self.http = httpx.Client(base_url=url, timeout=300, verify=False, trust_env=False)
@@ -64,19 +67,29 @@ class Clients:
 
 
 def eventually(condition, seconds=20):
+    """Poll until the condition returns a true value, and return that value."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(0.01)
     return result
+
+
+class _Server(uvicorn.Server):
+    async def main_loop(self):
+        """Notice `should_exit` sooner than uvicorn, which looks every 0.1 s. The tests stop over a hundred servers."""
+        await self.on_tick(0)  # This sets the Date and Server headers.
+        while not self.should_exit:
+            await asyncio.sleep(0.02)
 
 
 @contextmanager
 def serving(backend=None, *, ready=True, **flags):
+    """Run a proxy with these settings, and yield its clients. With `ready`, first wait until its model is loaded."""
     settings = config.load(({"backend_url": backend.url} if backend else {}) | flags)
     port = free_port()
     app = create_app(Service(settings))
-    server = uvicorn.Server(uvicorn.Config(app, port=port, **UVICORN_OPTIONS))
+    server = _Server(uvicorn.Config(app, port=port, **UVICORN_OPTIONS))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

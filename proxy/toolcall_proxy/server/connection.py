@@ -3,7 +3,7 @@
 The stock protocol drops the body of a request that offers an upgrade, sends chunks to HTTP/1.0 clients, accepts headers
 of any size, and waits for ever on a stalled client. It has no public hook for any of this, so this class relies on its
 internals, and pyproject.toml caps uvicorn's version. uvicorn's h11 protocol has only the last of these faults, but it
-adds about a quarter to the proxy's CPU time for each token and for each request.
+adds about 12% to the proxy's CPU time for each token.
 """
 
 import asyncio

@@ -68,7 +68,7 @@ async def answer_conversation(
         large=record.body.large,
         record=bool(service.settings.capture_dir),
     )
-    record.after_response = partial(_save_capture, service, record, runner)
+    record.after_response = partial(_save_capture, service, runner)
     record.resources.enter_context(service.reserve_streams(chat.n))
 
     answer = Answer(record, runner, model, make_writer, storage)
@@ -124,7 +124,7 @@ class Answer:
         return body
 
     async def finish(self) -> None:
-        """Store a completed answer. This must happen before the client sees the end, and can refer to the answer."""
+        """Store a completed answer. This comes before its end is sent, since the client may then refer to it."""
         if self._storage:
             await self._storage.save(self.writer)
         self.record.outcome = str(self.record.stats.finish)
@@ -214,9 +214,8 @@ async def _read(
     return await record.body.compute(read)
 
 
-async def _save_capture(service: Service, record: RequestRecord, runner: RequestRunner) -> None:
+async def _save_capture(service: Service, runner: RequestRunner, record: RequestRecord) -> None:
     settings = service.settings
     if runner.recorded and settings.capture_dir:
-        message = record.error.message if record.error else ""
-        failure = None if record.outcome == record.stats.finish else Failure(record.outcome, message)
+        failure = None if record.outcome == record.stats.finish else Failure(record.outcome, record.error_message or "")
         await asyncio.to_thread(recording.save, settings.capture_dir, runner, failure, settings.max_capture_bytes)

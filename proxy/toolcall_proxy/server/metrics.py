@@ -49,9 +49,7 @@ class Metrics:
             "repairs_total", "Malformed model output that was repaired, dropped or let through", "kind"
         )
         self._extra_generations = counter("extra_generations_total", "Generations beyond an answer's first", "cause")
-        self._interventions = counter(
-            "interventions_total", "Problems in a generation that the proxy acted on", "cause", "outcome"
-        )
+        self._interventions = counter("interventions_total", "Faults that the proxy acted on", "cause", "outcome")
         self._intervention_tokens = counter(
             "intervention_tokens_total", "Tokens that interventions cost", "cause", "outcome"
         )

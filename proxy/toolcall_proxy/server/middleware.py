@@ -68,16 +68,17 @@ class RequestMiddleware:
         except ClientDisconnect:
             pass
         except Exception as error:
-            failure = record.note_failure(error)
+            api = record.route.api if record.route else CHAT
+            failure = ErrorResponse(api, record.note_failure(error), body_unread=not record.body.received)
         finally:
+            del request.state.record  # An idle connection keeps its last scope, which must not keep a prompt alive.
             self._service.open_requests.remove(record)
             record.report()
         # Once the response has begun, the only way to show a failure is to leave it unfinished. uvicorn then hangs up.
         if failure and not sender.has_begun:
-            api = record.route.api if record.route else CHAT
-            await ErrorResponse(api, failure, body_unread=not record.body.received)(scope, receive, sender.send)
+            await failure(scope, receive, sender.send)
         if record.after_response:
-            await record.after_response()
+            await record.after_response(record)
 
 
 class RequestRecord:
@@ -94,9 +95,10 @@ class RequestRecord:
         self.served_model: ServedModel | None = None  # the model that generates the answer to a conversation
         self.key = self.user = self.model = self.response_id = ""
         self.outcome, self.status = "client_gone", _CLIENT_GONE
-        self.error: RequestError | None = None
+        self.error_message: str | None = None  # None unless the request has failed
         self.resources = AsyncExitStack()  # It is closed when the response ends, however that happens.
-        self.after_response: Callable[[], Awaitable[None]] | None = None  # work that the client should not wait for
+        # Work that the client should not wait for. It runs last, and is given this record.
+        self.after_response: Callable[[RequestRecord], Awaitable[None]] | None = None
         self._service, self._request, self._started = service, request, time.monotonic()
 
     def admit(self, route: RouteInfo, client: Client | None) -> Client:
@@ -126,7 +128,8 @@ class RequestRecord:
             error.message = without_addresses(error.message)
         if self.served_model and error.code == "backend_refused":  # The backend may no longer have this model.
             self.served_model.http.health.mark_lost()
-        self.error, self.outcome, self.status = error, error.code or "invalid_request", error.status
+        self.outcome, self.status = error.code or "invalid_request", error.status
+        self.error_message = error.message
         return error
 
     def report(self) -> None:
@@ -197,7 +200,7 @@ class _Sender:
         record, headers = self._record, [*self._start["headers"]]
         if record.route:  # OpenAI's SDKs read the first of these headers, and Anthropic's read the second.
             headers += [(b"x-request-id", record.id.encode()), (b"request-id", record.id.encode())]
-        if not record.error:
+        if record.error_message is None:  # A stream that reports a failure is logged with the failure's status.
             record.status = self._start["status"]
         self.has_begun = True
         await self._send({**self._start, "headers": headers})

@@ -11,7 +11,7 @@ from toolcall_proxy.core.chat import Tool, ToolName
 from toolcall_proxy.core.client_json import Json, Schema
 from toolcall_proxy.core.errors import RequestError
 
-CUSTOM_INPUT = "input"  # The model sees a custom tool as a function with this single parameter.
+CUSTOM_INPUT = "input"  # The model is shown a custom tool as a function with this single parameter.
 MAX_FLAT_NAME = 1024
 # The limit on definitions of tools and references to them. It is higher than the limit on tools that the model is
 # shown, since deferred tools take no room in the prompt.
