@@ -1,6 +1,7 @@
-"""Clients that are odd at the level of HTTP."""
+"""Clients that use HTTP in unusual or abusive ways."""
 
 import contextlib
+import gc
 import gzip
 import json
 import socket
@@ -10,7 +11,8 @@ import urllib.request
 import pytest
 
 from examples.local import processes
-from tests.support.proxy import HELLO, serving
+from tests.support.proxy import HELLO, eventually, serving
+from toolcall_proxy.server.middleware import RequestRecord
 
 CHAT = "/v1/chat/completions"
 BODY = json.dumps({"messages": HELLO, "stream": True}).encode()
@@ -21,7 +23,7 @@ def post(version="1.1", headers=b""):
 
 
 def exchange(proxy, *writes):
-    """All that comes back until the proxy hangs up."""
+    """Send the bytes, and return all that comes back until the proxy hangs up."""
     received = b""
     with socket.create_connection(("127.0.0.1", proxy.http.base_url.port), timeout=10) as client:
         with contextlib.suppress(ConnectionError):
@@ -43,7 +45,9 @@ def test_an_offer_to_upgrade_is_ignored(proxy, backend):
 
 def test_http_1_0_gets_no_chunks(proxy, backend):
     head, _, body = exchange(proxy, post("1.0") + BODY).partition(b"\r\n\r\n")
-    assert b"chunked" not in head and body.startswith(b"data: {") and body.endswith(b"data: [DONE]\n\n")
+    assert b"chunked" not in head
+    assert body.startswith(b"data: {")
+    assert body.endswith(b"data: [DONE]\n\n")
     assert exchange(proxy, b"GET /health HTTP/1.0\r\n\r\n").endswith(b'\r\n\r\n{"status":"ok"}')
 
 
@@ -69,7 +73,8 @@ def test_the_limit_on_headers_holds_when_they_come_in_one_piece(proxy, size, sta
 def test_a_client_that_sends_its_whole_body_first_still_gets_an_early_refusal(proxy, path, headers, status):
     with pytest.raises(urllib.error.HTTPError) as raised:
         urllib.request.urlopen(urllib.request.Request(proxy.url + path, b" " * (33 << 20), headers), timeout=20)
-    assert raised.value.code == status and json.load(raised.value)["error"]["message"]
+    assert raised.value.code == status
+    assert json.load(raised.value)["error"]["message"]
 
 
 def test_half_of_a_later_request_times_out(backend):
@@ -83,6 +88,16 @@ def test_half_of_a_later_request_times_out(backend):
         client.sendall(b"GET /hea")
         with contextlib.suppress(ConnectionError):
             assert client.recv(1000) == b""
+
+
+def test_an_idle_connection_does_not_keep_its_last_request_in_memory(proxy, backend):
+    request_id = proxy.post().headers["X-Request-Id"]
+
+    def is_freed():
+        gc.collect()
+        return not any(type(value) is RequestRecord and value.id == request_id for value in gc.get_objects())
+
+    eventually(is_freed, seconds=4)  # The client keeps an idle connection for 5 s.
 
 
 def test_a_gzipped_body_is_read_within_the_limit_and_another_encoding_is_named(proxy, backend):
@@ -117,4 +132,5 @@ def test_only_pages_of_an_allowed_origin_may_call(proxy, backend):
             None,
         ]
         streamed = open_.http.post(CHAT, content=BODY, headers={"Origin": "https://app.test", "X-Api-Key": "key"})
-        assert streamed.headers["Access-Control-Allow-Origin"] == "https://app.test" and "[DONE]" in streamed.text
+        assert streamed.headers["Access-Control-Allow-Origin"] == "https://app.test"
+        assert "[DONE]" in streamed.text
