@@ -184,7 +184,8 @@ def test_a_two_turn_loop_with_reasoning(proxy, backend, client):
     backend.say(f"<think>Look it up.</think>{call('Tromsø')}", "<think>Now I know.</think>It is cold.", pause=0.002)
     cities = []
     assert LOOPS[client](proxy, tool(cities)) == "It is cold."
-    assert cities == ["Tromsø"] and len(backend.requests) == 2
+    assert cities == ["Tromsø"]
+    assert len(backend.requests) == 2
     assert f"{call('Tromsø')}<|im_end|>\n<|im_start|>tool\nCold" in backend.prompt
     assert "Look it up." in backend.prompt or client not in SEND_REASONING_BACK
 
@@ -213,4 +214,5 @@ def test_with_atomic_delivery_no_client_runs_a_cut_call(atomic, backend, client)
     cities = []
     with contextlib.suppress(Exception):  # each client has its own way to report the length limit
         LOOPS[client](atomic, tool(cities))
-    assert backend.requests and cities == []
+    assert backend.requests
+    assert cities == []

@@ -51,7 +51,8 @@ def test_valkey_joins_any_of_them(compose, name):
     services = json.loads(compose(name, "valkey", MODEL="some/model").stdout)["services"]
     assert services["proxy"]["environment"].keys() >= {"TOOLCALL_PROXY_BACKEND_URL", "TOOLCALL_PROXY_STORE"}
     assert services["proxy"]["environment"]["TOOLCALL_PROXY_STORE"] == "redis://valkey:6379"
-    assert len(services["proxy"]["depends_on"]) == 2 and "ports" not in services["valkey"]
+    assert len(services["proxy"]["depends_on"]) == 2
+    assert "ports" not in services["valkey"]
 
 
 def test_the_router_stands_before_an_engine_on_each_gpu(compose):

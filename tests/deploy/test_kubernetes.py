@@ -144,7 +144,8 @@ def test_the_proxy_and_only_the_proxy_reaches_its_valkey(chart):
 def test_by_default_the_replicas_need_a_key_and_share_a_lasting_store(chart, settings_of):
     text = chart(*LEAST)
     settings, valkey = settings_of(text), by_kind(text, valkey=True)
-    assert settings.api_key == ("api-key",) and settings.store.startswith("redis://")
+    assert settings.api_key == ("api-key",)
+    assert settings.store.startswith("redis://")
     (volume,) = valkey["Deployment"]["spec"]["template"]["spec"]["volumes"]
     assert volume["persistentVolumeClaim"]["claimName"] == valkey["PersistentVolumeClaim"]["metadata"]["name"]
     secrets = [*by_kind(text)["Secret"]["data"].values(), *by_kind(chart(*LEAST))["Secret"]["data"].values()]
@@ -154,7 +155,8 @@ def test_by_default_the_replicas_need_a_key_and_share_a_lasting_store(chart, set
 def test_an_upgrade_keeps_the_random_key_and_password(helm, kubectl, home):
     def secret_after(command, *flags):
         result = helm(*LEAST, f"--kubeconfig={home}/kubeconfig", *flags, command=command, name="kept")
-        assert result.returncode == 0 and "kubectl get secret kept-toolcall-proxy" in result.stdout, result.stderr
+        assert result.returncode == 0, result.stderr
+        assert "kubectl get secret kept-toolcall-proxy" in result.stdout, result.stderr
         return json.loads(kubectl("get", "secret", "kept-toolcall-proxy", "--output=jsonpath={.data}").stdout)
 
     installed = secret_after("install")
@@ -182,7 +184,8 @@ def test_another_store_turns_the_charts_valkey_off(chart, store):
 
 def test_an_existing_secret_makes_rendering_repeatable(chart):
     text = chart(*LEAST, "--set=existingSecret=mine")
-    assert text == chart(*LEAST, "--set=existingSecret=mine") and text.count("secretKeyRef: {name: mine,") == 3
+    assert text == chart(*LEAST, "--set=existingSecret=mine")
+    assert text.count("secretKeyRef: {name: mine,") == 3
 
 
 @pytest.mark.parametrize(

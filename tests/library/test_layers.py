@@ -1,6 +1,7 @@
 """Imports run one way, from the web layer down to the core."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -8,18 +9,22 @@ import pytest
 PACKAGE = Path(__file__).parents[2] / "proxy" / "toolcall_proxy"
 # Each layer may import only those before it.
 LAYERS = [
-    *("core", "settings", "schema", "formats", "parsing", "constraints", "templates", "prompting", "apis", "library"),
-    *("memory", "backends", "models", "generation", "captures", "agents", "server", "cli"),
+    *("core", "settings", "schema", "formats", "parsing", "constraints", "templates", "prompting", "library"),
+    *("memory", "apis", "backends", "models", "generation", "captures", "agents", "server", "cli"),
 ]
 WEB = {"fastapi", "starlette", "sse_starlette", "uvicorn", "aiohttp", "httpx", "redis"}
 
 
+def imports_in(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
 def imports_of(layer):
     for file in [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]:
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((file.name, (prefix + alias.name).split(".")) for alias in node.names)
+        yield from ((file.name, name.split(".")) for name in imports_in(file))
 
 
 def test_every_package_is_a_layer():
@@ -35,3 +40,17 @@ def test_a_layer_imports_only_those_below_it(layer):
 @pytest.mark.parametrize("layer", LAYERS[: LAYERS.index("library") + 1])
 def test_the_library_and_all_below_it_import_no_web_library(layer):
     assert [(file, name) for file, name in imports_of(layer) if name[0] in WEB] == []
+
+
+def test_no_modules_import_each_other():
+    """Imports inside functions count too, as do those that are only for type annotations."""
+    files = {
+        ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): file
+        for file in PACKAGE.rglob("*.py")
+    }
+    graph = {
+        module: {name if name in files else name.rpartition(".")[0] for name in imports_in(file)} & files.keys()
+        for module, file in files.items()
+    }
+    graphlib.TopologicalSorter(graph).prepare()  # This raises a CycleError that names the modules.
+    assert "toolcall_proxy.core.events" in graph["toolcall_proxy.generation.loop"]

@@ -48,7 +48,7 @@ class Writer(ABC):
     @abstractmethod
     def fail(self, error: RequestError) -> bytes: ...
     @abstractmethod
-    def whole(self, choices: list[list[Event]]) -> Json:
+    def response_body(self, choices: list[list[Event]]) -> Json:
         """Return the non-streaming response, given all events of each choice."""
 
 
@@ -170,7 +170,7 @@ def answer_schema(type: str, schema: Json | None, place: str) -> Json | None:
     return {"json_object": {"type": "object"}, "json_schema": schema}.get(type)
 
 
-def receipts_field(*finishes: Finish) -> Json:
+def interventions_field(*finishes: Finish) -> Json:
     """Return the response field that lists the answer's interventions, or an empty dict if there were none."""
     records = [record for finish in finishes for record in finish.interventions]
     return {"toolcall_proxy": {"interventions": msgspec.to_builtins(records)}} if records else {}

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, json
+from msgspec import Meta, Struct, field, json
 
 from toolcall_proxy.core.client_json import Schema
 from toolcall_proxy.core.completion import Start
@@ -110,7 +110,8 @@ class RawTurn(Struct, frozen=True):
     raw: str
     start: Start
     ids: tuple[str, ...]  # The calls' ids, in the order of the text and without an API's prefix.
-    whole: bool = True  # False if the text was truncated, or holds a call that was not delivered.
+    # False if the text was truncated, or holds a call that was not delivered. Stores know this field as `whole`.
+    fully_delivered: bool = field(default=True, name="whole")
 
 
 class Message(Struct, gc=False):

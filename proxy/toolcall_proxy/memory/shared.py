@@ -12,7 +12,7 @@ SCHEME = "parent://"
 
 
 @contextlib.contextmanager
-def offered(store: Store, socket_path: str) -> Iterator[str]:
+def serve_to_workers(store: Store, socket_path: str) -> Iterator[str]:
     """Serve the store on a Unix socket, and yield the `store` setting with which workers reach it.
 
     The socket's folder must be private.

@@ -239,7 +239,7 @@ def _recognise(message: Message, format: Format, tools: Mapping[str, Schema]) ->
         return _Recognised(message, False)
     # If only a part of the turn was delivered, the message must be a subsequence of what the raw text parses to.
     sent_text, parsed_text, parsed_calls = _normalised(message.content), _normalised(answer.content), iter(answer.calls)
-    if written.whole:
+    if written.fully_delivered:
         unedited = sent_text == parsed_text and len(calls) == len(answer.calls)
     else:
         parsed_characters = iter(parsed_text)
@@ -247,7 +247,7 @@ def _recognise(message: Message, format: Format, tools: Mapping[str, Schema]) ->
     if not unedited or not all(any(_is_same_call(call, parsed, tools) for parsed in parsed_calls) for call in calls):
         return _Recognised(message, False)
     restored = replace(message, reasoning=message.reasoning or answer.reasoning, calls=calls)
-    return _Recognised(restored, written.whole and not answer.repairs)
+    return _Recognised(restored, written.fully_delivered and not answer.repairs)
 
 
 def _size_in_memory(answer: Answer) -> int:

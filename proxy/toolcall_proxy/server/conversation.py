@@ -119,7 +119,7 @@ class Answer:
         """Generate the body of a non-streaming response."""
         await self.prepare()
         choices = await self.runner.collect()
-        body = self.writer.whole(choices)
+        body = self.writer.response_body(choices)
         await self.finish()
         return body
 
@@ -147,7 +147,8 @@ class EventStream(EventSourceResponse):
         self._is_idle = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._keep_alive = asyncio.create_task(self._fill_silence(send))
+        self._send = send
+        self._keep_alive = asyncio.create_task(self._fill_silence())
         try:
             await super().__call__(scope, receive, send)
         finally:
@@ -159,13 +160,15 @@ class EventStream(EventSourceResponse):
             await answer.prepare()
             async with aclosing(answer.runner.run()) as source:
                 choice, events = await anext(source)
-                write = answer.writer.write
+                write, send = answer.writer.write, self._send
                 self._is_idle = False
                 yield self._opening_events() + write(choice, events)
                 async for choice, events in source:
                     if events:
                         self._is_idle = False
-                        yield write(choice, events)
+                        # For each event that it is given, sse-starlette opens a cancel scope. That would be a sixth of
+                        # a token's cost, so the events between the first and the last go straight to the server.
+                        await send({"type": "http.response.body", "body": write(choice, events), "more_body": True})
         except Exception as error:
             is_overflow = isinstance(error, RequestError) and error.code == OVERFLOW
             if not self._has_begun and not (is_overflow and answer.writer.streams_overflow):
@@ -181,13 +184,13 @@ class EventStream(EventSourceResponse):
         self._keep_alive.cancel()  # Nothing may follow the last event, however long the client takes to read it.
         yield last
 
-    async def _fill_silence(self, send: Send) -> None:
+    async def _fill_silence(self) -> None:
         """Send keep-alive events while the stream is idle. Checking twice an interval saves a timer for each token."""
         while True:
             self._is_idle = True
             await asyncio.sleep(self._keep_alive_interval / 2)
             if self._is_idle and (body := self._opening_events() + self._answer.writer.keep_alive()):
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+                await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     def _opening_events(self) -> bytes:
         """Return the events that open the stream on the first call, and nothing after that."""

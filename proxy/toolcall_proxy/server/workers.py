@@ -111,7 +111,7 @@ def _shared_store(settings: Settings, folder: str) -> Iterator[str]:
         yield settings.store
         return
     store = Sqlite(IN_PROCESS, settings.store_lifetime, settings.store_bytes)
-    with shared.offered(store, _socket_path(folder, _STORE_SOCKET)) as place:
+    with shared.serve_to_workers(store, _socket_path(folder, _STORE_SOCKET)) as place:
         yield place
 
 

@@ -5,7 +5,7 @@ In that shape the role comes first. A call's id, type and name are sent once, an
 
 import time
 
-from toolcall_proxy.apis.base import Writer, encode, new_id, openai_error, receipts_field
+from toolcall_proxy.apis.base import Writer, encode, interventions_field, new_id, openai_error
 from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.chat import Chat
 from toolcall_proxy.core.client_json import Json
@@ -79,7 +79,7 @@ class ChatWriter(Writer):
     def fail(self, error: RequestError) -> bytes:
         return b"data: %b\n\n" % encode(openai_error(error))
 
-    def whole(self, choices: list[list[Event]]) -> Json:
+    def response_body(self, choices: list[list[Event]]) -> Json:
         answers, written = [*map(fold, choices)], list[Json]()
         for index, answer in enumerate(answers):
             message: Json = {
@@ -96,7 +96,7 @@ class ChatWriter(Writer):
                 {"index": index, "message": message, "logprobs": logprobs, "finish_reason": answer.finish.reason}
             )
         usage = _usage([answer.finish.usage for answer in answers])
-        interventions = receipts_field(*(answer.finish for answer in answers))
+        interventions = interventions_field(*(answer.finish for answer in answers))
         completion = self._header | {"object": "chat.completion", "choices": written, "usage": usage, **interventions}
         if self._wants_ids:
             for choice, events in zip(written, choices, strict=True):
@@ -109,7 +109,7 @@ class ChatWriter(Writer):
         self._usages.append(finish.usage)
         self._open.remove(choice)
         ending = {"index": choice, "delta": {}, "finish_reason": reason}
-        return self._data({"choices": [ending], **receipts_field(finish)})
+        return self._data({"choices": [ending], **interventions_field(finish)})
 
     def _chunk(self, choice: int, delta: Json, **fields: object) -> bytes:
         return self._data({"choices": [{"index": choice, "delta": delta, "finish_reason": None, **fields}]})

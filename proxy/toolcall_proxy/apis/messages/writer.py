@@ -2,7 +2,7 @@
 
 import msgspec
 
-from toolcall_proxy.apis.base import Writer, error_message, named_event, new_id, receipts_field
+from toolcall_proxy.apis.base import Writer, error_message, interventions_field, named_event, new_id
 from toolcall_proxy.core.answers import joined
 from toolcall_proxy.core.chat import Chat
 from toolcall_proxy.core.client_json import Json
@@ -73,7 +73,7 @@ class MessagesWriter(Writer):
     def fail(self, error: RequestError) -> bytes:
         return named_event(anthropic_error(error))
 
-    def whole(self, choices: list[list[Event]]) -> Json:
+    def response_body(self, choices: list[list[Event]]) -> Json:
         content: list[Json] = []
         *events, finish = joined(choices[0])
         for event in events:
@@ -124,7 +124,7 @@ def _stop_fields(finish: Finish) -> Json:
 
 
 def _totals(finish: Finish) -> Json:
-    return {"usage": _usage(finish.usage), **receipts_field(finish)}
+    return {"usage": _usage(finish.usage), **interventions_field(finish)}
 
 
 def _usage(usage: Usage) -> Json:

@@ -9,11 +9,11 @@ import msgspec
 from toolcall_proxy.apis.base import (
     Writer,
     error_message,
+    interventions_field,
     is_transient,
     named_event,
     new_id,
     openai_error,
-    receipts_field,
 )
 from toolcall_proxy.apis.responses.tools import BUILT_IN, Origin
 from toolcall_proxy.core.answers import joined
@@ -93,7 +93,7 @@ class ResponsesWriter(Writer):
         self._send("failed", response=self.response, **openai_error(error))
         return self._flush()
 
-    def whole(self, choices: list[list[Event]]) -> Json:
+    def response_body(self, choices: list[list[Event]]) -> Json:
         self.write(0, joined(choices[0]))
         return self.response
 
@@ -162,7 +162,7 @@ class ResponsesWriter(Writer):
             "total_tokens": usage.prompt + usage.completion,
         }
         self._end(self._why_incomplete(finish), counts)
-        self.response |= receipts_field(finish)
+        self.response |= interventions_field(finish)
 
     def _why_incomplete(self, finish: Finish) -> str | None:
         return "max_output_tokens" if finish.reason == "length" else None
