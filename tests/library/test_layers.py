@@ -9,8 +9,8 @@ import pytest
 PACKAGE = Path(__file__).parents[2] / "proxy" / "toolcall_proxy"
 # Each layer may import only those before it.
 LAYERS = [
-    *("core", "settings", "schema", "formats", "parsing", "constraints", "templates", "prompting", "library"),
-    *("memory", "apis", "backends", "models", "generation", "captures", "agents", "server", "cli"),
+    *("core", "settings", "schema", "formats", "parsing", "constraints", "templates", "prompting", "memory"),
+    *("apis", "library", "backends", "models", "generation", "captures", "agents", "server", "cli"),
 ]
 WEB = {"fastapi", "starlette", "sse_starlette", "uvicorn", "aiohttp", "httpx", "redis"}
 
@@ -37,8 +37,9 @@ def test_a_layer_imports_only_those_below_it(layer):
     assert [(file, name) for file, name in imports_of(layer) if name[0] == "toolcall_proxy" and name[1] in above] == []
 
 
-@pytest.mark.parametrize("layer", LAYERS[: LAYERS.index("library") + 1])
+@pytest.mark.parametrize("layer", [layer for layer in LAYERS[: LAYERS.index("library") + 1] if layer != "memory"])
 def test_the_library_and_all_below_it_import_no_web_library(layer):
+    """Only the Responses API's storage uses `memory`, which has a Valkey client. The library loads neither."""
     assert [(file, name) for file, name in imports_of(layer) if name[0] in WEB] == []
 
 
