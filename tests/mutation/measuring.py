@@ -36,7 +36,7 @@ def main(files: list[str]) -> None:
     tracer = coverage.Coverage(data_file=None, include=include, config_file=False)
     recorder = Recorder(tracer)
     with tracer.collect():
-        pytest.main(["-q", "--tb=line", *files], plugins=[recorder])
+        pytest.main(["-q", "--tb=line", "-m", "not slow", *files], plugins=[recorder])
     data = tracer.get_data()
     # Tests are named by their number, since millions of names would fill the file. -1 stands for an import.
     numbers, lines = {test: number for number, test in enumerate(recorder.passed)} | {"": -1}, {}

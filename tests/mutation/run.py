@@ -97,8 +97,9 @@ def _copy(names: list[str], folder: Path) -> None:
 def _enter(folder: Path) -> None:
     """Makes this process and its children import the project from the copy."""
     os.chdir(folder)
-    sys.path[:] = [str(folder), *(path for path in sys.path if Path(path) != ROOT)]
-    os.environ["PYTHONPATH"] = str(folder)
+    roots = [str(folder), str(folder / "proxy")]
+    sys.path[:] = [*roots, *(path for path in sys.path if Path(path) not in (ROOT, ROOT / "proxy"))]
+    os.environ["PYTHONPATH"] = os.pathsep.join(roots)
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # a mutant's bytecode could be taken for the next one's
     sys.dont_write_bytecode = True
     for name in [name for name in sys.modules if name.partition(".")[0] == "tests"]:
