@@ -56,6 +56,10 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         tuple[Literal["mend", "resume", "budget", "loop", "nudge", "none"], ...],
         _about("those that may run, with commas: mend, resume, budget, loop, nudge; or none (default: all)"),
     ] = get_args(InterventionName)
+    cache_warming: Annotated[
+        Literal["auto", "on", "off"],
+        _about("have the engine read the next prompt ahead; auto does so only on a recognised engine that is idle"),
+    ] = "auto"
     thinking_budget: Annotated[Budget | None, _about("tokens of reasoning, where the request names no budget")] = None
     thinking: Annotated[Thinking, _about("fix thinking on or off, whatever a client sends")] = "auto"
     vision: Annotated[Literal["auto", "on", "off"], _about("whether the model reads images")] = "auto"

@@ -83,6 +83,7 @@ class BackendInfo(Struct, frozen=True, kw_only=True):
     count_prompt_first: bool = False  # The token limit must fit beside the prompt, so the prompt is counted first.
     largest_limit: int | None = None  # A larger token limit is not sent, and the proxy enforces it instead.
     constrained_tokens: int | None = None  # After this many tokens, the engine restarts a grammar from its beginning.
+    single_slot: bool = False  # llama.cpp has only one slot, so a request need never name a slot.
     supports_images: bool = False
     image_obstacle: str = ""  # Why the server takes no images, although its model supports them.
     sampling: Json = {}  # The server's sampling defaults, which its completions route does not apply.
@@ -114,6 +115,7 @@ class Backend:
     model_defaults: ClassVar[tuple[str, ...]] = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     default_limit: ClassVar[DefaultLimit] = "none"
     accepts_any_limit: ClassVar[bool] = False  # A token limit above the context length is no error.
+    warms_by_default: ClassVar[bool] = True  # The setting `cache_warming: auto` applies to this engine.
     has_adapters: ClassVar[bool] = False  # The engine lists LoRA adapters among its models.
     reserved_strings: ClassVar[tuple[str, ...]] = ()  # Strings that the engine would interpret in a prompt.
     health_route: ClassVar[str] = "/health"  # It is polled, so it must cost the engine no work.

@@ -54,6 +54,9 @@ class CompletionRequest(Struct, frozen=True, kw_only=True):
     sampling: dict[str, Any] = {}
     top_logprobs: int | None = None
     adapter: str | None = None  # The LoRA adapter that answers in place of the served model.
+    # Each role with the text that begins its messages. llama.cpp puts its context checkpoints at user messages.
+    message_delimiters: tuple[tuple[str, str], ...] = ()
+    slot: int | None = None  # The llama.cpp slot that must serve the request. None leaves the choice to the engine.
 
 
 # The names that engines and hosted APIs have for a model that ended its turn, or wrote a stop string.
@@ -94,3 +97,4 @@ class Delta(Struct, frozen=True, gc=False):
     finish: FinishReason | None = None
     usage: Usage | None = None
     ids: TokenIds | None = None
+    slot: int | None = None  # The last event names the slot that holds the text, if the engine has several.

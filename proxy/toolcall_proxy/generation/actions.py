@@ -14,6 +14,7 @@ from toolcall_proxy.core.completion import Constraint
 from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.core.events import Cause, FinishReason, InterventionRecord, Usage
 from toolcall_proxy.generation.output import TurnOutput
+from toolcall_proxy.generation.prefix_breaks import PrefixBreak
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +66,7 @@ class Generation:
     finish: FinishReason | None = None  # None if the stream was not read to its end.
     ran_away: bool = False  # The stream was closed because its text repeats endlessly.
     usage: Usage | None = None
+    slot: int | None = None  # The llama.cpp slot that now holds the text, if the engine has several.
     error: RequestError | None = None
     written: str = ""  # The text that replaces the old text after the action's `keep`.
     kept: bool = True  # False for a retry until it is accepted.
@@ -118,6 +120,7 @@ class RequestStats:
     request_id: str
     first_token_at: float | None = None
     finish: FinishReason | None = None
+    prefix_break: PrefixBreak | None = None
     calls: int = 0
     repairs: Counter[str] = field(default_factory=Counter)
     turns: list[Transcript] = field(default_factory=list)  # One for each choice.

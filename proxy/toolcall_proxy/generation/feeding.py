@@ -39,6 +39,7 @@ class Feeder:
         for delta in deltas:
             if delta.finish or delta.usage:
                 self._reason, generation.usage = delta.finish or self._reason, delta.usage or generation.usage
+                generation.slot = delta.slot
             if delta.text and generation.events >= generation.max_tokens:  # Some engines overshoot.
                 self._end("length")
                 return False

@@ -1,6 +1,6 @@
 """Runs one request: it waits for the model, renders the prompt, and runs a turn for each of the `n` choices.
 
-This is the only module in the package that does I/O.
+Apart from cache warming, this is the only module in the package that does I/O.
 """
 
 import asyncio
@@ -77,23 +77,25 @@ class RequestRunner:
         large: bool,
         record: bool = False,
     ) -> None:
-        self._model, self.chat, self.stats = model, chat, stats
+        self.model, self.chat, self.stats = model, chat, stats
         self._caller = caller
-        self._headers = {"X-Request-Id": stats.request_id}
+        self.headers = {"X-Request-Id": stats.request_id}
         if caller:
-            self._headers |= {"X-Session-Id": caller.session, **caller.trace_headers}
+            self.headers |= {"X-Session-Id": caller.session, **caller.trace_headers}
         self._wait, self._max_held, self._large = wait, max_held, large
         self._record = record
         self.recorded: list[tuple[TurnState, list[Event]]] = []  # Filled only if `record` is set.
+        self.slot: int | None = None  # The llama.cpp slot on which this conversation is being warmed.
+        self.final_answer: TurnState | None = None  # The finished turn, if it made no call and so awaits the user.
 
     async def prepare(self) -> None:
         """Wait for the model, resolve the request, and render the prompt."""
 
         async def render() -> None:
-            self.loaded, chat = await self._model.resolve(self.chat)
+            self.loaded, chat = await self.model.resolve(self.chat)
             if caller := self._caller:
                 chat = await caller.turns.recall(caller.owner, self.loaded.backend.card.id, chat)
-            self._compute = self._model.compute(self.loaded, large=self._large)
+            self._compute = self.model.compute(self.loaded, large=self._large)
             self.prompt = await self._compute(partial(self.loaded.render, chat))
             self.chat = chat
 
@@ -149,17 +151,19 @@ class RequestRunner:
             remembered = RawTurn(output.raw, self.prompt.completion.start, tuple(call_ids), unedited)
             await self._caller.turns.remember(self._caller.owner, backend.card.id, remembered)
         self.stats.finish = output.finish.reason
+        self.final_answer = None if call_ids else state
         return replace(output.finish, usage=transcript.usage, interventions=transcript.intervention_records)
 
     async def _open(self, turn: Turn, completion: CompletionRequest) -> DeltaStream:
         """Start a generation, unless the backend has changed its model since the prompt was rendered."""
-        loaded = await self._model.ready()
+        loaded = await self.model.ready()
         if loaded.capabilities is not self.loaded.capabilities or loaded.backend.card.id != self.loaded.backend.card.id:
             raise RequestError("The backend now serves another model; ask again", status=503, code="model_not_ready")
+        completion = replace(completion, slot=self.slot)
         if self._caller and (span := self._caller.span):
-            stream = await span.open(turn.state.transcript[-1], loaded.backend, completion, self._headers)
+            stream = await span.open(turn.state.transcript[-1], loaded.backend, completion, self.headers)
         else:
-            stream = await loaded.backend.open(completion, self._headers)
+            stream = await loaded.backend.open(completion, self.headers)
         self.stats.first_token_at = self.stats.first_token_at or time.monotonic()
         return stream
 

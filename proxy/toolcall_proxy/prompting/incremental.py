@@ -31,6 +31,8 @@ _CACHE_BYTES = 64 << 20
 _MESSAGE_BYTES = 200  # This is the size of a Message without its strings.
 # This mark replaces the window's earliest tool results. The text after it is the end that is compared and replaced.
 _WINDOW_START = new_mark()
+# Cache warming renders the next prompt with this mark in place of the message that the user has not written yet.
+NEXT_QUESTION = new_mark()
 
 
 class _LastPrompt(NamedTuple):

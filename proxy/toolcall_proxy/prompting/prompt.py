@@ -55,6 +55,7 @@ def build_completion_request(
         constraint=constraint,
         preserved=capabilities.preserved,
         stops=capabilities.stops,
+        message_delimiters=capabilities.message_delimiters,
         sampling=chat.sampling,
         top_logprobs=chat.top_logprobs,
     )

@@ -70,6 +70,10 @@ async def answer_conversation(
     )
     record.after_response = partial(_save_capture, service, runner)
     record.resources.enter_context(service.reserve_streams(chat.n))
+    if route.count_fields is None:
+        record.resources.enter_context(service.warmer.serving(runner, session))
+    else:
+        record.resources.enter_context(service.warmer.occupying(model.http.address))
 
     answer = Answer(record, runner, model, make_writer, storage)
     if route.count_fields is not None:

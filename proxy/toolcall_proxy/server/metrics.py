@@ -6,6 +6,7 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
 
+from toolcall_proxy.core.events import Usage
 from toolcall_proxy.generation.actions import RequestStats
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # This environment variable is set if there are several workers.
@@ -54,6 +55,9 @@ class Metrics:
             "intervention_tokens_total", "Tokens that interventions cost", "cause", "outcome"
         )
         self._backend_errors = counter("backend_errors_total", "Requests that the backend failed", "kind")
+        self._prefix_breaks = counter("prefix_breaks_total", "Prompts that did not extend the previous one", "cause")
+        self._warmings = counter("warming_requests_total", "Requests that had the engine read ahead", "outcome")
+        self._warming_tokens = counter("warming_tokens_total", "Prompt tokens of completed warming requests", "kind")
 
     def record(self, api: str, model: str, outcome: str, stats: RequestStats, started: float, ended: float) -> None:
         """Count a request that has ended. The times are from `time.monotonic`."""
@@ -65,6 +69,8 @@ class Metrics:
         for intervention in stats.intervention_records:
             self._interventions.labels(model, intervention.cause, intervention.outcome).inc()
             self._intervention_tokens.labels(model, intervention.cause, intervention.outcome).inc(intervention.tokens)
+        if stats.prefix_break:
+            self._prefix_breaks.labels(model, stats.prefix_break.cause).inc()
         if stats.first_token_at is None:
             return
         self._first_token.labels(model).observe(stats.first_token_at - started)
@@ -80,6 +86,11 @@ class Metrics:
         for kind, count in stats.repairs.items():
             family = self._calls if kind in _CALL_OUTCOMES else self._repairs
             family.labels(model, _CALL_OUTCOMES.get(kind, kind)).inc(count)
+
+    def record_warming(self, model: str, outcome: str, usage: Usage) -> None:
+        self._warmings.labels(model, outcome).inc()
+        self._warming_tokens.labels(model, "prompt").inc(max(0, usage.prompt))
+        self._warming_tokens.labels(model, "cached").inc(max(0, usage.cached or 0))
 
     def exposition(self) -> bytes:
         if SHARED_FOLDER not in os.environ:

@@ -164,6 +164,8 @@ class RequestRecord:
             "first_token_ms": stats.first_token_at and round((stats.first_token_at - self._started) * 1000),
             "prompt_tokens": usage.prompt,
             "cached": None if cached_share is None else round(cached_share, 3),
+            "prefix_break": stats.prefix_break and stats.prefix_break.cause,
+            "prefix_break_at": stats.prefix_break and stats.prefix_break.position,
             "completion_tokens": usage.completion,
             "calls": stats.calls,
             "again": ",".join(stats.causes) or None,

@@ -68,6 +68,8 @@ async def _pass_through(service: Service, route: str, request: Request, client: 
 
     async def ask_engine() -> Response:
         http, path, content = await _engine_request(service, route, request, record)
+        if route != _METRICS:  # A scrape costs the engine nothing, and would otherwise cancel most warming.
+            record.resources.enter_context(service.warmer.occupying(http.address))
         response = await http.relay(path, content, _engine_headers(record))
         record.resources.push_async_callback(response.aclose)
         if response.status_code == 401:  # This is about the proxy's key for the backend, and may even quote that key.

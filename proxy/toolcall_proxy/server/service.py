@@ -14,6 +14,7 @@ from toolcall_proxy.apis.responses.store import ResponseStore
 from toolcall_proxy.captures import capture_file
 from toolcall_proxy.core import caches
 from toolcall_proxy.core.errors import RequestError, SetupError
+from toolcall_proxy.generation.warming import CacheWarmer
 from toolcall_proxy.memory.memory import Memory, open_store
 from toolcall_proxy.memory.turns import Turns
 from toolcall_proxy.models.served import ServedModel, ServedModels
@@ -43,6 +44,7 @@ class Service:
         self.settings = settings
         self.models = ServedModels(settings)
         self.metrics = Metrics()
+        self.warmer = CacheWarmer(self.metrics.record_warming)
         self.keys = ApiKeys(settings)
         self.tracer = _tracer_from_environment()
         self.draining = False
@@ -91,6 +93,7 @@ class Service:
             if not found or self.draining:
                 return
             settings, models = found
+            self.warmer.cancel_all()
             if models:
                 self._replace_models(models, keep_unchanged=_may_keep_models(self.settings, settings))
             self.settings = settings
@@ -118,6 +121,7 @@ class Service:
     async def drain(self) -> None:
         """Refuse new requests, and let open streams finish. Those still open at the deadline end with an error."""
         self.draining = True
+        self.warmer.close()
         self._stop_watching()
         log.info("draining %d open streams", self._streams)
         deadline = asyncio.get_running_loop().time() + self.settings.drain_timeout
@@ -127,6 +131,7 @@ class Service:
 
     async def close(self) -> None:
         """End the backend streams that are still open."""
+        self.warmer.close()
         self._stop_watching()
         for model in [*self.models.all, *self._retired]:
             await model.http.close()

@@ -63,6 +63,7 @@ class TemplateCapabilities:
             for end in self.format.end
             if end in template_text and end not in (source.tokens.get("eos_token"), *closers)
         )
+        self.message_delimiters = control_tokens.message_delimiters(prober, self.format)
         self.stops = tuple(stops)[:_MAX_STOPS]
         # These are the special tokens that the backend must keep in its output, because the parser needs them.
         self.preserved = tuple(sorted(marker_tokens.union(self.stops)))

@@ -4,7 +4,18 @@ import re
 from collections import Counter
 
 from toolcall_proxy.formats.definition import HOLE, Format
-from toolcall_proxy.templates.probes import ANSWER, CALL, QUESTION, RESULT, SYSTEM, Prober, calling, say, tool
+from toolcall_proxy.templates.probes import (
+    ANSWER,
+    CALL,
+    FOLLOW_UP,
+    QUESTION,
+    RESULT,
+    SYSTEM,
+    Prober,
+    calling,
+    say,
+    tool,
+)
 from toolcall_proxy.templates.sources import TemplateSource
 
 # The proxy wraps a tool result in these tags when it has to render the result as a user message.
@@ -69,6 +80,25 @@ def turn_end_tokens(prober: Prober, format: Format) -> tuple[str, ...]:
     openers = [marker.strip() for pair in (format.group, *format.call) if pair for marker in pair.open]
     ends = (end for end in (*written, *format.end) if end not in call_markers)
     return tuple(dict.fromkeys(end for end in ends if not any(opener.startswith(end) for opener in openers)))
+
+
+def message_delimiters(prober: Prober, format: Format) -> tuple[tuple[str, str], ...]:
+    """Return the text that begins a user message, as a role and a delimiter, for llama.cpp's context checkpoints.
+
+    Many templates begin a tool result in the same way. Its longer delimiter then comes first, since the first match
+    counts. No delimiter ends in whitespace, which a tokenizer might merge with the message's own text.
+    """
+    between, found, _ = prober.chat().partition(ANSWER)[2].partition(FOLLOW_UP)
+    user = between.strip()
+    for closer in (*(format.content.close if format.content else ()), *answer_end_tokens(prober, format), *format.end):
+        # The token that ends the answer may itself be the start of the user's message.
+        user = user.removeprefix(closer.strip()).strip() or user
+    if not found or not user:
+        return ()
+    before_result, found, _ = prober.tool_turn().partition(QUESTION)[2].partition(RESULT)
+    _, shared, rest = before_result.rpartition(user)
+    tool = (("tool", user + rest.rstrip()),) if found and shared and rest.strip() else ()
+    return *tool, ("user", user)
 
 
 def forgeable_tokens(prober: Prober, source: TemplateSource, format: Format) -> frozenset[str]:

@@ -29,6 +29,7 @@ class _Event(Struct, gc=False):
     stop: bool = False
     stop_type: str = ""
     stopped_limit: bool = False  # Older builds have this in place of `stop_type`.
+    id_slot: int = -1  # Only the last event has the true slot.
     tokens_evaluated: int = 0
     tokens_predicted: int = 0
     timings: _Timings = _Timings()
@@ -48,6 +49,7 @@ class _Props(Struct):
     default_generation_settings: _Settings | None = None
     modalities: dict[str, bool] = {}
     media_marker: str = "<__media__>"
+    total_slots: int | None = None
     is_sleeping: bool = False
     models_autoload: bool = False  # Only a server in router mode sets this.
 
@@ -114,6 +116,7 @@ class LlamaCpp(Backend):
             hub_id=card.hub_id,
             source=from_config("the backend's /props", config),
             adds_bos=bool(bos.tokens),
+            single_slot=props.total_slots == 1,
             supports_images=props.modalities.get("vision", False),
         )
 
@@ -134,6 +137,10 @@ class LlamaCpp(Backend):
     ) -> tuple[str, Json]:
         body = {"model": self.card.id, "prompt": prompt, "stream": True, "n_predict": limit or -1, **options}
         body |= {"stop": completion.stops, "preserved_tokens": completion.preserved}
+        # Hybrid and sliding-window models can go back only to a checkpoint. Older builds ignore this field.
+        body["message_delimiters"] = [{"role": role, "delimiter": text} for role, text in completion.message_delimiters]
+        if completion.slot is not None:
+            body.setdefault("id_slot", completion.slot)
         if completion.images:
             body["prompt"] = {"prompt_string": prompt, "multimodal_data": [image.data for image in completion.images]}
         if "logit_bias" in options:
@@ -156,7 +163,8 @@ class LlamaCpp(Backend):
             return Delta(decoded.content, decoded.completion_probabilities or ())
         usage = Usage(decoded.tokens_evaluated, decoded.tokens_predicted, decoded.timings.cache_n)
         reason = decoded.stop_type or ("limit" if decoded.stopped_limit else "eos")
-        return Delta(decoded.content, (), self.finish(reason), usage)
+        slot = None if self.info.single_slot or decoded.id_slot < 0 else decoded.id_slot
+        return Delta(decoded.content, (), self.finish(reason), usage, slot=slot)
 
     async def tokenize(self, text: str) -> int | None:
         tokens: _Tokens = await self.http.json("/tokenize", _tokenize_body(self.card, text), _Tokens)

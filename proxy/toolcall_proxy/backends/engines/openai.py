@@ -73,6 +73,7 @@ class OpenAI(Backend):
     """Any server with /v1/completions. The adapters for vLLM and SGLang extend this class."""
 
     name = "openai"
+    warms_by_default = False  # An unknown server may charge for each request.
     health_route = ""  # No health route is standard, and on some gateways /health calls every model.
     default_limit: ClassVar[DefaultLimit] = "room"  # With no limit, this route stops after 16 tokens.
     image_types = frozenset[str]()
@@ -166,6 +167,7 @@ class LlamaCppPython(OpenAI):
     """
 
     name = "llama-cpp-python"
+    warms_by_default = False  # This server cannot abandon a prompt that it is reading, so warming could not give way.
     options: ClassVar[dict[str, str]] = OpenAI.options | {
         "top_k": "top_k",
         "min_p": "min_p",

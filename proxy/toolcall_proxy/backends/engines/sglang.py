@@ -64,6 +64,7 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 class Sglang(OpenAI):
     name = "sglang"
+    warms_by_default = True
     support = "grammar"
     options: ClassVar[dict[str, str]] = OpenAI.options | {
         name: name

@@ -36,6 +36,7 @@ class _Text(Struct):
 
 class Vllm(OpenAI):
     name = "vllm"
+    warms_by_default = True
     support = "grammar"
     options: ClassVar[dict[str, str]] = {
         name: name for name in (*Sampling.__struct_fields__, "return_token_ids") if name != "max_tokens"
