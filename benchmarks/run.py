@@ -16,11 +16,12 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import costly, parsers, peers, turns, workloads
+from benchmarks import cache, costly, parsers, peers, turns, workloads
 from benchmarks.load import Load
 from benchmarks.plot import plot
 from benchmarks.tables import table
 from examples.local import processes
+from tests.support.templates import DROPS_REASONING
 
 TEMPLATE = Path(__file__).with_name("template.jinja")
 ROUNDS, SERVICE_ROUNDS = 3, 7
@@ -75,6 +76,18 @@ def growth() -> None:
         ["Format", *ratios["hermes"]],
         rows,
     )
+
+
+def prompt_cache(templates: list[Path]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        (own := Path(folder, "drops reasoning.jinja")).write_text(DROPS_REASONING, encoding="utf-8")
+        rows = (
+            [path.stem, "returns" if returns else "drops", *cache.measure(path, returns_reasoning=returns)]
+            for path in templates or [own]
+            for returns in (True, False)
+        )
+        header = ["Template", "The client's reasoning", "The engine's own rendering", "The proxy", "Warming"]
+        table("Prompt read while the client waits, as a multiple of the client's new text", header, rows)
 
 
 def turn(templates: list[Path]) -> None:
@@ -177,12 +190,15 @@ def _stolen_seconds() -> float:
 
 
 if __name__ == "__main__":
-    parts = {"parser": parser, "growth": growth, "history": lambda: history(options.templates), "service": service}
+    parts = {"cache": lambda: prompt_cache(options.templates)}
+    parts |= {"parser": parser, "growth": growth, "history": lambda: history(options.templates), "service": service}
     parts |= {"turn": lambda: turn(options.templates), "costly": costly_requests}
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--install-peers", action="store_true")
     arguments.add_argument("--only", choices=parts, action="append")
-    arguments.add_argument("--templates", type=Path, nargs="+", default=[], help="chat templates, for turn and history")
+    arguments.add_argument(
+        "--templates", type=Path, nargs="+", default=[], help="chat templates, for cache, turn and history"
+    )
     options = arguments.parse_args()
     if options.install_peers:
         peers.install()

@@ -30,6 +30,11 @@ def tokens(text):
     return re.findall(r"\d|\D{1,4}", text)
 
 
+def offers_tools(prompt):
+    """Whether this request belongs to the agent's main loop. Side requests ask for a title and the like."""
+    return ("<|im_start|>tools" in prompt or "<tools>" in prompt) and "memory extraction subagent" not in prompt
+
+
 @dataclass
 class Crash:
     """The backend dies after this much of an answer."""
@@ -50,7 +55,9 @@ def _continuation(prompt, answer):
 
 
 class Model:
-    def __init__(self):
+    def __init__(self, template=templates.TOOLS):
+        self.template = template
+        self.generations = []  # Each prompt with the text generated for it, which is None for cache warming.
         self.port, self.prompts, self.summaries, self.overflows, self.cuts = 0, [], 0, 0, 0
         self.failure, self.finished, self._script, self._timer = None, False, None, None
         self.pause = 0  # seconds between two events
@@ -77,7 +84,7 @@ class Model:
         if _ASKS_FOR_SUMMARY.search(prompt):
             self.summaries += 1
             return SUMMARY
-        if "<|im_start|>tools" not in prompt or "memory extraction subagent" in prompt:  # side requests
+        if not offers_tools(prompt):
             return "Nothing to add."
         with self._lock:
             try:
@@ -108,7 +115,7 @@ class _Handler(BaseHTTPRequestHandler):
         pages = {
             "/health": {},
             "/v1/models": {"data": [{"id": NAME, "owned_by": "vllm", "max_model_len": CONTEXT}]},
-            "/tokenizer_info": {"chat_template": templates.TOOLS, "eos_token": "<|im_end|>"},
+            "/tokenizer_info": {"chat_template": self.server.model.template, "eos_token": "<|im_end|>"},
         }
         self._send(200 if self.path in pages else 404, pages.get(self.path, {}))
 
@@ -125,13 +132,20 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(400, {"error": {"message": message, "code": 400}})
         else:
             with suppress(ConnectionError):  # the proxy may have heard enough
-                self._generate(model, body["prompt"], used, min(body["max_tokens"], CONTEXT - used))
+                self._generate(
+                    model,
+                    body["prompt"],
+                    used,
+                    min(body["max_tokens"], CONTEXT - used),
+                    is_warming=body["max_tokens"] == 1,
+                )
 
-    def _generate(self, model, prompt, used, limit):
-        answer = model.answer(prompt)
+    def _generate(self, model, prompt, used, limit, *, is_warming):
+        answer = "" if is_warming else model.answer(prompt)
         pieces = tokens(_continuation(prompt, answer.text if isinstance(answer, Crash) else answer))
         cut, pieces = len(pieces) > limit, pieces[:limit]
-        model.cuts += cut
+        model.cuts += cut and not is_warming
+        model.generations.append((prompt, None if is_warming else "".join(pieces)))
         step = len(pieces) // 50 + 1
         events = [{"choices": [{"text": "".join(pieces[at : at + step])}]} for at in range(0, len(pieces), step)]
         if not isinstance(answer, Crash):

@@ -14,7 +14,7 @@ import pytest
 from examples.local.downloads import CACHE
 from examples.local.processes import free_port, running
 from tests.support.monitoring import ALERTS, FOLDER, QUERIES, make_traffic
-from tests.support.proxy import eventually
+from tests.support.proxy import eventually, serving
 
 FIRST_TOKEN = "time_to_first_token_seconds"
 # For each alert, the counters' growth per minute: in one case that fires it, then in those that must not.
@@ -105,6 +105,12 @@ def test_each_alert_fires_on_its_fault_and_only_then(prometheus, tmp_path):
         tests.append(scenario(series, firing))
     (tmp_path / "tests.json").write_text(json.dumps({"rule_files": [str(FOLDER / "alerts.yaml")], "tests": tests}))
     promtool(prometheus, "test", "rules", tmp_path / "tests.json")
+
+
+@pytest.fixture
+def proxy(backend):
+    with serving(backend, cache_warming="auto") as proxy:
+        yield proxy
 
 
 def test_every_query_of_the_dashboard_gives_numbers(prometheus, backend, proxy, tmp_path):

@@ -46,10 +46,32 @@ class Backend:
         self._released.set()
         self._released = asyncio.Event()
 
+    async def _finish_turn(self, request: web.Request, body: dict, mark: str, begun: str) -> web.StreamResponse:
+        """Give an answer without a call, or meet the warming request that follows it with the prompt's fault."""
+        fault = re.search(r"warming=(\w+)", body["prompt"])[1] if body["max_tokens"] == 1 else "none"
+        if fault == "status_500":
+            return web.Response(status=500)
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        self._open.add(mark)
+        try:
+            with contextlib.suppress(ConnectionError):
+                await response.prepare(request)
+                if fault == "stall":
+                    await asyncio.Event().wait()
+                if fault != "cut":
+                    text = "x" if begun else f"<think>Hm.</think>{scripts.final_answer(mark)}"
+                    event = {"choices": [{"text": text, "finish_reason": "stop"}], "usage": {"prompt_tokens": 1}}
+                    await response.write(f"data: {json.dumps(event)}\n\n".encode())
+        finally:
+            self._open.discard(mark)
+        return response
+
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         body = await request.json()
         script, mark = re.search(r"script=(\w+) mark=(\w+)", body["prompt"]).groups()
         begun = body["prompt"].partition("<|im_start|>assistant\n")[2]
+        if script == "final":
+            return await self._finish_turn(request, body, mark, begun)
         is_retry = "seed" in body  # The clients send no seed, and the proxy gives each retry its own.
         try:
             pieces = scripts.pieces(script, mark, begun, is_retry)

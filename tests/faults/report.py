@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tests.faults import scripts
+from tests.faults.chatting import Users
 from tests.faults.clients import EXPECTED, RIGHT, Clients
 from tests.faults.cluster import Cluster
 
@@ -28,6 +29,8 @@ class Figures:
     cold: list[Levels]
     warm: list[Levels]
     final: list[Levels]
+    users: Users
+    warming: dict[str, int]  # The number of cache warming requests with each outcome.
 
     @property
     def levels(self) -> Iterator[tuple[int, Levels, Levels, Levels]]:
@@ -44,6 +47,7 @@ def show(figures: Figures, memory_tolerance: float) -> None:
     print(f"Requests in the warm-up before them: {figures.warm_up.outcomes.total():,}")
     print(f"Right answers under /agent that met a killed backend: {figures.run.outlived:,}")
     print(f"Sent again to the other replica: {_listed(figures.run.retries)}")
+    print(f"Final answers: {figures.users.answers:,}. Cache warming requests: {_listed(figures.warming)}")
     print(f"Streams open at once: {_listed(figures.at_once)}")
     print(f"Streams open at the end: {_listed(figures.left_open)}")
     print(f"\nCold, warm and final. Allowed: cold + {_SPARE_SOCKETS} socket, and warm + {memory_tolerance:g}% memory.")
@@ -58,6 +62,8 @@ def violations(figures: Figures, cluster: Cluster, streams: int, memory_toleranc
     if any(figures.left_open.values()):
         yield "streams were left open"
     yield from _missing_faults(figures.run)
+    for outcome in {"completed", "cancelled", "failed"} - figures.warming.keys():
+        yield f"no cache warming request had the outcome {outcome}"
     for number, cold, warm, final in figures.levels:
         if final.sockets > cold.sockets + _SPARE_SOCKETS:
             yield f"replica {number} kept sockets"
@@ -69,7 +75,7 @@ def violations(figures: Figures, cluster: Cluster, streams: int, memory_toleranc
     for replica in cluster.replicas + cluster.retired:
         for error in re.findall(r" ERROR (.*(?:\n(?!\d{4}-).*)*)", replica.log):
             yield f"a replica logged: {error}"
-    yield from figures.warm_up.violations + figures.run.violations
+    yield from figures.warm_up.violations + figures.run.violations + figures.users.violations
 
 
 def _missing_faults(run: Clients) -> Iterator[str]:

@@ -14,6 +14,7 @@ import aiohttp
 import uvloop
 
 from tests.faults import scripts
+from tests.faults.chatting import Users
 from tests.faults.clients import DEADLINE, Clients
 from tests.faults.cluster import Cluster, resident_mib, sockets
 from tests.faults.report import Figures, Levels, show, violations
@@ -40,13 +41,16 @@ class Run:
         async with _session() as session:
             clients = Clients(self._cluster, session)
             at_once = await self._open_all_at_once(clients, session, [0, 1])
-            load = self._load(clients, self._scripts(requests - self._streams), [0, 1])
-            await asyncio.gather(load, self._disturb(clients, requests))
+            load = asyncio.ensure_future(self._load(clients, self._scripts(requests - self._streams), [0, 1]))
+            users = Users(self._cluster, session)
+            await asyncio.gather(load, self._disturb(clients, requests), users.chat_during(load))
             seconds = time.monotonic() - began
+            await users.chat_alone()
+            warming = await users.warming_outcomes()
         final = await self._settled(cold)
         async with _session() as session:
             left_open = await self._open_streams(Clients(self._cluster, session), session)
-        return Figures(warm_up, clients, seconds, at_once, left_open, cold, warm, final)
+        return Figures(warm_up, clients, seconds, at_once, left_open, cold, warm, final, users, warming)
 
     def _scripts(self, count: int) -> Iterator[str]:
         """Each fault in its share, and at least a few times, however small the run."""

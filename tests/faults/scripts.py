@@ -16,10 +16,17 @@ BACKEND_FAULTS = (
 )
 CLIENT_FAULTS = {"leave_early": 5, "leave": 15, "deaf": 1}
 FAULTS = BACKEND_FAULTS | CLIENT_FAULTS
+# What the backend does with a cache warming request.
+WARMING_FAULTS = "none", "status_500", "cut", "stall"
 
 
 def text(mark: str) -> str:
     return f"Looking up {mark}."
+
+
+def final_answer(mark: str) -> str:
+    """An answer that is long enough to be read ahead, since the template respells the reasoning before it."""
+    return " ".join(f"{mark} {number}" for number in range(300))
 
 
 def arguments(mark: str) -> str:

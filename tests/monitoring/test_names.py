@@ -16,7 +16,7 @@ TARGET_LABELS = {"job", "instance"}  # Prometheus adds these
 @pytest.fixture(scope="module")
 def exposed(_backend):
     """The labels of each metric."""
-    with serving(_backend) as proxy:
+    with serving(_backend, cache_warming="auto") as proxy:
         make_traffic(_backend, proxy)
         families = text_string_to_metric_families(proxy.http.get("/metrics").text)
     return {sample.name: {*sample.labels} | TARGET_LABELS for family in families for sample in family.samples}

@@ -235,6 +235,7 @@ class FakeBackend:
                         "default_generation_settings": {"n_ctx": self.context},
                         "modalities": {"vision": self.supports_images},
                         "media_marker": self.marker,
+                        "total_slots": self.server.get("total_slots", 1),
                         "models_autoload": self.server.get("models_autoload", True),
                     }
                 ),
@@ -433,6 +434,7 @@ class FakeBackend:
                     "tokens_evaluated": prompt,
                     "tokens_predicted": completion,
                     "tokens_cached": 999,
+                    "id_slot": self.server.get("total_slots", 1) - 1,
                     "timings": {"cache_n": 3},
                 }
                 stop_type = {"length": "limit", "stop": "eos"}.get(reason, reason)

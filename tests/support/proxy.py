@@ -86,6 +86,7 @@ class _Server(uvicorn.Server):
 @contextmanager
 def serving(backend=None, *, ready=True, **flags):
     """Run a proxy with these settings, and yield its clients. With `ready`, first wait until its model is loaded."""
+    flags.setdefault("cache_warming", "off")  # A warming request would take the next script of a shared backend.
     settings = config.load(({"backend_url": backend.url} if backend else {}) | flags)
     port = free_port()
     app = create_app(Service(settings))

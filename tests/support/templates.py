@@ -30,6 +30,12 @@ TOOLS = """\
 {% if enable_thinking %}<think>
 {% endif %}{% endif %}"""
 
+# Like most thinking models' templates, this one leaves out all reasoning before the user's last message.
+DROPS_REASONING = (
+    "{% set last = namespace(question=0) %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index %}{% endif %}{% endfor %}"
+) + TOOLS.replace("{% if m.reasoning_content %}", "{% if m.reasoning_content and loop.index > last.question %}")
+
 # This template requires alternating roles, short ids, one call a turn, arguments as a string, and the system message
 # first.
 FUSSY = """\
