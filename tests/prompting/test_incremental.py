@@ -26,6 +26,10 @@ TEMPLATES = {
         _REASONING,
         "{% if m.reasoning_content and not messages[loop.index:] | selectattr('role', 'eq', 'user') | list %}",
     ),
+    "drops reasoning before a system message": templates.TOOLS.replace(
+        _REASONING,
+        "{% if m.reasoning_content and not messages[loop.index:] | selectattr('role', 'eq', 'system') | list %}",
+    ),
     "keeps the last reasoning": templates.TOOLS.replace(
         _REASONING, "{% if m.reasoning_content and loop.revindex < 4 %}"
     ),
@@ -55,6 +59,24 @@ def test_a_long_tool_loop_is_not_rendered_again(monkeypatch):
     )
     render(model, last)
     assert max(sizes) < 30 < len(last.messages)
+
+
+@pytest.mark.parametrize("name", ["tools", "drops reasoning before a system message"])
+def test_a_system_message_after_every_result_does_not_make_the_loop_render_again(monkeypatch, name):
+    model, sizes, original = capabilities(TEMPLATES[name], eos_token="</s>"), [], JinjaTemplate.render
+    messages = [Message("user", "Go.")]
+    for id in map(str, range(30)):
+        messages += Message("assistant", "", "Hm.", [Call(id, "f", "{}")]), Message("tool", "ok", call_id=id)
+        messages.append(Message("system", "Keep going."))
+    render(model, Chat(messages=messages[:-6]))
+    render(model, Chat(messages=messages[:-3]))
+    monkeypatch.setattr(
+        JinjaTemplate,
+        "render",
+        lambda self, messages, *rest: sizes.append(len(messages)) or original(self, messages, *rest),
+    )
+    assert render(model, Chat(messages=messages)).text.count("Keep going.") == 30
+    assert max(sizes) < 20
 
 
 def test_an_edit_to_an_early_message_or_to_a_tool_reaches_the_prompt():

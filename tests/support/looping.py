@@ -15,6 +15,7 @@ from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.formats.writing import write_calls
 from toolcall_proxy.generation.continuation import reasoning_closer
 from toolcall_proxy.prompting import incremental
+from toolcall_proxy.prompting.prefix import keep_prefix
 from toolcall_proxy.prompting.prompt import render
 from toolcall_proxy.prompting.replay import render_with_replay
 
@@ -33,8 +34,9 @@ def loop(model, rng, turns, *, remembered):
     """Yield each request of a conversation, with the previous turn's raw text if that turn is remembered."""
     messages = [Message("system", "Be brief.")] * rng.randrange(2) + [Message("user", "Go.")]
     effort, raw = rng.choice([None, "none", "high"]), ""
+    agent_mode, reminders = rng.random() < 0.5, rng.choice([0, 0.3, 1])
     for _ in range(turns):
-        chat = Chat(messages=[*messages], tools=TOOLS, effort=effort)
+        chat = Chat(messages=[*messages], tools=TOOLS, effort=effort, agent_mode=agent_mode)
         yield chat, raw
         if rng.random() < 0.1:
             messages += [
@@ -61,14 +63,16 @@ def loop(model, rng, turns, *, remembered):
         else:
             turn.content, turn.reasoning = rng.choice(TEXTS), rng.choice(TEXTS)
         answered = calls + calls[:1] * (rng.random() < 0.08)  # Some clients send a result twice.
+        raw *= answered == calls  # A second result becomes a user message, after which the prompt need not extend.
         messages += [turn, *(Message("tool", rng.choice(TEXTS), call_id=call.id) for call in answered)]
+        messages += [Message("system", rng.choice(TEXTS))] * (rng.random() < reminders)
 
 
 def incremental_faults(model, seed, turns=24):
     """Return the requests whose incrementally rendered prompt differs from a full rendering."""
     rng = random.Random(seed)
     chats = (chat for chat, _ in loop(model, rng, turns, remembered=seed % 2) if rng.random() < 0.8)
-    return [chat for chat in chats if render(model, chat).text != render_with_replay(model, chat)]
+    return [chat for chat in chats if render(model, chat).text != render_with_replay(model, keep_prefix(model, chat))]
 
 
 def extends(model, seed, turns=6):

@@ -9,6 +9,7 @@ INTERVENTIONS = {
     "unknown_tool": ("No such tool was offered", "Retried the name"),
     "doubtful_value": ("A value is ambiguous", "Retried the value"),
     "no_call": ("The call that tool_choice demands is missing", "Retried the answer"),
+    "forbidden_call": ("A call began, although tool_choice is none", "Continued from before it, without tools"),
     "invalid_answer": ("The answer breaks response_format", "Retried the answer"),
     "value_loop": ("A value repeats itself endlessly", "Stopped the generation"),
     "content_loop": ("The answer repeats itself endlessly", "Ended the turn"),

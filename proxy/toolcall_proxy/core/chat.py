@@ -125,6 +125,7 @@ class Message(Struct, gc=False):
     loads: tuple[Tool, ...] = ()  # The tools that a tool search found here, or that the client added here.
     written: RawTurn | None = None  # The raw turn that the proxy remembers under the ids of these calls.
     forgotten: bool = False  # The client asked for this message's reasoning to be left out.
+    notes: tuple[str, ...] = ()  # System messages that are rendered at the end of this tool result.
 
 
 class ToolChoice(Struct, frozen=True):
@@ -188,13 +189,24 @@ class Chat(Struct, kw_only=True, frozen=True):
 
     @property
     def offered_tools(self) -> list[Tool]:
-        """The tools that the model is shown."""
-        return [] if self.choice.mode == "none" else self.tools
+        """The tools that the model is shown.
+
+        Leaving them out changes the top of the prompt, which the engine must then read again in full. So once the
+        conversation has calls, they stay even if no call is allowed, provided that a call could be retried.
+        """
+        if self.choice.mode != "none":
+            return self.tools
+        return self.tools if self.allows("mend") and any(message.calls for message in self.messages) else []
+
+    @property
+    def forbids_calls(self) -> bool:
+        """Whether the model is shown tools, although it may call none of them."""
+        return self.choice.mode == "none" and bool(self.offered_tools)
 
     @property
     def callable_tools(self) -> list[Tool]:
-        names = self.choice.names
-        return [tool for tool in self.offered_tools if names is None or tool.name in names]
+        names = () if self.choice.mode == "none" else self.choice.names
+        return [tool for tool in self.tools if names is None or tool.name in names]
 
     def allows(self, intervention: InterventionName) -> bool:
         return self.interventions is None or intervention in self.interventions

@@ -56,6 +56,7 @@ Cause = Literal[
     "invalid_arguments",
     "doubtful_value",
     "no_call",
+    "forbidden_call",
     "invalid_answer",
     "value_loop",
     "content_loop",

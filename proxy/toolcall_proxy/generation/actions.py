@@ -25,7 +25,10 @@ class _Action:
 
 @dataclass(frozen=True, kw_only=True)
 class Continue(_Action):
-    """Let the model write on at the end of the text. What it writes streams to the client."""
+    """Let the model write on after the kept text. What it writes streams to the client.
+
+    `keep` must cover all the text that the client may have received.
+    """
 
     add: str = ""  # What the proxy writes first. The constraint's own prefix follows it.
     constraint: Constraint = field(default_factory=Constraint)
@@ -48,6 +51,7 @@ class Stop(_Action):
     """End the turn without asking the model."""
 
     reason: FinishReason
+    gives_up: bool = False  # The fault could not be fixed, so the action is reported as failed.
 
 
 Action = Continue | Retry | Stop
@@ -75,7 +79,7 @@ class Generation:
 
     @property
     def helped(self) -> bool:
-        return self.kept and not self.error
+        return self.kept and not self.error and not (isinstance(self.action, Stop) and self.action.gives_up)
 
 
 class Transcript(list[Generation]):

@@ -1,4 +1,7 @@
-"""Builds the completion request of each generation. A later prompt extends the first, so the prefix cache serves it."""
+"""Builds the completion request of each generation.
+
+A later prompt extends the first, so the prefix cache serves it. Only a forbidden call leads to another prompt.
+"""
 
 import secrets
 import zlib
@@ -13,7 +16,7 @@ from toolcall_proxy.formats.definition import Format, fill
 from toolcall_proxy.formats.writing import after_reasoning, answer_header
 from toolcall_proxy.generation.actions import Continue, Generation, Retry
 from toolcall_proxy.generation.state import TurnState
-from toolcall_proxy.prompting.prompt import render
+from toolcall_proxy.prompting.prompt import build_completion_request, render
 from toolcall_proxy.prompting.rendering import internal_chat
 from toolcall_proxy.prompting.replay import own_markers
 from toolcall_proxy.templates.probes import ANSWER, QUESTION
@@ -26,6 +29,8 @@ def completion_for(state: TurnState, action: Continue | Retry, generation: Gener
     first, sampling = state.prompt.completion, _sampling(state, generation)
     if not action.cause:
         return replace(first, sampling=sampling)
+    if state.attempts("forbidden_call"):
+        first = _without_tools(state)
     # Special tokens in the model's own text are escaped too, so that they cannot forge a turn.
     quote = partial(state.prompt.capabilities.escaper.quote, markers=own_markers(state.format))
     text, prefix = state.output.raw[: action.keep] + action.add, action.constraint.assistant_prefix
@@ -37,13 +42,21 @@ def completion_for(state: TurnState, action: Continue | Retry, generation: Gener
     return replace(first, prompt=prompt, constraint=action.constraint, sampling=sampling)
 
 
+def _without_tools(state: TurnState) -> CompletionRequest:
+    """The turn's first request, with the prompt that it would have had if no call could be retried."""
+    prompt, chat = state.prompt, replace(state.chat, interventions=frozenset())
+    other = build_completion_request(chat, prompt.capabilities, state.limits.support, prompt.vision)
+    return replace(prompt.completion, prompt=other.prompt, images=other.images, constraint=other.constraint)
+
+
 def _sampling(state: TurnState, generation: Generation) -> Json:
     sampling, action = dict(state.prompt.completion.sampling), generation.action
     if generation.capped or "max_tokens" in sampling:
         sampling["max_tokens"] = max(1, generation.max_tokens)  # A request for 0 tokens still caches its prompt.
     if action.cause:
         sampling.pop("min_tokens", None)
-    if isinstance(action, Retry):  # The same prompt with the same seed would bring the same fault.
+    # The same prompt with the same seed would bring the same fault.
+    if isinstance(action, Retry) or (action.cause == "forbidden_call" and state.attempts(action.cause) > 1):
         seed = sampling.get("seed", -1)
         seed = secrets.randbits(31) if seed == -1 else seed
         sampling["seed"] = zlib.crc32(f"{seed} {len(state.transcript)}".encode()) >> 1  # llama.cpp has 32 bits.

@@ -70,6 +70,17 @@ class Holdback:
                 return None
         return left[::-1]
 
+    def follow(self, output: TurnOutput) -> None:
+        """Stream this output from now on. It must have no call.
+
+        If it has not yet reached all that was sent, the stream is held until the end of the turn instead.
+        """
+        if (unsent := self.unsent(output)) is None:
+            self._holding = True
+        else:
+            output.events[:] = self._output.events[: self._sent] + unsent
+            self._output, self._seen = output, self._sent
+
     def settle(self, output: TurnOutput) -> tuple[list[Event], RequestError | None]:
         """The remaining events of the answer, or the error that takes their place."""
         events, begun = self.unsent(output), list[Event]()

@@ -15,8 +15,8 @@ class _Entry(NamedTuple):
 
 
 class PendingLogprobs:
-    def __init__(self, alternatives: int | None, *, hide_reasoning: bool = False) -> None:
-        self._alternatives, self._hide_reasoning = alternatives, hide_reasoning
+    def __init__(self, alternatives: int | None, *, hide_reasoning: bool = False, hide_calls: bool = False) -> None:
+        self._alternatives, self._hide_reasoning, self._hide_calls = alternatives, hide_reasoning, hide_calls
         self.pending = False  # Whether the backend has sent any logprobs or ids.
         self._entries: list[_Entry] = []
         self._ids: list[TokenIds] = []  # A request for ids turns retries off, so ids are never replaced.
@@ -52,11 +52,12 @@ class PendingLogprobs:
     def _take_entries(self, output: TurnOutput) -> list[_Entry]:
         """Tokens spell out their text, so those of hidden reasoning are dropped, and undecided ones have to wait."""
         entries, self._entries = self._entries, []
-        if not self._hide_reasoning:
+        if not self._hide_reasoning and not self._hide_calls:
             return entries
         decided = output.length - (0 if output.reason else output.parser.undecided)
         self._entries = [entry for entry in entries if entry.end > decided]
-        spans = [(start, output.length + 1 if end is None else end) for start, end in output.parser.reasoning_spans]
+        hidden = output.parser.reasoning_spans if self._hide_reasoning else []
+        spans = [(start, output.length + 1 if end is None else end) for start, end in hidden]
         return [
             entry
             for entry in entries

@@ -43,7 +43,9 @@ class Turn:
         self.state = TurnState(prompt, limits, output, Transcript(), Holdback(chat, output))
         self._stats, self._compute, self._choice = stats, compute, choice
         self._validator = Validator(chat, stats.request_id, stats.repairs)
-        self._logprobs = PendingLogprobs(prompt.completion.top_logprobs, hide_reasoning=not chat.include_reasoning)
+        self._logprobs = PendingLogprobs(
+            prompt.completion.top_logprobs, hide_reasoning=not chat.include_reasoning, hide_calls=chat.forbids_calls
+        )
         self._repairs = Counter[str]()
         self._feeder: Feeder | None = None
         stats.turns.append(self.state.transcript)
@@ -84,10 +86,13 @@ class Turn:
         yield self._choice, [await finish(state)]
 
     async def _begin(self, action: Continue | Retry) -> Feeder | None:
-        """A retry writes into a new output, for which the kept text is parsed again."""
+        """An action that drops text writes into a new output, for which the kept text is parsed again."""
         output: TurnOutput | None = self.state.output
-        if isinstance(action, Retry):
+        if isinstance(action, Retry) or action.keep < self.state.output.length:
             output = await self._within_budget(partial(self.state.output.version, self.state.output.raw[: action.keep]))
+            if output and isinstance(action, Continue):
+                self._replace_output(output, action.keep)
+                self.state.holdback.follow(output)
         self._feeder = Feeder(self.state, action, output, self._logprobs) if output else None
         return self._feeder
 

@@ -77,7 +77,8 @@ class TurnOutput:
             prompt.capabilities, tools, completion, respell_names=respell_names, stop_at_malformed=True
         )
         self.parser = self._parser.state
-        self._filters = _filters_for(chat)
+        self._no_calls = NoCalls() if chat.forbids_calls else None
+        self._filters = _filters_for(chat, self._no_calls)
         self._chunks: list[str] = []
         self._pieces: list[str] = []  # The latest deltas, which have not been joined into a chunk yet.
         self.length = 0
@@ -149,6 +150,11 @@ class TurnOutput:
     def content(self) -> str:
         return "".join(event.text for event in self.events if type(event) is Text)
 
+    @property
+    def forbidden_call_at(self) -> int | None:
+        """Where a call begins, if the request forbids calls. The output ends before that call."""
+        return self.parser.calls_start if self._no_calls and self._no_calls.found else None
+
     def _add(self, events: list[Event]) -> None:
         for apply in self._filters:
             events = apply(events)
@@ -169,14 +175,28 @@ class TurnOutput:
         self.calls.append(WrittenCall(self.parser.calls[len(self.calls)], call.arguments if call else ""))
 
 
-def _filters_for(chat: Chat) -> list[Filter]:
+def _filters_for(chat: Chat, no_calls: "NoCalls | None") -> list[Filter]:
     filters: list[Filter] = [StopStrings(chat.stop, keep=chat.include_stop)] if chat.stop else []
-    filters += [OneCall()] if chat.one_call else []
+    filters += [no_calls] if no_calls else [OneCall()] if chat.one_call else []
     return filters if chat.include_reasoning else [*filters, _without_reasoning]
 
 
 def _without_reasoning(events: list[Event]) -> list[Event]:
     return [event for event in events if type(event) is not Reasoning]
+
+
+class NoCalls:
+    """Ends the answer where a call begins, readable or not, so that no part of it can reach the client."""
+
+    def __init__(self) -> None:
+        self.found = False
+
+    def __call__(self, events: list[Event]) -> list[Event]:
+        for position, event in enumerate(events):
+            if type(event) is CallStart or event in _CALL_ENDS:
+                self.found = True
+                return [*events[:position], Finish("stop")]
+        return events
 
 
 class OneCall:

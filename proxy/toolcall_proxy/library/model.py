@@ -83,6 +83,7 @@ class Model:
             "documents": documents,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
+            "interventions": [],  # They need further generations, so the prompt must not count on one.
         }
         # Going through JSON applies the server's limits, and copies values that the caller may change later.
         try:

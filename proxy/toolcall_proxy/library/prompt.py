@@ -12,16 +12,18 @@ from toolcall_proxy.parsing.lexer.scanner import Reader, Scanner
 from toolcall_proxy.parsing.parser import FormatParser
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
 from toolcall_proxy.templates.escaping import TokenEscaper, restore
+from toolcall_proxy.templates.traits import VisionSupport
 
 
 @dataclass(frozen=True, repr=False)
 class Prompt:
     """What an engine needs to answer a request, and the parser for its answer. Get one from `Model.render`."""
 
-    # These three fields are for the server, and are not part of the public interface.
+    # These fields are for the server, and are not part of the public interface.
     chat: Chat
     capabilities: TemplateCapabilities
     completion: CompletionRequest
+    vision: VisionSupport | None = None
 
     @property
     def text(self) -> str:

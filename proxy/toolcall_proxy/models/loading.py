@@ -67,7 +67,7 @@ class ReadyModel:
         """Render a resolved request. Raises RequestError if it needs an option that the backend lacks."""
         completion = build_completion_request(chat, self.capabilities, self.backend.support, self.vision)
         self.backend.check(completion)
-        return Prompt(chat, self.capabilities, structs.replace(completion, adapter=chat.adapter))
+        return Prompt(chat, self.capabilities, structs.replace(completion, adapter=chat.adapter), self.vision)
 
     def warnings(self) -> list[str]:
         """Return the problems with this template and backend that do not prevent their use."""

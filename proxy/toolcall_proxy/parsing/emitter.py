@@ -39,6 +39,7 @@ class Emitter:
         # There is one record for each call that was completed, cut or found malformed.
         self.calls: list[ParsedCall] = []
         self.complete_calls = 0
+        self.calls_start = 0  # Where the first call's markup begins, with its wrapper or section.
         # Whether the last aborted call was malformed, and not merely cut.
         self.malformed = False
         # The start and end of each block of reasoning, without its markers. An open block has no end.

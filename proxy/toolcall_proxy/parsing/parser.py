@@ -104,6 +104,11 @@ class FormatParser:
         return self._emitter.reasoning
 
     @property
+    def calls_start(self) -> int:
+        """Where the markup of the first call begins. It has a meaning only once a call has begun."""
+        return self._emitter.calls_start
+
+    @property
     def undecided(self) -> int:
         """How many of the last characters depend on what follows, such as half a marker or an open call."""
         return self._scan.held + (self._end_filter.held if self._end_filter is not self._scan else 0)

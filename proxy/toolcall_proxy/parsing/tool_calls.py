@@ -17,13 +17,20 @@ def read_calls(turn: ParseState, lead: CallLead) -> Reader[bool]:
     No call may open in the text that was given back. That keeps parsing linear, and prevents a call from being found
     inside a value.
     """
+    if not turn.emitter.calls:
+        turn.emitter.calls_start = turn.scan.position
+    return _read_calls(turn, lead)
+
+
+def _read_calls(turn: ParseState, lead: CallLead) -> Reader[bool]:
+    """Error recovery calls this too, for calls that stand inside other markup."""
     scan, emitter, compiled = turn.scan, turn.emitter, turn.compiled
     context = CallContext.of(turn, bare=lead is not CallLead.OPENER)
     with scan.recording():
         scan.ran_out = False
         try:
             if lead is CallLead.SUSPECTED:
-                return not turn.after_malformed and (yield from recover_in_prose(context, read_calls))
+                return not turn.after_malformed and (yield from recover_in_prose(context, _read_calls))
             if compiled.format.group and (opener := (yield from scan.accept(compiled.group_open))):
                 context.bare, context.damaged_bars = False, opener["damaged"]
                 yield from _read_section(context) if compiled.format.section else _read_wrapper(context)
@@ -147,7 +154,7 @@ def _read_header(context: CallContext, openers: Markers) -> Reader[Header | None
     if not (header and header.body):
         with scan.attempt(at=start) as attempt:
             in_tags = not context.bare or (not compiled.format.channels and (yield from scan.peek(compiled.call_tag)))
-            if in_tags and (yield from recover_in_tags(context, read_calls)):
+            if in_tags and (yield from recover_in_tags(context, _read_calls)):
                 attempt.commit()
                 return None
     if not header:

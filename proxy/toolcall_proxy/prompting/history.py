@@ -31,8 +31,7 @@ def to_messages(history: list[Message], traits: Traits, format: Format) -> list[
         ids = [_call_id(call, next(numbers), traits, format) for call in calls]
         messages.append(_message(turn[0], ids, traits))
         for call, result in sorted(results.items()):
-            content = turn[result].content
-            messages.append({"role": "tool", "content": content, "tool_call_id": ids[call], "name": calls[call].name})
+            messages.append(_result(turn[result]) | {"tool_call_id": ids[call], "name": calls[call].name})
         if len(results) < len(turn) - 1:
             placed = {0, *results.values()}
             messages += (_message(other, [], traits) for position, other in enumerate(turn) if position not in placed)
@@ -105,10 +104,16 @@ def _results(turn: list[Message]) -> dict[int, int]:
     )
 
 
+def _result(message: Message) -> Json:
+    """Its `notes` are kept apart from its content until both have been escaped."""
+    written: Json = {"role": "tool", "content": message.content}
+    return written | {"notes": message.notes} if message.notes else written
+
+
 def _message(message: Message, ids: list[str], traits: Traits) -> Json:
     # This result answers no call. `repair` makes it a user message, after its text has been escaped as a result.
     if message.role == "tool":
-        return {"role": "tool", "content": message.content}
+        return _result(message)
     written: Json = {"role": message.role, "content": message.content}
     if message.name:
         written["name"] = message.name

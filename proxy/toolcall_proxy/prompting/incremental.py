@@ -5,7 +5,7 @@ must match the end of the previous prompt, and the new turns must change nothing
 second rendering replaces that part of the previous prompt.
 
 Otherwise the entire history is rendered. That also happens after every user message, because templates then render
-earlier turns differently.
+earlier turns differently. Some do so after a system message too, which a probe finds out.
 """
 
 import datetime
@@ -29,7 +29,7 @@ from toolcall_proxy.templates.template import MAX_CHARACTERS
 MIN_MESSAGES = 12  # Rendering a shorter history costs less than rendering two windows.
 _CACHE_BYTES = 64 << 20
 _MESSAGE_BYTES = 200  # This is the size of a Message without its strings.
-# This mark replaces the window's earliest tool results. The text after it is the end that is compared and replaced.
+# This mark replaces what follows the window's first calls. The text after it is the end that is compared and replaced.
 _WINDOW_START = new_mark()
 
 
@@ -52,7 +52,8 @@ def render_incrementally(capabilities: TemplateCapabilities, chat: Chat) -> str:
     """Render the chat, reusing the conversation's previous prompt where that gives the same text."""
     messages = chat.messages
     open_ended = chat.add_generation_prompt and not chat.continue_final_message
-    if len(messages) < MIN_MESSAGES or messages[-1].role != "tool" or not open_ended or capabilities.template.remote:
+    in_loop = messages[-1].role in ("tool", "system")
+    if len(messages) < MIN_MESSAGES or not in_loop or not open_ended or capabilities.template.remote:
         return render_with_replay(capabilities, chat)
     key = capabilities, hash(tuple((message.content, message.call_id) for message in messages[:MIN_MESSAGES]))
     other_inputs = (
@@ -68,7 +69,9 @@ def render_incrementally(capabilities: TemplateCapabilities, chat: Chat) -> str:
     text, known, known_bytes = None, 0, 0
     if last and last.inputs == inputs and last.messages == messages[: len(last.messages)]:
         known, known_bytes = len(last.messages), last.message_bytes
-        text = _extended(capabilities, chat, known, last.text) if renders_incrementally(capabilities, chat) else None
+        with_system = any(message.role == "system" for message in messages[known:])
+        if renders_incrementally(capabilities, chat, with_system):
+            text = _extended(capabilities, chat, known, last.text)
     if text is None or len(text) > MAX_CHARACTERS:
         text = render_with_replay(capabilities, chat)
     entry = _LastPrompt(inputs, messages, known_bytes + sum(map(_size_in_memory, messages[known:])), text)
@@ -79,10 +82,11 @@ def render_incrementally(capabilities: TemplateCapabilities, chat: Chat) -> str:
 
 
 @cached_probe
-def renders_incrementally(capabilities: TemplateCapabilities, chat: Chat) -> bool:
+def renders_incrementally(capabilities: TemplateCapabilities, chat: Chat, with_system: bool = False) -> bool:
     """Probe whether extending a prompt gives the same text as rendering it in full.
 
     That is so if the template renders the turns before the window in the same way, whatever turns follow them.
+    `with_system` probes a loop in which the new turn ends with a system message.
     """
     messages = [Message("user", probes.QUESTION)]
     for number in range(MIN_MESSAGES + 1):
@@ -91,9 +95,8 @@ def renders_incrementally(capabilities: TemplateCapabilities, chat: Chat) -> boo
             Message("assistant", probes.ANSWER, probes.THOUGHT, [call]),
             Message("tool", probes.RESULT, call_id=call.id),
         )
-    shorter, longer = (
-        internal_chat(capabilities, chat, history, [PROBE_TOOL]) for history in (messages[:-2], messages)
-    )
+    histories = messages[:-2], messages + [Message("system", probes.SYSTEM)] * with_system
+    shorter, longer = (internal_chat(capabilities, chat, history, [PROBE_TOOL]) for history in histories)
     try:
         previous = render_with_replay(capabilities, shorter)
         extended = _extended(capabilities, longer, len(shorter.messages), previous)
@@ -104,7 +107,7 @@ def renders_incrementally(capabilities: TemplateCapabilities, chat: Chat) -> boo
 
 def _size_in_memory(message: Message) -> int:
     """Measure in bytes, not characters: one emoji makes Python store an entire string at four bytes a character."""
-    texts = [message.content, message.reasoning, message.call_id, message.name]
+    texts = [message.content, message.reasoning, message.call_id, message.name, *message.notes]
     texts += (text for call in message.calls for text in (call.id, call.name, call.arguments))
     if message.written:
         texts.append(message.written.raw)
@@ -112,12 +115,14 @@ def _size_in_memory(message: Message) -> int:
 
 
 def _is_tool_loop(messages: list[Message]) -> bool:
-    """Whether the messages are only calls and their results.
+    """Whether the messages are only calls, their results, and system messages after the results.
 
     A result that answers no call does not qualify, because it is rendered as a user message.
     """
     unanswered = 0
     for message in messages:
+        if message.role == "system" and not message.loads and not unanswered:
+            continue
         unanswered = unanswered - 1 if message.role == "tool" else len(message.calls) or -1
         if unanswered < 0:
             return False
@@ -132,7 +137,7 @@ def _extended(capabilities: TemplateCapabilities, chat: Chat, known: int, text: 
     backwards = range(known - 1, -1, -1)
     question = next((at for at in backwards if old[at].role == "user"), None)
     turns = [*itertools.islice((at for at in backwards if old[at].role == "assistant"), 2)]
-    if question is None or len(turns) < 2 or new[0].role != "assistant" or old[turns[0] - 1].role != "tool":
+    if question is None or len(turns) < 2 or new[0].role != "assistant" or old[turns[1] + 1].role != "tool":
         return None
     if not _is_tool_loop(old[turns[1] :] + new):
         return None

@@ -1,8 +1,8 @@
 """Turns a Chat into the CompletionRequest that is sent to the backend.
 
-First, attachments and deferred tools are turned into text. Then three layers, each calling the next, render the prompt:
-`incremental` picks the messages that need rendering, `replay` puts the model's raw text back for remembered turns, and
-`rendering` runs the template.
+First, attachments and deferred tools are turned into text, and `prefix` adjusts the history for the engine's cache.
+Then three layers, each calling the next, render the prompt: `incremental` picks the messages that need rendering,
+`replay` puts the model's raw text back for remembered turns, and `rendering` runs the template.
 """
 
 import itertools
@@ -18,6 +18,7 @@ from toolcall_proxy.formats.writing import write_json
 from toolcall_proxy.parsing.parser import start_of
 from toolcall_proxy.prompting.attachments import ImageSlots, place_attachments
 from toolcall_proxy.prompting.incremental import render_incrementally
+from toolcall_proxy.prompting.prefix import keep_prefix
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
 from toolcall_proxy.templates.escaping import JOINER, RequestEscaper
 from toolcall_proxy.templates.traits import VisionSupport
@@ -62,6 +63,7 @@ def build_completion_request(
 
 def render(capabilities: TemplateCapabilities, chat: Chat) -> RenderedChat:
     """Render a chat whose attachments and deferred tools have already been turned into text."""
+    chat = keep_prefix(capabilities, chat)
     text, last = render_incrementally(capabilities, chat), chat.messages[-1]
     continued = (last.content or last.reasoning) if chat.continue_final_message else ""
     continued = continued and capabilities.escaper.finish(RequestEscaper(capabilities.escaper)(continued))
@@ -105,7 +107,8 @@ def _place_deferred_tools(chat: Chat, *, in_system_messages: bool) -> Chat:
         # The tools get a message of their own, because templates drop any text beside them.
         if new and rendered_in_place(message):
             messages.append(Message("system", loads=tuple(new)))
-    return replace(chat, messages=messages or [Message("system")], tools=listed, choice=ToolChoice())
+    choice = ToolChoice("none" if chat.forbids_calls else "auto")
+    return replace(chat, messages=messages or [Message("system")], tools=listed, choice=choice)
 
 
 def _top_level_tools(chat: Chat, messages: list[Message]) -> list[Tool]:

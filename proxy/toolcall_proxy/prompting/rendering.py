@@ -20,6 +20,7 @@ from toolcall_proxy.prompting import history
 from toolcall_proxy.prompting.tool_schemas import with_complete_schema
 from toolcall_proxy.templates import probes, schema_probes
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
+from toolcall_proxy.templates.control_tokens import NOTE_CLOSER, NOTE_OPENER
 from toolcall_proxy.templates.escaping import RequestEscaper, new_mark
 from toolcall_proxy.templates.template import TemplateError
 from toolcall_proxy.templates.traits import Traits
@@ -76,8 +77,13 @@ def render_once(capabilities: TemplateCapabilities, chat: Chat) -> str:
 
 
 def variables_of(capabilities: TemplateCapabilities, chat: Chat) -> Json:
-    """Return the template variables: the model's defaults, overridden by the effort's and then by the request's."""
-    return chat.default_variables | (capabilities.efforts[chat.effort] if chat.effort else {}) | chat.template_variables
+    """Return the template variables: the model's defaults, overridden by the effort's and then by the request's.
+
+    An agent's past reasoning is kept if the template has a switch for that, so that each prompt extends the last.
+    """
+    switch = capabilities.reasoning_switch if chat.agent_mode else {}
+    effort = capabilities.efforts[chat.effort] if chat.effort else {}
+    return switch | chat.default_variables | effort | chat.template_variables
 
 
 def internal_chat(
@@ -132,10 +138,13 @@ def _escaped_message(capabilities: TemplateCapabilities, message: Json, escaper:
 
     The role and the keys come from the proxy. They stay unmarked, because a template may build a token from them.
     """
-    not_marked_here = ("role", "content", "tool_calls", "tools")
+    not_marked_here = ("role", "content", "notes", "tool_calls", "tools")
     escaped = {key: value if key in not_marked_here else escaper(value) for key, value in message.items()}
     content_escaper = capabilities.result_escaper if message["role"] == "tool" else capabilities.escaper
     escaped["content"] = escaper.mark_with(content_escaper, message["content"])
+    if notes := escaped.pop("notes", ()):  # These tags are escaped in the result, so it cannot forge a note.
+        marked = (escaper.mark_with(content_escaper, note) for note in notes)
+        escaped["content"] += "".join(f"\n\n{NOTE_OPENER}\n{note}\n{NOTE_CLOSER}" for note in marked)
     for call in escaped.get("tool_calls", ()):
         call["id"], call["function"] = (
             escaper(call["id"]),

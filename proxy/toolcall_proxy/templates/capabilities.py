@@ -8,7 +8,7 @@ from toolcall_proxy.templates.detection import choose_format, detect_reasoning, 
 from toolcall_proxy.templates.escaping import TokenEscaper
 from toolcall_proxy.templates.probes import Prober
 from toolcall_proxy.templates.template import Template
-from toolcall_proxy.templates.traits import effort_variables, traits_of
+from toolcall_proxy.templates.traits import effort_variables, reasoning_switch, traits_of
 
 # vLLM and TGI accept at most this many stop strings.
 _MAX_STOPS = 4
@@ -33,6 +33,7 @@ class TemplateCapabilities:
         self.template, source, prober = template, template.source, Prober(template)
         self.efforts = effort_variables(template)
         self.traits = traits_of(prober, source.origin)
+        self.reasoning_switch = reasoning_switch(prober)
         self.choice = choose_format(parser, catalogue, prober, self.traits)
         detected = parser == reasoning_parser == "auto"
         if detected:

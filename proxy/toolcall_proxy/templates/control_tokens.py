@@ -9,6 +9,8 @@ from toolcall_proxy.templates.sources import TemplateSource
 
 # The proxy wraps a tool result in these tags when it has to render the result as a user message.
 RESULT_OPENER, RESULT_CLOSER = "<tool_response>", "</tool_response>"
+# The proxy wraps a system message in these tags when it has to add the message to a tool result.
+NOTE_OPENER, NOTE_CLOSER = "<system_message>", "</system_message>"
 
 _TAG = re.compile(r"<[^<>\s]{1,48}>|\[/?[A-Z_]{3,32}\]|\[\|\w{1,32}\|\]")
 # This also matches an opening tag with attributes, up to the end of its name.
@@ -92,7 +94,10 @@ def forgeable_tokens(prober: Prober, source: TemplateSource, format: Format) -> 
 
 
 def result_tags(prober: Prober, format: Format) -> frozenset[str]:
-    """Return the tags around a tool result. They are found by comparing prompts with zero, one and two results."""
+    """Return the tags that a tool result must not contain: the proxy's own, and those that the template puts around it.
+
+    The template's tags are found by comparing prompts with zero, one and two results.
+    """
     call, result = calling([CALL])
     prompts = (prober.render(say("user", QUESTION), call, *[result] * count, tools=[tool()]) for count in range(3))
     without_result, with_one, with_two = (
@@ -103,4 +108,4 @@ def result_tags(prober: Prober, format: Format) -> frozenset[str]:
     added = {*(with_two - with_one)} | ({*(with_one - without_result)} - marker_tokens(format))
     # Include the plain opening tag, without the template's attributes.
     openers = {f"<{tag[2:]}" for tag in added if tag.startswith("</")}
-    return frozenset({RESULT_OPENER, RESULT_CLOSER, *added, *openers})
+    return frozenset({RESULT_OPENER, RESULT_CLOSER, NOTE_OPENER, NOTE_CLOSER, *added, *openers})

@@ -16,6 +16,7 @@ from toolcall_proxy.templates.template import Template, TemplateError
 
 SYSTEM, QUESTION, ANSWER, FOLLOW_UP = "ProbeSystem", "ProbeQuestion", "ProbeAnswer", "ProbeFollowUp"
 THOUGHT, RESULT, DESCRIPTION = "ProbeThought", "ProbeResult", "ProbeDescription"
+REASONING_FIELD = "reasoning_content"  # The field from which most templates read past reasoning.
 TOOL = "probe_tool"
 ARGUMENTS = {"first": "ProbeValue", "second": "ProbeOther"}
 ID = "probe000{ordinal}"  # Once filled in, this is nine letters and digits, which the strictest templates require.
@@ -34,6 +35,7 @@ class MessageShape(Struct, frozen=True):
     empty: Literal["text", "null", "absent"] = "text"  # The content of a message that has only tool calls.
     string_arguments: bool = False
     required_field: str = ""  # A reasoning field that every assistant message must have.
+    thinking_part: bool = False  # Past reasoning is a `thinking` part of the content, and not a field of the message.
 
     def apply(self, message: Json) -> Json:
         """Convert a message to this shape. It must have its content as text, and its calls' arguments as objects."""
@@ -43,6 +45,10 @@ class MessageShape(Struct, frozen=True):
         shaped = {self.required_field: "", **message} if self.required_field and role == "assistant" else {**message}
         if role in self.parts and isinstance(message["content"], str):
             shaped["content"] = [{"type": "text", "text": message["content"]}]
+        if self.thinking_part and (reasoning := shaped.pop(REASONING_FIELD, "")):
+            texts = [{"type": "text", "text": message["content"]}] if message["content"] else []
+            shaped["content"] = [{"type": "thinking", "thinking": reasoning}, *texts]
+            message = shaped
         if "tool_calls" not in message:
             return shaped
         if self.string_arguments:

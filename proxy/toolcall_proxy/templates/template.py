@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, ClassVar, NoReturn, Protocol
 
 import jinja2
+import jinja2.meta
 from jinja2.ext import Extension
 from jinja2.nodes import Filter, For, Node
 from jinja2.parser import Parser
@@ -135,9 +136,20 @@ def _tojson(
 
 
 @functools.lru_cache(maxsize=64)
+def variables_in(text: str) -> frozenset[str]:
+    """Return the names of the variables that a template may read from its caller."""
+    return frozenset(jinja2.meta.find_undeclared_variables(_sandbox().parse(text)))
+
+
+@functools.lru_cache(maxsize=64)
 def _compile(text: str) -> jinja2.Template:
+    sandbox = _sandbox()
+    return sandbox.from_string(_LoopCheckpoints().visit(sandbox.parse(text)))
+
+
+def _sandbox() -> _Sandbox:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"])
     sandbox.filters |= {"tojson": _tojson, "checkpoint": _checkpoint}
     sandbox.globals["raise_exception"] = _raise_exception
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return sandbox.from_string(_LoopCheckpoints().visit(sandbox.parse(text)))
+    return sandbox

@@ -31,15 +31,18 @@ from toolcall_proxy.templates.probes import (
     say,
     tool,
 )
-from toolcall_proxy.templates.template import Template
+from toolcall_proxy.templates.template import Template, variables_in
 
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thoughts", "thought", "think", "tool_plan")
+_REASONING_FIELDS = (probes.REASONING_FIELD, "thinking", "reasoning", "thoughts", "thought", "think", "tool_plan")
 _VALUE = probes.ARGUMENTS["first"]
 # This matches arguments that are printed as a Python dict, or as JSON that was encoded twice.
 _MISPRINTED = re.compile(rf"""'first': '{_VALUE}|\\"{_VALUE}""")
+_PRINTED_PART = re.compile(rf"""["']: ?\\?["']{THOUGHT}""")  # A content part that is printed as a dict or as JSON.
 
 _WITH_IMAGE = {"content": [{"type": "text", "text": RESULT}, {"type": "image"}, {"type": "text", "text": ANSWER}]}
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+
+_OWN_VARIABLES = frozenset({"messages", "tools", "documents", "add_generation_prompt"})  # The proxy sets these itself.
 
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 _SWITCHES = tomllib.loads(Path(__file__).with_name("switches.toml").read_text(encoding="utf-8"))
@@ -147,6 +150,42 @@ def effort_variables(template: Template) -> dict[Effort, Json]:
     return variables
 
 
+def reasoning_switch(prober: Prober) -> Json:
+    """Return the variable, with its value, that makes the template keep the reasoning before the last user message.
+
+    The result is empty if the template has no such variable, or keeps that reasoning anyway. Some templates keep it
+    only while tools are offered, so histories with and without tools are tried.
+    """
+    template, question, follow_up = prober.template, say("user", QUESTION), say("user", FOLLOW_UP)
+    if not prober.thought:
+        return {}
+    answer = say("assistant", ANSWER) | prober.thought
+    histories: list[tuple[list[Json], list[Json] | None]] = [
+        ([question, *calling([CALL], prober.thought), answer, follow_up], [tool()]),
+        ([question, answer, follow_up], None),
+    ]
+
+    def thoughts_kept(switch: Json) -> int:
+        prompts = (prober.render(*messages, tools=tools, **prober.thinking | switch) for messages, tools in histories)
+        return sum(prompt.count(THOUGHT) for prompt in prompts)
+
+    def first_turn(switch: Json) -> list[str]:
+        variables = prober.thinking | switch
+        answered = prober.render(question, answer, tools=[tool()], add_generation_prompt=False, **variables)
+        return [prober.tool_turn(prober.thought, **variables), answered]
+
+    if template.remote:
+        names = _SWITCHES["unseen"]["keeps_reasoning"]
+    else:
+        names = sorted((variables_in(template.source.text) | variables_in(template.source.tool_text)) - _OWN_VARIABLES)
+    by_default = thoughts_kept({})
+    for name, value in itertools.product(names, (True, False)):
+        # A variable that also changes the first turn has another purpose, such as thinking or rendering for training.
+        if thoughts_kept(switch := {name: value}) > by_default and first_turn(switch) == first_turn({}):
+            return switch
+    return {}
+
+
 def _find_plain_shape(prober: Prober, origin: str) -> None:
     """Find the shape of messages without tool calls. Raise SetupError if not even a question can be rendered."""
     question = say("user", QUESTION)
@@ -197,12 +236,22 @@ def _adopt(prober: Prober, shapes: list[MessageShape], works: Callable[[], bool]
 def _find_reasoning_field(prober: Prober) -> str:
     """Return the message field from which the template reads past reasoning, or an empty string.
 
-    Some templates render past reasoning only while thinking is on, so each field is also tried with thinking on.
+    Some templates render past reasoning only while thinking is on, so each field is also tried with thinking on. If the
+    template reads it from a part of the content instead, the prober's shape is set to move the field there.
     """
     for variables, field in itertools.product(({}, effort_variables(prober.template)["high"]), _REASONING_FIELDS):
         if THOUGHT in prober.tool_turn({field: THOUGHT}, **variables):
             prober.thought, prober.thinking = {field: THOUGHT}, variables
             return field
+    thought = {probes.REASONING_FIELD: THOUGHT}
+
+    def renders_part() -> bool:
+        return THOUGHT in (turn := prober.tool_turn(thought)) and not _PRINTED_PART.search(turn)
+
+    # An engine may reject a part that OpenAI's API does not have, so its template cannot be probed.
+    if not prober.template.remote and _adopt(prober, [replace(prober.shape, thinking_part=True)], renders_part):
+        prober.thought = thought
+        return probes.REASONING_FIELD
     return ""
 
 

@@ -3,6 +3,7 @@
 from toolcall_proxy.core.chat import InterventionName
 from toolcall_proxy.generation.actions import Action
 from toolcall_proxy.generation.rules.empty_turn import empty_turn
+from toolcall_proxy.generation.rules.forbidden_call import forbidden_call
 from toolcall_proxy.generation.rules.repetition import runaway
 from toolcall_proxy.generation.rules.resume import resume
 from toolcall_proxy.generation.rules.retry import retry
@@ -12,7 +13,7 @@ Rules = list[tuple[InterventionName, Rule]]
 
 # These run after a generation. The two rules that close reasoning run during one, in feeding.py.
 _UNFINISHED: Rules = [("loop", runaway), ("resume", resume)]
-_FINISHED: Rules = [("mend", retry), ("nudge", empty_turn)]
+_FINISHED: Rules = [("mend", forbidden_call), ("mend", retry), ("nudge", empty_turn)]
 
 
 def after_generation(state: TurnState) -> Action | None:
