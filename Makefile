@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: demo test test-all lint test-install test-live test-ollama test-vision test-clients test-agents test-deploy test-image test-report faults mutate fuzz fuzz-api bench eval fleet docs lock
+.PHONY: demo test test-all lint test-install test-live test-ollama test-vllm test-vision test-clients test-agents test-deploy test-image test-report faults mutate fuzz fuzz-api bench eval fleet docs lock
 
 ## A real model makes a tool call through the proxy. SERVE=1 keeps serving; GGUF=file takes your own model.
 demo: .venv/.demo
@@ -40,6 +40,16 @@ test-vision: .venv/.test .venv/.demo
 
 test-ollama: .venv/.test .venv/.demo
 	$(PYTEST) tests/live/test_ollama.py
+
+## vLLM's Rust front end over a scripted engine, with the real xgrammar. Needs Linux, and downloads about 250 MB.
+test-vllm: .venv/.test .venv/.demo build/vllm/.complete
+	PYTHONPATH=build/vllm $(PYTEST) tests/vllm
+
+# These go outside the lock and get no dependencies, since those would include torch and CUDA.
+build/vllm/.complete: Makefile | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps --only-binary :all: \
+		vllm==0.36.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.16 pyzmq==27.3.0
+	@touch $@
 
 ## Needs Node.js 20 or later.
 test-clients: .venv/.test .venv/.clients

@@ -8,7 +8,7 @@ services:
     depends_on: [engine] # so the engine stops only after the proxy has drained
 
   engine:
-    image: ${ENGINE_IMAGE:-ghcr.io/huggingface/text-generation-inference:3.3.6}
+    image: ${ENGINE_IMAGE:-ghcr.io/huggingface/text-generation-inference:3.3.7}
     command:
       - --model-id
       - ${MODEL:?name a Hugging Face model}

@@ -52,7 +52,7 @@ def test_a_constraint_or_an_adapter_is_never_ignored(proxy, backend, path, field
 def test_an_engines_field_for_a_schema_is_a_response_format(proxy, backend, field):
     backend.say('{"city": "Oslo"}')
     assert proxy.choice(**field)["message"]["content"] == '{"city": "Oslo"}'
-    assert "city" in backend.requests[-1]["structured_outputs"]["grammar"]
+    assert "city" in backend.requests[-1]["structured_outputs"]["structural_tag"]
     assert proxy.post(**field, response_format={"type": "json_object"}).status_code == 400
 
 

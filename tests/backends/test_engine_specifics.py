@@ -8,7 +8,8 @@ import pytest
 
 from tests.support import templates
 from tests.support.backend import TGI_ROUND, FakeBackend, tokens
-from tests.support.proxy import TOOLS, eventually, serving
+from tests.support.prompting import result, say
+from tests.support.proxy import HELLO, TOOLS, WEATHER, call, eventually, serving
 
 DEFAULTS = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": 0.1, "do_sample": True, "eos_token_id": [1, 2]}
 
@@ -167,12 +168,91 @@ def tgi(folder):
         yield backend, proxy
 
 
-def test_tgi_gets_no_schema_without_properties(tgi):
+def forced_arguments(proxy, parameters):
+    tool = {"type": "function", "function": {"name": "note", "parameters": parameters}}
+    message = proxy.choice(tools=[tool], tool_choice=tool, interventions=[])["message"]
+    assert message["content"] is None
+    return message["tool_calls"][0]["function"]["arguments"]
+
+
+@pytest.mark.parametrize(
+    "text", [{"type": "string"}, {"type": ["string", "null"]}, {"type": "string", "format": "uri"}]
+)
+def test_tgi_is_constrained_to_strings_that_may_hold_any_escape(tgi, text):
     backend, proxy = tgi
-    backend.say('{"any": 1}}\n</tool_call>')
-    tools = [{"function": {"name": "note", "parameters": {"type": "object"}}}]
-    message = proxy.choice(tools=tools, tool_choice={"type": "function", "function": {"name": "note"}})["message"]
-    assert (message["content"], message["tool_calls"][0]["function"]["arguments"]) == (None, '{"any": 1}')
+    backend.say(written := r'{"text": "a\n\tb\u00e9"}')
+    assert forced_arguments(proxy, {"properties": {"text": text}}) == written
+    assert "grammar" in backend.requests[-1]["parameters"]
+
+
+@pytest.mark.parametrize(
+    "parameters", [{"type": "object"}, {"properties": {"any": {}}}, {"properties": {"any": {"$ref": "#"}}}]
+)
+def test_tgi_gets_no_constraint_for_values_that_nest_without_limit(tgi, parameters):
+    backend, proxy = tgi
+    backend.say('{"any": {}}}\n</tool_call>')
+    assert forced_arguments(proxy, parameters) == '{"any": {}}'
+    assert "grammar" not in backend.requests[-1]["parameters"]
+
+
+def test_tgi_without_grammar_support_still_makes_a_forced_call(folder):
+    with (
+        FakeBackend("tgi", server={"disable_grammar_support": True}) as backend,
+        serving(backend, chat_template=folder) as proxy,
+    ):
+        backend.say('{"city": "Oslo"}}\n</tool_call>')
+        assert forced_arguments(proxy, WEATHER) == '{"city": "Oslo"}'
+
+
+def test_tgis_limit_for_prompts_is_the_context_and_an_answer_may_pass_it(folder):
+    with (
+        FakeBackend("tgi", context=900, server={"max_input_tokens": 299}) as backend,
+        serving(backend, chat_template=folder) as proxy,
+    ):
+        assert proxy.http.get("/v1/models").json()["data"][0]["max_model_len"] == 300
+        assert "length is 300 tokens" in proxy.post(messages=[say("user", "a" * 400)]).text
+        backend.say(["a"] * 1000)
+        assert len(proxy.choice(max_tokens=500)["message"]["content"]) == 500
+        assert proxy.post(max_tokens=1000).json()["usage"]["total_tokens"] == 899
+
+
+def test_tgi_renders_only_text_and_the_proxy_writes_the_tools_and_calls():
+    with FakeBackend("tgi") as backend, serving(backend, chat_template="backend") as proxy:
+        backend.say(call())
+        made = proxy.choice(tools=TOOLS)["message"]
+        proxy.choice(tools=TOOLS, messages=[*HELLO, made, result(made["tool_calls"][0]["id"], "Sunny")])
+        assert backend.prompt.startswith("ENGINE")
+        assert all(text in backend.prompt for text in ("The weather.", call(), "Sunny"))
+
+
+@pytest.mark.parametrize(
+    ("server", "forms"),
+    [
+        ({}, ["structural_tag"]),
+        ({"rust_frontend": True}, ["structural_tag"]),
+        ({"version": "0.33.0rc1"}, ["structural_tag"]),
+        ({"pages": {"/version": None}}, ["structural_tag"]),
+        ({"version": "0.32.0"}, ["grammar"]),
+        ({"version": "0.11.0"}, ["grammar"]),
+        ({"guidance": True}, ["structural_tag", "grammar"]),
+    ],
+)
+def test_vllm_gets_a_grammar_in_the_form_that_allows_special_tokens(server, forms):
+    with FakeBackend(server=server) as backend, serving(backend) as proxy:
+        backend.say(["<tool_call>", call().removeprefix("<tool_call>")])
+        assert proxy.choice(tools=TOOLS, tool_choice="required")["finish_reason"] == "tool_calls"
+        assert [form for body in backend.requests for form in body["structured_outputs"]] == forms
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_the_thinking_budget_is_in_the_engines_tokens(engine, template_file):
+    with FakeBackend(engine) as backend, serving(backend, chat_template=template_file) as proxy:
+        backend.say(["Hm, so. "] * 200, ["Done."], tokens_per_piece=4)
+        answer = proxy.post(reasoning_effort="high", thinking_token_budget=100).json()
+        assert answer["choices"][0]["message"]["reasoning_content"].count("Hm") == 25
+        assert answer["usage"]["completion_tokens_details"]["reasoning_tokens"] == 100
+        proxy.choice(reasoning_effort="high")
+        assert backend.requests[-1]["stream_options"] == {"include_usage": True}
 
 
 def test_a_long_value_outlasts_tgis_round(tgi):

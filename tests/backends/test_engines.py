@@ -125,7 +125,7 @@ def test_tgi_is_never_sent_a_markdown_image(template_file):
         assert "![](" not in backend.prompt
 
 
-@pytest.mark.parametrize(("engine", "flags"), [("vllm", {}), ("tgi", {}), ("llamacpp", {"chat_template": "backend"})])
+@pytest.mark.parametrize(("engine", "flags"), [("vllm", {}), ("llamacpp", {"chat_template": "backend"})])
 def test_the_backend_renders_when_asked_or_when_no_template_is_found(engine, flags):
     with FakeBackend(engine, template="") as backend, serving(backend, **flags) as proxy:
         backend.say(call())
@@ -142,6 +142,7 @@ def test_the_backend_renders_when_asked_or_when_no_template_is_found(engine, fla
     [
         ({"models": ("a", "b")}, "2 models (a, b); choose one with --backend-model"),
         ({"engine": "ollama"}, "set --chat-template"),
+        ({"engine": "tgi"}, "cannot render tools with its own; set --chat-template"),
         ({"key": "secret"}, "check --backend-api-key"),
     ],
 )

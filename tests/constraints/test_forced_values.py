@@ -61,7 +61,7 @@ def test_a_named_tool_is_held_to_its_schema_and_the_only_allowed_one_is_not():
     assert Grammar(constraint_for([NOT_STRICT], ToolChoice("required", ("pay",))).grammar).accepts(call)
 
 
-@pytest.mark.parametrize("support", ["schema", "properties"])
+@pytest.mark.parametrize("support", ["schema", "regex"])
 def test_an_engine_that_takes_schemas_gets_one_only_where_values_may_be_forced(support):
     required = ToolChoice("required")
     assert constraint_for([NOT_STRICT], ToolChoice.named("pay"), support).schema == PAY

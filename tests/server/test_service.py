@@ -200,6 +200,12 @@ def test_the_backend_timeout_counts_silence_and_not_the_total_time(backend):
         assert proxy.choice()["message"]["content"] == "a" * 30
 
 
+def test_keep_alive_comments_do_not_end_a_silence(backend):
+    backend.say(["Late."], pause=0.02, keep_alives=1000)
+    with serving(backend, backend_timeout=0.3) as proxy:
+        assert proxy.error() == (504, "backend_timeout")
+
+
 def test_both_sdks_read_the_list_of_models_under_either_prefix(proxy, backend):
     for prefix in ("/v1", "/agent/v1"):
         (card,) = proxy.http.get(f"{prefix}/models").json()["data"]

@@ -13,7 +13,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from tests.support.backend import Script
+from tests.support.backend import FakeBackend, Script
 from tests.support.proxy import TOOLS, call, serving
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -118,10 +118,12 @@ def test_each_generation_is_a_child_span_that_agrees_with_the_intervention_recor
         attributes(request).items()
         >= {
             "gen_ai.response.id": answer["id"],
-            "gen_ai.usage.output_tokens": answer["usage"]["completion_tokens"],
+            "toolcall_proxy.usage.output_tokens": answer["usage"]["completion_tokens"],
             "http.response.status_code": 200,
         }.items()
     )
+    counts = [attributes(span).get("gen_ai.usage.output_tokens", 0) for span in receiver.spans]
+    assert sum(counts) == answer["usage"]["completion_tokens"]
     assert attributes(request)["gen_ai.response.finish_reasons"] == ["tool_calls"]
     assert (attributes(first)["error.type"], attributes(first)["gen_ai.request.temperature"]) == (
         "backend_stream_broken",
@@ -131,6 +133,14 @@ def test_each_generation_is_a_child_span_that_agrees_with_the_intervention_recor
     assert {name: attributes(second)[f"toolcall_proxy.intervention.{name}"] for name in intervention} == intervention
     assert attributes(receiver.batches[0].resource)["service.name"] == "toolcall-proxy"
     assert "Private" not in str(receiver.batches)
+
+
+def test_spans_name_the_adapter_that_answered(receiver):
+    with FakeBackend(adapters=["tuned"]) as backend, serving(backend) as proxy:
+        proxy.choice(model="tuned")
+    request, generation = receiver.spans
+    assert attributes(request)["gen_ai.request.model"] == attributes(generation)["gen_ai.request.model"] == "tuned"
+    assert generation.name == "text_completion tuned"
 
 
 def test_failures_and_other_routes_have_spans_without_text(backend, receiver, monkeypatch):

@@ -12,6 +12,7 @@ import threading
 import uuid
 from dataclasses import dataclass, field
 
+import regex
 from aiohttp import web
 
 from tests.support import templates
@@ -35,6 +36,8 @@ class Script:
     pause: float = 0  # The seconds before each piece.
     error: str = ""  # An error event to send after the pieces.
     status: int = 200
+    tokens_per_piece: int = 1  # Speculative decoding sends several tokens in one event.
+    keep_alives: int = 0  # The comments to send before each piece, each with a further pause.
     garbage: bytes = b""  # Bytes to send after the pieces.
     sent: int = 0
     abandoned: threading.Event = field(default_factory=threading.Event)
@@ -166,7 +169,10 @@ class FakeBackend:
             if not self.server.get("enable_scale_out"):
                 raise Refused("Scale-out endpoints are disabled.", 403)
             if body.get("output_mode") != "text":
-                raise Refused("Input should be 'tokens' or 'text'")
+                rust = self.server.get("rust_frontend")
+                raise Refused("expected `tokens` or `text`" if rust else "Input should be 'tokens' or 'text'")
+        if self.engine == "tgi" and request.path == "/generate":
+            self._check_tgi_grammar(body["parameters"])
         routed = self.engine == "llamacpp" and ("model" in body or "model" in request.query)
         if not self.loaded and (routed or request.path in routes):
             if request.query.get("autoload") == "false" or not self.server.get("models_autoload", True):
@@ -175,7 +181,7 @@ class FakeBackend:
 
     def _cards(self):
         owners = {"vllm": "vllm", "llamacpp": "llamacpp", "sglang": "sglang", "llama-cpp-python": "me"}
-        owner = owners.get(self.engine, "someone")
+        owner = "vllm-frontend-rs" if self.server.get("rust_frontend") else owners.get(self.engine, "someone")
         details = {"max_model_len": self.context, "root": self.root} if self.engine in ("vllm", "sglang") else {}
         if self.engine == "llamacpp" and self.loaded:
             details = {"meta": {"n_ctx": self.context}}
@@ -214,10 +220,18 @@ class FakeBackend:
             text = body["inputs"]
             if self.supports_images:
                 text = _MARKDOWN_IMAGE.sub(lambda image: _decoded(image[1]) and "x" * IMAGE_TOKENS, text)
-            return [{"id": id, "start": 0, "stop": int(id > 0)} for id in count(text, True)]
+            return [
+                {"id": id, "start": 0, "stop": 0} for id in count(text, True)
+            ]  # Its Python tokenizer has no offsets.
+
+        def rendered_by_tgi():
+            if "tools" in body or any("tool_calls" in message for message in body["messages"]):
+                return "TGI's own tool no_tool, and its own instruction"
+            return rendered()
 
         return {"/v1/models": lambda: {"data": self._cards()}} | {
             "vllm": {"/tokenize": tokenized, "/detokenize": lambda: {"prompt": "".join(map(chr, body["tokens"]))}}
+            | {"/version": lambda: {"version": self.server.get("version", "0.36.0")}}
             | ({"/tokenizer_info": lambda: described} if self.template else {}),
             "sglang": {
                 "/tokenize": tokenized,
@@ -246,12 +260,13 @@ class FakeBackend:
                     "router": "text-generation-router",
                     "model_id": self.root or "fake",
                     "model_sha": self.server.get("revision"),
+                    "max_input_tokens": self.server.get("max_input_tokens", self.context - 1),
                     "max_total_tokens": self.context,
                     "max_stop_sequences": self.server.get("max_stop_sequences", 4),
                     "version": "3.3.6",
                 },
                 "/tokenize": spans,
-                "/chat_tokenize": lambda: {"templated_text": rendered()},
+                "/chat_tokenize": lambda: {"templated_text": rendered_by_tgi()},
             },
             "ollama": {
                 "/api/version": lambda: {"version": "0.24.0"},
@@ -291,10 +306,15 @@ class FakeBackend:
         written = script.pieces
         if self.engine == "tgi" and "grammar" in body["parameters"] and len(written) > TGI_ROUND:
             written = written[:TGI_ROUND] * 2  # Each round restarts the grammar.
+        elif self._is_masked(body, written):
+            written = ["Masked."]
         pieces, said, thinking = written[:limit], [], False
         self._streams, interruptions = self._streams + 1, self._interruptions
         try:
             for piece in pieces:
+                for _ in range(script.keep_alives):
+                    await response.write(b":\n\n")
+                    await asyncio.sleep(script.pause)
                 await asyncio.sleep(script.pause)
                 if self._interruptions > interruptions:
                     await response.write(self._frame("[DONE]"))
@@ -308,6 +328,8 @@ class FakeBackend:
                 if body.get("return_token_ids") and not self.server.get("ignores_token_ids"):
                     prompt_ids = [*map(ord, body["prompt"])] if len(said) == 1 else None
                     event["choices"][0] |= {"token_ids": [*map(ord, piece)], "prompt_token_ids": prompt_ids}
+                if body.get("stream_options", {}).get("continuous_usage_stats") and self.engine in ("vllm", "sglang"):
+                    event["usage"] = {"prompt_tokens": used, "completion_tokens": len(said) * script.tokens_per_piece}
                 await response.write(self._frame({"response": "", "thinking": piece} if thinking else event))
                 thinking = thinking and piece != "</think>"
             await response.write(script.garbage)
@@ -315,7 +337,7 @@ class FakeBackend:
                 await response.write(self._frame({"error": {"message": script.error, "code": 500}}))
             elif script.finish:
                 reason = "length" if len(pieces) < len(written) else script.finish
-                ending = self._ending(reason, used, len(pieces))
+                ending = self._ending(reason, used, len(pieces) * script.tokens_per_piece)
                 if body.get("return_token_ids") and reason == "stop":
                     ending[0]["choices"][0]["token_ids"] = [ord(END_TOKEN)]
                 if request.path == "/generate":
@@ -327,6 +349,23 @@ class FakeBackend:
         finally:
             self._streams -= 1
         return response
+
+    def _is_masked(self, body, pieces):
+        """Whether the request's constraint forbids the script, in one of the ways that an engine does so silently."""
+        if self.engine == "vllm":
+            plain = "grammar" in body.get("sampling_params", body).get("structured_outputs", ())
+            hides_special = self.server.get("version", "0.36.0") >= "0.33" and not self.server.get("guidance")
+            return plain and hides_special and any(piece in SPECIAL for piece in pieces)
+        if self.engine == "tgi" and (grammar := body["parameters"].get("grammar")):
+            return not regex.fullmatch(grammar["value"], "".join(pieces), partial=True)
+        return False
+
+    def _check_tgi_grammar(self, parameters):
+        """The real router also takes some schemas, but compiles them wrongly or crashes."""
+        if "grammar" in parameters and self.server.get("disable_grammar_support"):
+            raise Refused("Input validation error: grammar is not supported", 422)
+        if "grammar" in parameters and parameters["grammar"]["type"] != "regex":
+            raise Refused("Input validation error: grammar is not valid", 422)
 
     def _read_prompt(self, body):
         """Count the prompt's tokens and record its images, each of which needs a marker."""
@@ -360,12 +399,13 @@ class FakeBackend:
                 or options.get("top_k", 1) < 1
             ):
                 raise Refused("Input validation error: a sampling value is out of range")
-            if "grammar" in options and "properties" not in options["grammar"]["value"]:
-                raise Refused("Input validation error: grammar is not valid: Grammar must have a 'properties' field")
+            self._check_tgi_grammar(options)
             if len(options["stop"]) > (most := self.server.get("max_stop_sequences", 4)):
                 raise Refused(f"Input validation error: `stop` supports up to {most} stop sequences.")
             if used + min(limit or 1, TGI_ROUND) > self.context:
                 raise Refused(f"Input validation error: `inputs` tokens + `max_new_tokens` must be <= {self.context}.")
+            if used > (most := self.server.get("max_input_tokens", self.context)):
+                raise Refused(f"Input validation error: `inputs` must have less than {most} tokens. Given: {used}")
             if (limit or 0) > TGI_ROUND:  # TGI runs only full rounds, and none that does not fit.
                 limit = min(-(-limit // TGI_ROUND), (self.context - used) // TGI_ROUND) * TGI_ROUND
             return limit or self.context - used, SPECIAL
@@ -375,6 +415,11 @@ class FakeBackend:
             limit = body["n_predict"] if self.engine == "llamacpp" else body["options"]["num_predict"]
             return limit if limit > 0 else None, body.get("preserved_tokens", SPECIAL if body.get("raw") else ())
         options, room = body.get("sampling_params", body), self._capacity - used
+        if "structural_tag" in options.get("structured_outputs", ()):
+            if self.server.get("version", "0.36.0") < "0.12":
+                raise Refused("")
+            if self.server.get("guidance"):
+                raise Refused("Invalid grammar specification: 'triggers'")
         if self.engine == "llama-cpp-python":
             limit = min(body.get("max_tokens", 16) or room, room)
         elif "sampling_params" not in body:

@@ -75,6 +75,7 @@ class BackendInfo(Struct, frozen=True, kw_only=True):
     """What a backend reports about itself and its model."""
 
     context: int | None = None
+    answer_room: int = 0  # An answer may pass the context by this many tokens, though a prompt may not.
     hub_id: str = ""
     revision: str | None = None
     source: TemplateSource | None = None  # The chat template and special tokens that the backend reports.
@@ -107,7 +108,6 @@ class Backend:
     """One model on one engine. A subclass describes its engine in the class variables, and overrides the hooks."""
 
     name: ClassVar[str]
-    support: ClassVar[Support] = "nothing"  # The kind of constrained decoding that the engine offers.
     options: ClassVar[dict[str, str]]  # Maps each supported sampling option to the engine's name for it.
     own_fields: ClassVar[frozenset[str]] = frozenset()  # Engine-specific request fields, which are sent unchanged.
     # The options that the engine's chat route takes from a generation_config.json.
@@ -120,6 +120,7 @@ class Backend:
     image_types: ClassVar[frozenset[str]] = TYPES
     needs_placeholder: ClassVar[bool] = False  # The engine has no image marker, so the template must write one.
     renders: ClassVar[bool] = False  # The engine can apply its own chat template.
+    renders_tools: ClassVar[bool] = True  # It then shows tools and past calls as that template does.
 
     http: Http
     card: ModelCard
@@ -130,6 +131,11 @@ class Backend:
     _learned: _LearnedInfo = field(default_factory=_LearnedInfo)
 
     # The hooks that an adapter overrides.
+
+    @property
+    def support(self) -> Support:
+        """The kind of constrained decoding that the engine offers."""
+        return "nothing"
 
     @classmethod
     async def inspect(cls, http: Http, card: ModelCard) -> BackendInfo:
@@ -268,7 +274,7 @@ class Backend:
             # A token has at least one byte, so the prompt leaves at least this much room.
             limit = max(_FALLBACK_LIMIT, (context or 0) - len(prompt.encode()) - 2)
         if limit and context and not self.accepts_any_limit:
-            return min(limit, context)
+            return min(limit, context + self.info.answer_room)
         return limit
 
     def overflow(self, message: str) -> RequestError:
@@ -326,7 +332,7 @@ class Backend:
 
     async def _fit_limit(self, prompt: str, limit: int | None) -> int | None:
         """Shrink the token limit to the room that the prompt leaves in the context."""
-        context = self.info.context
+        context = self.info.context and self.info.context + self.info.answer_room
         if not context or (limit and len(prompt.encode()) + limit < context):  # A token has at least one byte.
             return limit
         count = await self.tokenize(prompt) or await _prompt_usage(

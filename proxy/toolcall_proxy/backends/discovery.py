@@ -20,6 +20,7 @@ _BY_NAME: dict[str, type[Backend]] = {engine.name: engine for engine in (Vllm, L
 # By the field `owned_by` of a model card.
 _BY_OWNER: dict[str | None, type[Backend]] = {
     "vllm": Vllm,
+    "vllm-frontend-rs": Vllm,
     "llamacpp": LlamaCpp,
     "sglang": Sglang,
     "me": LlamaCppPython,

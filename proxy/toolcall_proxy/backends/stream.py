@@ -47,10 +47,10 @@ class Stream:
         if self._unread:
             deltas, self._unread = self._unread, []
             return deltas
-        cause = None
+        cause, since = None, time.monotonic()
         try:
             while not self._failure:
-                self._waiting_since = time.monotonic()
+                self._waiting_since = since  # Only an event ends a silence. A keep-alive comment does not.
                 if not (chunk := await anext(self._chunks, b"")):
                     break
                 self._waiting_since = 0

@@ -1,7 +1,7 @@
 """Chooses how `tool_choice`, strict tools and `response_format` are enforced while decoding.
 
 A backend that accepts grammars gets one for the entire turn. For any other backend, the opening of the call is written
-into the prompt as an assistant prefix, and the backend gets a JSON schema for the rest if it accepts one.
+into the prompt as an assistant prefix, and the backend gets a JSON schema or a regex for the rest if it accepts one.
 """
 
 import functools
@@ -16,6 +16,7 @@ from cachetools import cached
 
 from toolcall_proxy.constraints.gbnf import GrammarTooLarge, Unsatisfiable
 from toolcall_proxy.constraints.grammar import TurnSpec, call_trigger, turn_grammar
+from toolcall_proxy.constraints.regex import schema_regex
 from toolcall_proxy.core import caches
 from toolcall_proxy.core.chat import Chat, Tool, ToolChoice
 from toolcall_proxy.core.client_json import Schema
@@ -72,9 +73,9 @@ def constrain(chat: Chat, format: Format, start: Start, thinks: bool, support: S
     past_reasoning = format.reasoning[0].close[0] + after_reasoning(format) if start is Start.REASONING else ""
     if spec.otherwise == "nothing":
         return _opened_call(format, tools, past_reasoning + _past_content(format, start), support)
-    if tools or not _accepts(support, chat.answer_schema):
+    if tools or chat.answer_schema is None:
         return Constraint()
-    return Constraint(schema=chat.answer_schema, assistant_prefix=past_reasoning + answer_header(format))
+    return _json_value(support, chat.answer_schema, past_reasoning + answer_header(format), "") or Constraint()
 
 
 def constrain_arguments(chat: Chat, format: Format, tool: Tool, support: Support) -> Constraint:
@@ -83,9 +84,10 @@ def constrain_arguments(chat: Chat, format: Format, tool: Tool, support: Support
         tools = [_as_enforced(offered, chat.choice) for offered in chat.callable_tools]
         spec = TurnSpec(tools, chat.one_call, "nothing", opened=tool.name)
         return Constraint(_compile(format, Start.MIDWAY, False, msgspec.json.encode(spec)).grammar)
-    if format.call[0].body == "json" and _accepts(support, tool.parameters):
-        return Constraint(schema=tool.parameters, suffix=turn_frame(format).around(call_frame(format, tool.name)).after)
-    return Constraint()
+    if format.call[0].body != "json":
+        return Constraint()
+    closers = turn_frame(format).around(call_frame(format, tool.name)).after
+    return _json_value(support, _ANY_ARGUMENTS | tool.parameters, "", closers) or Constraint()
 
 
 def _as_enforced(tool: Tool, choice: ToolChoice) -> Tool:
@@ -131,9 +133,12 @@ def _triggers(format: Format, start: Start, thinks: bool) -> tuple[str, ...]:
     return call_trigger(format), *opening
 
 
-def _accepts(support: Support, schema: Schema | None) -> bool:
-    """Return whether the backend accepts this JSON schema as a constraint."""
-    return support == "schema" or (support == "properties" and "properties" in (schema or {}))
+def _json_value(support: Support, schema: Schema, before: str, after: str) -> Constraint | None:
+    """Return the constraint for a JSON value between two fixed texts, or None if the backend cannot enforce it."""
+    regex = schema_regex(schema) if support == "regex" else ""
+    if support != "schema" and not regex:
+        return None
+    return Constraint(schema=schema, regex=regex, assistant_prefix=before, suffix=after)
 
 
 def _past_content(format: Format, start: Start) -> str:
@@ -145,12 +150,13 @@ def _opened_call(format: Format, tools: list[Tool], before: str, support: Suppor
     """Force a call without a grammar, by an assistant prefix that holds `before` and the fixed start of the call."""
     call, turn = format.call[0], turn_frame(format)
     # Even a schema that allows any object restricts values once the engine has compiled it. llama.cpp's converter,
-    # which Ollama uses, ends a number after 16 digits, and TGI's forbids most escapes in strings.
-    takes_schema = support != "nothing" and call.body == "json" and all(tool.strict for tool in tools)
+    # which Ollama uses, ends a number after 16 digits.
+    takes_schema = call.body == "json" and all(tool.strict for tool in tools)
     if len(tools) == 1 and _PLAIN_NAME.fullmatch(tools[0].name):
         frame = turn.around(call_frame(format, tools[0].name))
-        if takes_schema and _accepts(support, tools[0].parameters):
-            return Constraint(schema=tools[0].parameters, assistant_prefix=before + frame.before, suffix=frame.after)
+        arguments = _ANY_ARGUMENTS | tools[0].parameters
+        if takes_schema and (value := _json_value(support, arguments, before + frame.before, frame.after)):
+            return value
         return Constraint(assistant_prefix=before + frame.before.rstrip(" "))
     frame = turn.around(call_frame(format, ANY_NAME))
     if (
@@ -159,23 +165,20 @@ def _opened_call(format: Format, tools: list[Tool], before: str, support: Suppor
         and (opening := re.fullmatch(r'([^{]*)\{"name": "\ue000", "(\w+)": ', frame.before))
     ):
         schema = _any_call_schema(tools, opening[2])
-        return Constraint(schema=schema, assistant_prefix=before + opening[1], suffix=frame.after.removeprefix("}"))
+        if value := _json_value(support, schema, before + opening[1], frame.after.removeprefix("}")):
+            return value
     return Constraint(assistant_prefix=before + frame.before.partition(ANY_NAME)[0])
 
 
 def _any_call_schema(tools: list[Tool], key: str) -> Schema:
     """Return a schema for a JSON object that holds one tool's `name`, and that tool's arguments under `key`."""
-
-    def call(names: list[str], arguments: Schema) -> Schema:
-        properties = {"name": {"type": "string", "enum": names}, key: arguments}
-        return {"type": "object", "properties": properties, "required": ["name", key]}
-
     calls = []
     for index, tool in enumerate(tools):
         rebase = functools.partial(_with_reference_rebased, f"#/anyOf/{index}/properties/{key}")
-        calls.append(call([tool.name], rewritten(tool.parameters, rebase)))
-    # TGI requires `properties` at the top level.
-    return call([tool.name for tool in tools], {"type": "object"}) | {"anyOf": calls}
+        arguments = _ANY_ARGUMENTS | rewritten(tool.parameters, rebase)
+        properties = {"name": {"type": "string", "enum": [tool.name]}, key: arguments}
+        calls.append({"type": "object", "properties": properties, "required": ["name", key]})
+    return {"anyOf": calls}
 
 
 def _with_reference_rebased(new_root: str, schema: Schema, _: Location) -> Schema:

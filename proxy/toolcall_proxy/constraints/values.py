@@ -67,7 +67,7 @@ class ValueRules:
     """
 
     def __init__(self, rules: Rules, format: Format, root: Schema, *, in_tag: bool = False) -> None:
-        self._rules, self._format, self._root = rules, format, root if in_tag else _without_rebased_references(root)
+        self._rules, self._format, self._root = rules, format, root if in_tag else without_rebased_references(root)
         self._body = format.call[0].body
         self._tags = format.call[0].has_tags
         self._json = ValueRules(rules, PLAIN_JSON, self._root, in_tag=True) if self._body == "tagged" else self
@@ -86,7 +86,7 @@ class ValueRules:
 
     def arguments(self) -> str:
         """Return the rule for a call's arguments, which are the objects that the root schema allows."""
-        objects = [kind for plain in self._plain(self._root) for type, kind in _kinds(plain) if type == "object"]
+        objects = [plain for type, plain in self._kinds(self._root) if type == "object"]
         if self._body == "python":
             return self._rules.either(*(['"("', self._members(plain, self._keyword), '")"'] for plain in objects))
         return self._rules.either(*map(self._object, objects))
@@ -102,18 +102,8 @@ class ValueRules:
             self._rules.define(name, make())
         return self._made[key, id(schema)][1]
 
-    def _plain(self, schema: object) -> list[Schema]:
-        """Return the schema's alternatives. An alternative may have undeclared keys if another mentions more keys."""
-        plains = alternatives(schema, self._root)
-        mentioned = [{*properties_of(plain), *required_of(plain)} for plain in plains]
-        total = len(set[str]().union(*mentioned))
-        return [
-            plain | {"propertyNames": True} if len(keys) < total else plain
-            for plain, keys in zip(plains, mentioned, strict=True)
-        ]
-
     def _kinds(self, schema: object) -> list[tuple[str, Schema]]:
-        return [kind for plain in self._plain(schema) for kind in _kinds(plain)]
+        return [kind for plain in plain_alternatives(schema, self._root) for kind in kinds_of(plain)]
 
     def _symbols(self, type: str, plain: Schema) -> Alternative:
         """Return the symbols for a value of this type that matches the plain schema."""
@@ -174,7 +164,7 @@ class ValueRules:
 
     def _members(self, plain: Schema, member: Member) -> str:
         """Return the rule for an object's members: the declared keys in order, and then any undeclared keys."""
-        rules, required, others = self._rules, set(required_of(plain)), _undeclared_values(plain)
+        rules, required, others = self._rules, set(required_of(plain)), undeclared_values(plain)
         comma = [] if self._tags else ['","', self._space]
         declared = properties_of(plain)
         schemas = {key: [schema] for key, schema in declared.items()}
@@ -186,7 +176,7 @@ class ValueRules:
 
         # The pattern for undeclared keys also matches declared keys. If it excluded them, a model that writes a key out
         # of order would be forced to misspell that key.
-        other = any_of(_ANY_KEY, others) if _has_undeclared_keys(plain) else NEVER
+        other = any_of(_ANY_KEY, others) if has_undeclared_keys(plain) else NEVER
         # The rules are built from the last key backwards. `rest` matches the remaining members after an earlier member,
         # so each has a comma before it. `first` matches the remaining members when no member came before.
         rest = rules.repeat([*comma, other])
@@ -253,7 +243,18 @@ class ValueRules:
         return [self._text(frame.before), self._raw_string(plain, ends)]
 
 
-def _kinds(plain: Schema) -> Iterator[tuple[str, Schema]]:
+def plain_alternatives(schema: object, root: Schema) -> list[Schema]:
+    """Return the schema's alternatives. An alternative may have undeclared keys if another mentions more keys."""
+    plains = alternatives(schema, root)
+    mentioned = [{*properties_of(plain), *required_of(plain)} for plain in plains]
+    total = len(set[str]().union(*mentioned))
+    return [
+        plain | {"propertyNames": True} if len(keys) < total else plain
+        for plain, keys in zip(plains, mentioned, strict=True)
+    ]
+
+
+def kinds_of(plain: Schema) -> Iterator[tuple[str, Schema]]:
     """Yield each allowed type with its schema. A listed value, a boolean or null gets a schema of its own."""
     constants = constants_of(plain)
     if constants is None:
@@ -275,12 +276,12 @@ def _is_unrestricted_string(kind: tuple[str, Schema]) -> bool:
     return type == "string" and "const" not in plain and _count(plain, "maxLength") is None
 
 
-def _has_undeclared_keys(plain: Schema) -> bool:
+def has_undeclared_keys(plain: Schema) -> bool:
     mentioned = any(plain.get(keyword) not in (None, False) for keyword in _MENTION_OTHER_KEYS)
     return mentioned or not isinstance(plain.get("properties"), dict)
 
 
-def _undeclared_values(plain: Schema) -> list[object]:
+def undeclared_values(plain: Schema) -> list[object]:
     """Return the schemas that an undeclared key's value may match. Patterns are not matched against the keys."""
     others, patterns = plain.get("additionalProperties"), plain.get("patternProperties")
     if others is not False and not isinstance(others, dict):
@@ -288,7 +289,7 @@ def _undeclared_values(plain: Schema) -> list[object]:
     return [others, *patterns.values()] if isinstance(patterns, dict) else [others]
 
 
-def _without_rebased_references(root: Schema) -> Schema:
+def without_rebased_references(root: Schema) -> Schema:
     """Rename each `$ref` below a nested `$id` to `$dynamicRef`, which the compiler does not follow.
 
     Such a reference is relative to the schema with that `$id`, whereas `resolve` would look it up from the root.

@@ -8,8 +8,8 @@ from msgspec import Struct
 from toolcall_proxy.core.client_json import Json, Schema
 from toolcall_proxy.core.events import FinishReason, TokenIds, Usage
 
-# What a backend can enforce while decoding. "properties" means only schemas that have that keyword at the top.
-Support = Literal["grammar", "schema", "properties", "nothing"]
+# What a backend can enforce while decoding.
+Support = Literal["grammar", "schema", "regex", "nothing"]
 
 
 class Start(StrEnum):
@@ -28,6 +28,7 @@ class Constraint(Struct, frozen=True):
     grammar: str = ""
     triggers: tuple[str, ...] = ()  # If there are any, the grammar is lazy, and binds only from the first trigger on.
     schema: Schema | None = None
+    regex: str = ""  # The same schema as a regular expression, for a backend that takes one.
     assistant_prefix: str = ""  # The proxy writes this into the prompt, and parses it as the model's own text.
     suffix: str = ""  # Parsed after the model's text, because a schema ends the text before the call's closers.
 
@@ -53,6 +54,7 @@ class CompletionRequest(Struct, frozen=True, kw_only=True):
     stops: tuple[str, ...] = ()
     sampling: dict[str, Any] = {}
     top_logprobs: int | None = None
+    counts_tokens: bool = False  # Ask for the usage in every event, since one event may hold several tokens.
     adapter: str | None = None  # The LoRA adapter that answers in place of the served model.
 
 

@@ -60,8 +60,8 @@ class Generation:
     action: Action
     max_tokens: int
     capped: bool = False  # `max_tokens` is only the backend's limit for constrained decoding, so the turn goes on.
-    events: int = 0  # The stream's events that held text. Each counts as a token until usage arrives.
-    reasoning_events: int = 0
+    streamed_tokens: int = 0  # An event that holds text counts as one token, unless it reports the usage so far.
+    reasoning_tokens: int = 0
     finish: FinishReason | None = None  # None if the stream was not read to its end.
     ran_away: bool = False  # The stream was closed because its text repeats endlessly.
     usage: Usage | None = None
@@ -71,7 +71,7 @@ class Generation:
 
     @property
     def tokens(self) -> int:
-        return self.usage.completion if self.usage else self.events
+        return self.usage.completion if self.usage else self.streamed_tokens
 
     @property
     def helped(self) -> bool:
@@ -95,8 +95,8 @@ class Transcript(list[Generation]):
     def usage(self) -> Usage:
         first = self[0].usage or Usage(self.prompt_tokens)
         # An event may hold several tokens, so reasoning gets its share of the backend's own count.
-        streamed = (generation for generation in self if generation.events)
-        reasoning = sum(generation.tokens * generation.reasoning_events // generation.events for generation in streamed)
+        streamed = (generation for generation in self if generation.streamed_tokens)
+        reasoning = sum(one.tokens * one.reasoning_tokens // one.streamed_tokens for one in streamed)
         return Usage(first.prompt, self.tokens, first.cached, reasoning)
 
     @property

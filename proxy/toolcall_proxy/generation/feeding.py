@@ -37,23 +37,26 @@ class Feeder:
         """Return whether more deltas are wanted. An empty list means the end of the stream."""
         generation, output = self.generation, self.output
         for delta in deltas:
+            tokens = 1
             if delta.finish or delta.usage:
                 self._reason, generation.usage = delta.finish or self._reason, delta.usage or generation.usage
-            if delta.text and generation.events >= generation.max_tokens:  # Some engines overshoot.
+                if delta.usage and not delta.finish:  # A running count, which speculative decoding raises in steps.
+                    tokens = max(1, delta.usage.completion - generation.streamed_tokens)
+            if delta.text and generation.streamed_tokens >= generation.max_tokens:  # Some engines overshoot.
                 self._end("length")
                 return False
             if delta.logprobs or delta.ids:
                 self.logprobs.add(output.length, delta)
             if not delta.text:
                 continue
-            generation.events += 1
+            generation.streamed_tokens += tokens
             if output.length % _RUNAWAY_INTERVAL + len(delta.text) < _RUNAWAY_INTERVAL:
                 output.feed(delta.text)
             else:
                 self._feed_until_runaway(delta.text)
             if output.finish or generation.ran_away:
                 return False
-            if (self._was_reasoning or output.parser.reasoning) and self._is_over_thinking_budget():
+            if (self._was_reasoning or output.parser.reasoning) and self._is_over_thinking_budget(tokens):
                 return False
             if output.length >= self._next_inspection and self._should_stop():
                 return False
@@ -72,10 +75,10 @@ class Feeder:
             self.generation.ran_away = end <= len(text) and runs_away(self._state, output)
             start = end
 
-    def _is_over_thinking_budget(self) -> bool:
-        """Count the token as reasoning. The token that closes the reasoning counts too."""
+    def _is_over_thinking_budget(self, tokens: int) -> bool:
+        """Count an event's tokens as reasoning. The event that closes the reasoning counts too."""
         self._was_reasoning = self.output.parser.reasoning
-        self.generation.reasoning_events += 1
+        self.generation.reasoning_tokens += tokens
         self.interruption = thinking_budget(self._state) if self._streams else None
         return self.interruption is not None
 

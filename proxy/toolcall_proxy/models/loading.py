@@ -188,6 +188,11 @@ async def find_template(settings: ModelSettings, backend: Backend, named: Templa
         raise SetupError(
             f"the {backend.name} backend neither offers nor applies a chat template{reason}; set --chat-template"
         )
+    if not backend.renders_tools and not settings.chat_template:
+        raise SetupError(
+            f"no chat template was found{reason}, and the {backend.name} backend cannot render tools with its own; "
+            "set --chat-template"
+        )
     return BackendTemplate(backend)
 
 

@@ -57,6 +57,7 @@ def build_completion_request(
         stops=capabilities.stops,
         sampling=chat.sampling,
         top_logprobs=chat.top_logprobs,
+        counts_tokens=chat.thinking_budget is not None and chat.thinking_budget >= 0,
     )
 
 

@@ -61,6 +61,7 @@ class RequestSpan:
     def __init__(self, tracer: trace.Tracer, request: Request, trace_headers: Mapping[str, str]) -> None:
         self._tracer = tracer
         self._generations: dict[int, _GenerationSpan] = {}
+        self._adapter: str | None = None
         route = path = request.scope["path"]
         for name, value in request.path_params.items():  # Turn /v1/responses/resp_1 into /v1/responses/{id}.
             route = f"{{{name}}}".join(route.rsplit(value, 1)) if value else route
@@ -84,17 +85,18 @@ class RequestSpan:
     ) -> DeltaStream:
         """Open the generation's stream inside a child span. All attempts to reach the backend share that span."""
         if not (child := self._generations.get(id(generation))):
+            self._adapter, model = completion.adapter, completion.adapter or backend.card.id
             attributes = {
                 "gen_ai.operation.name": "text_completion",
                 "gen_ai.provider.name": backend.name,
-                "gen_ai.request.model": backend.card.id,
+                "gen_ai.request.model": model,
                 **{
                     f"gen_ai.request.{name}": completion.sampling[name]
                     for name in _SAMPLING
                     if name in completion.sampling
                 },
             }
-            name, parent = f"text_completion {backend.card.id}", trace.set_span_in_context(self._span)
+            name, parent = f"text_completion {model}", trace.set_span_in_context(self._span)
             span = self._tracer.start_span(name, parent, SpanKind.CLIENT, attributes)
             child = self._generations[id(generation)] = _GenerationSpan(span, generation)
         try:
@@ -107,8 +109,11 @@ class RequestSpan:
         for child in self._generations.values():
             child.end()
         attributes = {name: log_fields.get(field) for field, name in _LOG_FIELDS.items()}
+        if self._adapter:  # The log and the metrics name the base model.
+            attributes["gen_ai.request.model"] = self._adapter
         if stats.turns:
-            attributes |= _usage(stats.usage) | {
+            # Collectors add up `gen_ai.usage` over a trace, and the children already report it.
+            attributes |= _usage("toolcall_proxy", stats.usage) | {
                 "gen_ai.operation.name": "chat",
                 "gen_ai.response.finish_reasons": stats.finish and [stats.finish],
             }
@@ -138,7 +143,7 @@ class _GenerationSpan:
 
     def end(self) -> None:
         generation = self.generation
-        attributes = _usage(generation.usage) | {
+        attributes = _usage("gen_ai", generation.usage) | {
             "gen_ai.usage.output_tokens": generation.tokens,
             "gen_ai.response.finish_reasons": generation.finish and [generation.finish],
         }
@@ -166,13 +171,13 @@ def _exporter(name: str) -> SpanExporter:
     return exporter
 
 
-def _usage(usage: Usage | None) -> dict[str, Any]:
+def _usage(namespace: str, usage: Usage | None) -> dict[str, Any]:
     if not usage:
         return {}
     return {
-        "gen_ai.usage.input_tokens": usage.prompt,
-        "gen_ai.usage.cache_read.input_tokens": usage.cached,
-        "gen_ai.usage.output_tokens": usage.completion,
+        f"{namespace}.usage.input_tokens": usage.prompt,
+        f"{namespace}.usage.cache_read.input_tokens": usage.cached,
+        f"{namespace}.usage.output_tokens": usage.completion,
     }
 
 

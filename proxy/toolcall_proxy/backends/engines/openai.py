@@ -76,6 +76,7 @@ class OpenAI(Backend):
     health_route = ""  # No health route is standard, and on some gateways /health calls every model.
     default_limit: ClassVar[DefaultLimit] = "room"  # With no limit, this route stops after 16 tokens.
     image_types = frozenset[str]()
+    has_continuous_usage: ClassVar[bool] = False  # The engine can report the usage in every event.
     options: ClassVar[dict[str, str]] = {
         name: name for name in ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty", "logit_bias")
     }
@@ -88,12 +89,16 @@ class OpenAI(Backend):
         self, completion: CompletionRequest, prompt: str, limit: int | None, options: Json
     ) -> tuple[str, Json]:
         body = {"model": self.model_name(self.card), "prompt": prompt, "max_tokens": limit, **options}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body |= {"stream": True, "stream_options": self._stream_options(completion)}
         if completion.stops:
             body["stop"] = completion.stops
         if completion.top_logprobs is not None:
             body["logprobs"] = completion.top_logprobs
         return "/v1/completions", body
+
+    def _stream_options(self, completion: CompletionRequest) -> Json:
+        continuous = self.has_continuous_usage and completion.counts_tokens
+        return {"include_usage": True} | ({"continuous_usage_stats": True} if continuous else {})
 
     def read(self, event: bytes) -> Delta:
         chunk = _decode(event)

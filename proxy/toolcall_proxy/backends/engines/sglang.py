@@ -82,6 +82,7 @@ class Sglang(OpenAI):
     own_fields = frozenset({"stop_regex", "custom_params", "watermark", *_REQUEST_FIELDS})
     default_limit = "context"
     has_adapters = True
+    has_continuous_usage = True
     health_route = "/ready"  # /health generates a token, and takes at least a second.
     image_types = Backend.image_types
     needs_placeholder = True
@@ -165,10 +166,10 @@ class Sglang(OpenAI):
             text, logprobs = decoded.text[characters:], _logprobs(meta, tokens)
             if not self.info.server.incremental_streaming_output:
                 characters, tokens = characters + len(text), tokens + len(logprobs)
-            if not finish:
+            if not finish and not completion.counts_tokens:
                 return Delta(text, logprobs)
             usage = Usage(meta.prompt_tokens, meta.completion_tokens, meta.cached_tokens)
-            return Delta(text, logprobs, self.finish(finish.type), usage)
+            return Delta(text, logprobs, self.finish(finish.type) if finish else None, usage)
 
         return read_native if completion.images else super().reader(completion)
 

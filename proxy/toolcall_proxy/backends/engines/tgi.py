@@ -11,7 +11,7 @@ from toolcall_proxy.backends.base import Backend, BackendInfo, ModelCard
 from toolcall_proxy.backends.http import Http
 from toolcall_proxy.backends.stream import Stream
 from toolcall_proxy.core.client_json import Json
-from toolcall_proxy.core.completion import CompletionRequest, Delta, Logprob
+from toolcall_proxy.core.completion import CompletionRequest, Delta, Logprob, Support
 from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.core.events import Usage
 
@@ -42,6 +42,8 @@ class _Event(Struct, gc=False):
 class _Info(Struct):
     model_id: str
     model_sha: str | None = None
+    max_input_tokens: int | None = None
+    max_input_length: int | None = None  # The same limit, under its name in older releases.
     max_total_tokens: int | None = None
     max_stop_sequences: int | None = None
     version: str = ""
@@ -49,10 +51,7 @@ class _Info(Struct):
 
 class _TgiInfo(BackendInfo, frozen=True, kw_only=True):
     max_stops: int | None
-
-
-class _Span(Struct):
-    stop: int
+    takes_grammars: bool
 
 
 class _Rendered(Struct):
@@ -64,30 +63,37 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 class Tgi(Backend):
     name = "tgi"
-    support = "properties"
     options: ClassVar[dict[str, str]] = {
         name: name for name in ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "repetition_penalty")
     }
     reserved_strings = ("![](",)  # With a vision model, TGI would fetch the URL that follows.
     own_fields = frozenset({"adapter_id"})
     renders = True
+    renders_tools = False
     info: _TgiInfo
+
+    @property
+    def support(self) -> Support:
+        return "regex" if self.info.takes_grammars else "nothing"
 
     @classmethod
     async def inspect(cls, http: Http, card: ModelCard) -> BackendInfo:
         info: _Info = await http.json("/info", kind=_Info)
-        spans: list[_Span] | None = await http.json_if_offered("/tokenize", {"inputs": "a"}, list[_Span])
-        supports_images = (
-            spans is not None and await http.json_if_offered("/tokenize", {"inputs": _BROKEN_IMAGE}, object) is None
-        )
+        added = await _count_tokens(http, "")
+        supports_images = added is not None and await _count_tokens(http, _BROKEN_IMAGE) is None
+        # Clients compact by the context length, so it must be no more than a prompt may have, with one token to answer.
+        max_input, total = info.max_input_tokens or info.max_input_length, info.max_total_tokens
+        context = min(total, max_input + 1) if total and max_input else total
         needs_limit = info.version.startswith(("1.", "2."))  # These releases stop at 100 tokens unless given a limit.
         return _TgiInfo(
             max_stops=info.max_stop_sequences,
-            context=info.max_total_tokens,
+            takes_grammars=await _takes_grammars(http),
+            context=context,
+            answer_room=total - context if total and context else 0,
             hub_id=info.model_id,
             revision=info.model_sha,
             supports_images=supports_images,
-            adds_bos=spans[0].stop == 0 if spans else None,  # A token that the tokenizer added covers no text.
+            adds_bos=None if added is None else added > 0,
             count_prompt_first=needs_limit,
             # TGI always runs full rounds, so it would overshoot a larger limit, or stop where a round does not fit.
             largest_limit=None if needs_limit else _ROUND_TOKENS,
@@ -118,8 +124,8 @@ class Tgi(Backend):
             parameters["max_new_tokens"] = limit
         if completion.top_logprobs:
             parameters["top_n_tokens"] = completion.top_logprobs
-        if completion.constraint.schema:
-            parameters["grammar"] = {"type": "json", "value": completion.constraint.schema}
+        if completion.constraint.regex:
+            parameters["grammar"] = {"type": "regex", "value": completion.constraint.regex}
         return "/generate_stream", {"inputs": prompt, "parameters": parameters}
 
     def reader(self, completion: CompletionRequest) -> Callable[[bytes], Delta]:
@@ -153,12 +159,33 @@ class Tgi(Backend):
         return Delta(text, logprobs, self.finish(details.finish_reason), usage)
 
     async def tokenize(self, text: str) -> int | None:
-        spans = await self.http.json_if_offered("/tokenize", {"inputs": text}, list[_Span])
-        return None if spans is None else len(spans)
+        return await _count_tokens(self.http, text)
 
     async def render(self, body: Json) -> str:
-        rendered: _Rendered = await self.http.json("/chat_tokenize", body | {"model": "tgi"}, _Rendered)
+        """Leave out tools and calls, so that the proxy writes them as it does for a template that has none.
+
+        TGI would add a tool and an instruction of its own, and replace a past call with its own notation.
+        """
+        messages = [{"role": message["role"], "content": message.get("content") or ""} for message in body["messages"]]
+        rendered: _Rendered = await self.http.json("/chat_tokenize", {"model": "tgi", "messages": messages}, _Rendered)
         return rendered.templated_text
+
+
+async def _count_tokens(http: Http, text: str) -> int | None:
+    tokens = await http.json_if_offered("/tokenize", {"inputs": text}, list[msgspec.Raw])
+    return None if tokens is None else len(tokens)
+
+
+async def _takes_grammars(http: Http) -> bool:
+    """No route reports --disable-grammar-support. An invalid schema is refused either way, but in other words."""
+    parameters = {"max_new_tokens": 1, "grammar": {"type": "json", "value": {"type": 0}}}
+    try:
+        await http.json("/generate", {"inputs": "a", "parameters": parameters}, object)
+    except RequestError as error:
+        if error.status != 400 and error.code != "backend_refused":
+            raise
+        return "grammar is not supported" not in error.backend_text
+    return True
 
 
 def _tgi_options(options: Json) -> Json:

@@ -1,12 +1,18 @@
 """vLLM's /v1/completions. That route takes no images, so a prompt with images goes to the route for token ids."""
 
+import dataclasses
+import re
+from collections.abc import Mapping
 from typing import ClassVar
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from toolcall_proxy.backends.base import Backend, BackendInfo, ModelCard
 from toolcall_proxy.backends.engines.openai import OpenAI
 from toolcall_proxy.backends.http import Http
+from toolcall_proxy.backends.stream import Stream
 from toolcall_proxy.core.chat import Sampling
 from toolcall_proxy.core.client_json import Json
 from toolcall_proxy.core.completion import CompletionRequest
@@ -21,6 +27,11 @@ _BLACK_SQUARE = (  # It is 64 pixels wide, since some models refuse a smaller im
 # The engine-specific fields that the route for token ids takes outside `sampling_params`.
 _REQUEST_FIELDS = ("session_id", "return_tokens_as_token_ids")
 _RAW_TEXT = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+# From this minor version, xgrammar compiles a plain grammar against a vocabulary without the special tokens, which
+# would mask the model's own markers. The same grammar inside a structural tag gets the full vocabulary.
+_FIRST_TO_NEED_TAG = 33
+# The guidance backend knows only an older kind of structural tag, which has `triggers`.
+_TAG_REFUSAL = re.compile(r"structural[ _]tag|triggers", re.IGNORECASE)
 
 
 class Tokens(Struct):
@@ -34,6 +45,10 @@ class _Text(Struct):
     prompt: str
 
 
+class _VllmInfo(BackendInfo, frozen=True, kw_only=True):
+    grammar_in_tag: bool
+
+
 class Vllm(OpenAI):
     name = "vllm"
     support = "grammar"
@@ -44,17 +59,20 @@ class Vllm(OpenAI):
     model_defaults = (*Backend.model_defaults, "presence_penalty", "frequency_penalty")
     default_limit = "context"
     has_adapters = True
+    has_continuous_usage = True
     health_route = "/health"
     image_types = Backend.image_types
     needs_placeholder = True
     renders = True
+    info: _VllmInfo
 
     @classmethod
     async def inspect(cls, http: Http, card: ModelCard) -> BackendInfo:
         info = await http.json_if_offered("/tokenizer_info")
         source = from_config("the backend's /tokenizer_info", info) if info else None
         supports_images = await _supports_images(http, card)
-        return BackendInfo(
+        return _VllmInfo(
+            grammar_in_tag=await _needs_grammar_in_tag(http),
             context=card.max_model_len,
             hub_id=card.hub_id,
             source=source,
@@ -85,10 +103,29 @@ class Vllm(OpenAI):
     ) -> tuple[str, Json]:
         options = options | _RAW_TEXT
         if completion.constraint.grammar:
-            options["structured_outputs"] = {"grammar": completion.constraint.grammar}
+            options["structured_outputs"] = self._structured_outputs(completion.constraint.grammar)
         if completion.images:
             return _GENERATE, await self._image_request_body(completion, prompt, limit, options)
         return await super().request(completion, prompt, limit, options | {"add_special_tokens": self._needs_bos})
+
+    def _structured_outputs(self, grammar: str) -> Json:
+        if not self.info.grammar_in_tag:
+            return {"grammar": grammar}
+        tag = {"type": "structural_tag", "format": {"type": "grammar", "grammar": grammar}}
+        return {"structural_tag": msgspec.json.encode(tag).decode()}
+
+    async def _open(
+        self, completion: CompletionRequest, prompt: str, limit: int | None, headers: Mapping[str, str]
+    ) -> Stream:
+        """No route tells which structured outputs backend runs, so a refused tag is sent again as a plain grammar."""
+        try:
+            return await super()._open(completion, prompt, limit, headers)
+        except RequestError as error:
+            sent_tag = completion.constraint.grammar and self.info.grammar_in_tag
+            if not (sent_tag and _TAG_REFUSAL.search(error.backend_text)):
+                raise
+        plain = dataclasses.replace(self, info=replace(self.info, grammar_in_tag=False))
+        return await plain._open(completion, prompt, limit, headers)
 
     async def _image_request_body(
         self, completion: CompletionRequest, prompt: str, limit: int | None, options: Json
@@ -107,7 +144,7 @@ class Vllm(OpenAI):
             "sampling_params": options | ({"max_tokens": limit} if limit else {}),
             "output_mode": "text",
             "stream": True,
-            "stream_options": {"include_usage": True},
+            "stream_options": self._stream_options(completion),
         }
 
     async def tokenize(self, text: str) -> int | None:
@@ -121,6 +158,13 @@ class Vllm(OpenAI):
         tokens: Tokens = await self.http.json("/tokenize", body, Tokens)
         text: _Text = await self.http.json("/detokenize", {"model": self.card.id, "tokens": tokens.tokens}, _Text)
         return text.prompt
+
+
+async def _needs_grammar_in_tag(http: Http) -> bool:
+    """A router may hide the version, and a build from source may report 0.1.dev. Both count as a recent release."""
+    version = (await http.json_if_offered("/version") or {}).get("version")
+    release = re.match(r"0\.(\d{1,4})\.\d", str(version))
+    return not release or int(release[1]) >= _FIRST_TO_NEED_TAG
 
 
 async def _supports_images(http: Http, card: ModelCard) -> bool:
@@ -147,6 +191,6 @@ async def _image_obstacle(http: Http) -> str:
     except RequestError as error:
         if error.code == "backend_unauthorized":
             return "start vLLM with --enable-scale-out"
-        if "'text'" in error.backend_text:
+        if re.search("['`]text['`]", error.backend_text):  # The Rust front end quotes with backticks.
             return ""
     return f"{_GENERATE} is missing or too old; start vLLM 0.32 or later with --enable-scale-out"

@@ -14,5 +14,5 @@ def resume(state: TurnState) -> Continue | None:
     if not isinstance(last.action, Continue) or sum(one.error is not None for one in state.transcript) > MAX_RESUMES:
         return None
     # A grammar would begin at its root, knowing nothing of the text so far.
-    constraint = Constraint() if last.events else replace(last.action.constraint, assistant_prefix="")
+    constraint = Constraint() if last.streamed_tokens else replace(last.action.constraint, assistant_prefix="")
     return Continue(cause="resume", fault=len(state.transcript), keep=state.output.length, constraint=constraint)

@@ -25,7 +25,7 @@ def thinking_budget(state: TurnState) -> Continue | None:
     budget = state.chat.thinking_budget
     if budget is None or budget < 0 or not state.chat.allows("budget"):
         return None
-    over = sum(one.reasoning_events for one in state.transcript) - budget
+    over = sum(one.reasoning_tokens for one in state.transcript) - budget
     if over < 0 or (over < _GRACE_TOKENS and not _ends_sentence(state)):
         return None
     return _close(state, "thinking_budget")
