@@ -59,6 +59,7 @@ def build_completion_request(
         message_delimiters=capabilities.message_delimiters,
         sampling=chat.sampling,
         top_logprobs=chat.top_logprobs,
+        counts_tokens=chat.thinking_budget is not None and chat.thinking_budget >= 0,
     )
 
 
