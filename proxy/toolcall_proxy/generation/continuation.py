@@ -77,6 +77,9 @@ def reasoning_closer(format: Format, text: str) -> str:
     closer = fill(pair.close[0])
     if text.startswith("\n", at + len(fill(opener).strip())) and closer == closer.strip() and not format.channels:
         closer = ("" if text.endswith("\n") else "\n") + closer + "\n\n"
+    # In a code span that the answer happens to close, the closer would be text. A new line ends the span.
+    if "`" in text[at:].rpartition("\n")[2] and not closer.startswith("\n"):
+        closer = "\n" + closer
     return closer + after_reasoning(format)
 
 

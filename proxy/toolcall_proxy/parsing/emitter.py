@@ -18,6 +18,7 @@ from toolcall_proxy.parsing.parsed_call import Ambiguity, ArgumentSpan, ParsedCa
 
 _CODE_INDENTS = ("    ", "\t")
 _BLANK_LINE = re.compile(r"\n[ \t\r]*\n")
+_BACKTICKS = re.compile(r"`{1,64}")
 _CLOSING_QUOTES = {'"': '"', "“": "”", "„": "“", "«": "»", "「": "」", "『": "』"}
 # These marks are also apostrophes, so they open a quotation only directly before the call.
 _CLOSING_SINGLE_QUOTES = {"'": "'", "‘": "’"}
@@ -177,11 +178,12 @@ class Emitter:
 
 
 class Paragraph(NamedTuple):
-    """Tracks the Markdown that marks a call as an example: an indented block, a blockquote or a quotation."""
+    """Tracks the Markdown that makes a marker an example: an indented block, a blockquote, a quotation or a span."""
 
     line: str = ""  # The first characters of the current line.
     last: str = ""  # The last character of the prose.
     awaited_quote: str = ""
+    backticks: str = ""  # The run of backticks that was opened on the current line, and is not closed yet.
 
     def after(self, text: str) -> "Paragraph":
         """Returns the state after more prose. A run of whitespace must come in one piece."""
@@ -190,7 +192,15 @@ class Paragraph(NamedTuple):
         awaited = "" if earlier else self.awaited_quote
         for quote in _QUOTE.findall(paragraph):
             awaited = "" if quote == awaited else awaited or _CLOSING_QUOTES.get(quote, "")
-        return Paragraph((line if newline else self.line + line)[:4], text[-1:] or self.last, awaited)
+        backticks = "" if newline else self.backticks
+        for run in _BACKTICKS.findall(line):
+            backticks = "" if run == backticks else backticks or run
+        return Paragraph((line if newline else self.line + line)[:4], text[-1:] or self.last, awaited, backticks)
+
+    @property
+    def code_span(self) -> str:
+        """The backticks that would close a code span begun on this line. A code block's fence begins no span."""
+        return "" if len(self.backticks) >= 3 and self.line.lstrip(" ").startswith("`") else self.backticks
 
     @property
     def indented(self) -> bool:

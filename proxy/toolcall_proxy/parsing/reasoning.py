@@ -3,10 +3,13 @@
 A call inside reasoning is real only if nothing but more calls, and at most the reasoning's closer, follows it.
 """
 
+import functools
+
 from toolcall_proxy.core.events import Reasoning, Text
 from toolcall_proxy.parsing.arguments.literals import AT_END
 from toolcall_proxy.parsing.context import ParseState
 from toolcall_proxy.parsing.lexer.compiled_format import ANY_REASONING, call_lead_of
+from toolcall_proxy.parsing.lexer.patterns import Markers, Pattern
 from toolcall_proxy.parsing.lexer.scanner import Reader, discard
 from toolcall_proxy.parsing.tool_calls import read_calls
 
@@ -54,7 +57,9 @@ def read_reasoning(turn: ParseState, pair: str = ANY_REASONING) -> Reader[None]:
     emitter.reasoning_spans.append((first := scan.position, None))
     # Once the reasoning has quoted the answer's opener, the answer's closer is taken for a quotation too.
     quoting = False
-    while (hit := (yield from scan.until(compiled.in_reasoning[pair], emitter.write))) and hit.lastgroup != "close":
+    while hit := (yield from scan.until(compiled.in_reasoning[pair], emitter.write)):
+        if hit.lastgroup == "close" and not (yield from _in_code_span(turn)):
+            break
         quoting |= hit.lastgroup == "answer_opener"
         with scan.recording() as start:
             if hit.lastgroup == "answer_closer" and not quoting:
@@ -79,6 +84,19 @@ def read_reasoning(turn: ParseState, pair: str = ANY_REASONING) -> Reader[None]:
                 break
     if not compiled.format.channels and (yield from scan.accept(compiled.reasoning_close)):
         yield from turn.skip_repeats(compiled.reasoning_close)
+
+
+def _in_code_span(turn: ParseState) -> Reader[bool]:
+    """Whether the marker that comes next stands in a code span which opens and closes on this line."""
+    backticks = turn.emitter.paragraph.code_span
+    return bool(backticks and (yield from turn.scan.peek(_rest_of_span(backticks))))
+
+
+@functools.cache
+def _rest_of_span(backticks: str) -> Markers:
+    """Backticks between a space and a word do not count, since they more likely open a span of the answer."""
+    closer = f"{backticks}(?!`)"
+    return Markers(span=[Pattern(rf"(?:[^`\n]|(?!{closer})`{{1,64}}+){{0,300}}+(?!(?<= )`++\w){closer}")])
 
 
 def _only_calls_follow(turn: ParseState) -> Reader[bool]:
