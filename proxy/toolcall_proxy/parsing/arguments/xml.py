@@ -5,6 +5,7 @@ as in `<city>Oslo</city>`, and an element with children is an object or an array
 which gets its type from the tool's schema unless its opener states a type.
 """
 
+from collections.abc import Container
 from json.encoder import encode_basestring
 
 from toolcall_proxy.parsing.arguments.coercion import Shape, UntypedValue, stated_type
@@ -38,12 +39,12 @@ def read_elements(context: CallContext, form: CallForm, name: str, opener: Hit) 
     while hit and not (yield from scan.peek(context.compiled.call_header)):  # The call may lack its closer.
         comma = ", " if arguments.used else ""
         key = arguments.key(hit["key"])
-        scan.take(hit)
-        span = context.emitter.begin_argument(key, scan.position)
+        opener_length = len(hit[0]) if hit.lastgroup == "argument" else 0
+        span = context.emitter.begin_argument(key, scan.position + opener_length)
         arguments.write(f"{comma}{encode_basestring(key)}: ")
-        yield from _read_element(context, form, key, arguments.member(key), 1)
+        yield from _read_element(context, form, hit, key, arguments.member(key), 1)
         span.end = scan.position
-        hit = yield from scan.peek(form.child)
+        hit = yield from _peek_child(context, form, arguments.shape, arguments.used)
     yield from context.close_call(form)
 
 
@@ -97,26 +98,50 @@ def _read_cdata(context: CallContext, form: CallForm, value: UntypedValue) -> Re
     scan.take(hit)
 
 
+def _peek_child(context: CallContext, form: CallForm, parent: Shape, used: Container[str]) -> Reader[Hit | None]:
+    """Returns the next element's opener, or a complete element whose declared, unused key stands only in its closer."""
+    if opener := (yield from context.scan.peek(form.child)):
+        return opener
+    if not parent.keys or "string" in parent.expected.types:
+        return None
+    element = yield from context.scan.peek(form.damaged_argument)
+    return element if element and parent.declares(element["key"]) and element["key"] not in used else None
+
+
 def _read_children(context: CallContext, form: CallForm, shape: Shape, depth: int, *, array: bool) -> Reader[None]:
-    scan, used = context.scan, set[str]()
-    while hit := (yield from scan.peek(form.child)):
+    used = set[str]()
+    while hit := (yield from _peek_child(context, form, shape, used)):
         key = hit["key"].strip()
-        scan.take(hit)
         if key in used and not array:
             context.emitter.repair("repeated_key")
         if label := (", " if used else "") + ("" if array else f"{encode_basestring(key)}: "):
             context.arguments.write(label)
         used.add(key)
-        yield from _read_element(context, form, key, shape.item() if array else shape.member(key), depth + 1)
+        yield from _read_element(context, form, hit, key, shape.item() if array else shape.member(key), depth + 1)
 
 
-def _read_element(context: CallContext, form: CallForm, key: str, shape: Shape, depth: int) -> Reader[None]:
-    """Reads an element after its opener, up to and including its closer."""
+def _read_element_without_opener(context: CallContext, element: Hit, shape: Shape) -> None:
+    if f"{element['key']}>" in element["text"]:  # The opener is damaged, and not missing.
+        raise Malformed
+    context.emitter.repair("missing_key_opener")
+    context.emitter.ambiguous(context.scan.position, context.scan.position)
+    context.scan.take(element)
+    value = UntypedValue(context.arguments.write, shape.expected)
+    value.write(element["text"])
+    context.close_value(value, owns_newline=True)
+
+
+def _read_element(context: CallContext, form: CallForm, hit: Hit, key: str, shape: Shape, depth: int) -> Reader[None]:
+    """Reads the element that `_peek_child` found, up to and including its closer."""
     scan, write, expected = context.scan, context.arguments.write, shape.expected
     if depth > MAX_DEPTH:
         raise Malformed
+    if hit.lastgroup == "damaged_argument":
+        _read_element_without_opener(context, hit, shape)
+        return
+    scan.take(hit)
     containers = expected.types & {"array", "object"}
-    child = yield from scan.peek(form.child)
+    child = yield from _peek_child(context, form, shape, ())
     if child or (containers and "string" not in expected.types and (yield from scan.peek(form.value_close))):
         array = containers == {"array"} or (containers != {"object"} and (not child or child["key"] == "item"))
         write("[" if array else "{")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from toolcall_proxy.core.events import RepairKind
-from toolcall_proxy.formats.definition import ABSENT, DEFAULT_OBJECT, HOLE, CallSyntax, Format, fill, lead
+from toolcall_proxy.formats.definition import ABSENT, DEFAULT_OBJECT, HOLE, CallSyntax, Format, Pair, fill, lead
 from toolcall_proxy.parsing.arguments.literals import BARE_KEY, JSON, PYTHON, PYTHON_CALL, bare_key_notation
 from toolcall_proxy.parsing.lexer.patterns import (
     ANY_CLOSING_TAG,
@@ -158,7 +158,9 @@ class CallForm:
         ]
         self._short_opener = tuple(HOLE.split(spelling.strip())[-1] for spelling in short)
         damaged = [*_without_key_opener(argument.open), *_without_a_bracket(argument.open)]
-        self.damaged_argument = Next(damaged_argument=damaged if call.body == "tagged" else ())
+        if call.body == "elements":
+            damaged = [_element_without_opener(argument)]
+        self.damaged_argument = Next(damaged_argument=damaged if call.has_tags else ())
 
 
 def forms_of(format: Format) -> list[CallForm]:
@@ -228,6 +230,18 @@ def _without_key_opener(spellings: tuple[str, ...]) -> list[Pattern]:
             rest = source_of(tail)
             patterns.append(Pattern(rf"{remains}{SPACE}(?P<key>[\w$@.-]{{1,256}}+){SPACE}{rest}"))
     return patterns
+
+
+def _element_without_opener(argument: Pair) -> Pattern:
+    """A pattern for an element whose key stands only in its closer. The group `text` is the element's value.
+
+    Where the format writes a token before each tag, that token shows where the value begins. Without the token, the
+    value must hold nothing that could be a part of a damaged opener.
+    """
+    before_tag = exactly(HOLE.split(argument.open[0].strip())[0].rpartition("<")[0]).source or "(*FAIL)"
+    after_token = rf"{before_tag}(?!<)(?P<text>(?:(?!{before_tag})[\s\S]){{0,2000}}+)"
+    plain = r"(?<!\s)(?P<text>\w[^<>\[\]]{0,2000}+)"
+    return Pattern(f"(?:{after_token}|{plain}){in_sequence(argument.close).source}")
 
 
 def _without_a_bracket(spellings: tuple[str, ...]) -> Iterator[Pattern]:
