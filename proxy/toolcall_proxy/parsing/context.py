@@ -86,7 +86,11 @@ class ParseState:
             return None
         is_opener = lead in (CallLead.OPENER, CallLead.BARE_OPENER)
         resembles_opener = lead is CallLead.SUSPECTED and hit["similar"] is not None
-        return lead if is_opener or resembles_opener or self.emitter.indent == "" else None
+        if is_opener or resembles_opener or (indent := self.emitter.indent) == "":
+            return lead
+        # Four spaces make a code block. After an open bracket or a comma, the indent is that of JSON nested in data.
+        is_indented = lead is CallLead.BRACKET and indent in (" ", "  ", "   ")
+        return lead if is_indented and self.emitter.paragraph.last_visible not in ("[", "{", ",") else None
 
     def skip_repeats(self, closer: Markers) -> Reader[None]:
         """Skips any repetitions of a closer that has just been read."""

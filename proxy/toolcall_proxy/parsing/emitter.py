@@ -182,6 +182,7 @@ class Paragraph(NamedTuple):
 
     line: str = ""  # The first characters of the current line.
     last: str = ""  # The last character of the prose.
+    last_visible: str = ""  # The last character that is not whitespace.
     awaited_quote: str = ""
     backticks: str = ""  # The run of backticks that was opened on the current line, and is not closed yet.
 
@@ -195,7 +196,8 @@ class Paragraph(NamedTuple):
         backticks = "" if newline else self.backticks
         for run in _BACKTICKS.findall(line):
             backticks = "" if run == backticks else backticks or run
-        return Paragraph((line if newline else self.line + line)[:4], text[-1:] or self.last, awaited, backticks)
+        last, last_visible = text[-1:] or self.last, text.rstrip()[-1:] or self.last_visible
+        return Paragraph((line if newline else self.line + line)[:4], last, last_visible, awaited, backticks)
 
     @property
     def code_span(self) -> str:

@@ -36,7 +36,8 @@ def read_calls(turn: ParseState, lead: CallLead) -> Reader[bool]:
             if not (was_a_call and scan.cut):
                 if was_a_call:
                     yield from _report_malformed(context)
-                turn.no_calls_before = scan.position - (0 if scan.ran_out else compiled.look_back)
+                look_back = 0 if scan.ran_out else compiled.look_back
+                turn.no_calls_before = max(turn.no_calls_before, scan.position - look_back)
                 turn.after_malformed |= was_a_call
                 scan.rewind(context.after_last_call)
                 return False
@@ -70,10 +71,25 @@ def _read_ungrouped(context: CallContext) -> Reader[None]:
             except Malformed:
                 if not (lookahead.emitter.in_call and scan.cut):
                     raise
+    elif header.form.is_bare_json:
+        yield from _refuse_json_in_prose(context, header)
     yield from read_call(context, header)
     if compiled.format.group:
         context.emitter.repair("bare_call")
         yield from context.close_group()
+
+
+def _refuse_json_in_prose(context: CallContext, header: Header) -> Reader[None]:
+    """Raises Malformed if prose follows the calls on their line, because they are then an example."""
+    scan = context.scan
+    with scan.attempt():
+        try:
+            yield from read_call(context.lookahead(), header)
+        except Malformed:  # The caller reads the text again, to keep the complete calls and to report the broken one.
+            return
+        if not (yield from scan.peek(header.form.after_bare_json)):
+            context.turn.no_calls_before = scan.position
+            raise Malformed
 
 
 def _read_wrapper(context: CallContext) -> Reader[None]:

@@ -10,6 +10,7 @@ from toolcall_proxy.parsing.arguments.literals import (
     COLON,
     JSON,
     KEYWORDS,
+    LINE_END,
     PYTHON_CALL,
     BareKeys,
     LiteralReader,
@@ -21,7 +22,7 @@ from toolcall_proxy.parsing.arguments.raw_values import read_raw_value
 from toolcall_proxy.parsing.context import CallContext
 from toolcall_proxy.parsing.lexer.call_forms import CallForm
 from toolcall_proxy.parsing.lexer.patterns import Markers, Next
-from toolcall_proxy.parsing.lexer.scanner import Reader, Sink, discard
+from toolcall_proxy.parsing.lexer.scanner import Reader, Scanner, Sink, discard
 from toolcall_proxy.parsing.recovery.ambiguity import OpenValue
 
 _LIST_OPEN = Next(open=["["])
@@ -78,6 +79,8 @@ def _read_calls(context: CallContext, form: CallForm, *, listed: bool) -> Reader
     while True:
         while listed and (yield from scan.accept(_STRAY_IN_LIST)):
             context.emitter.repair("stray_closer")
+        if form.is_bare_json and not listed and (yield from _accept_end_of_line(scan)):
+            return  # Each line is judged by itself, since prose after a call makes its line an example.
         with scan.attempt(keep_ran_out=True) as attempt:
             separated = yield from scan.accept(_SEPARATOR)
             has_more = (listed and separated) or (yield from scan.peek(next_call))
@@ -99,6 +102,15 @@ def _read_calls(context: CallContext, form: CallForm, *, listed: bool) -> Reader
         context.end_call()
         context.bare &= not listed
         yield from read_call(context, form)
+
+
+def _accept_end_of_line(scan: Scanner) -> Reader[bool]:
+    """Whether the line ends here, or after a separator, which is then dropped."""
+    with scan.attempt(keep_ran_out=True) as attempt:
+        yield from scan.accept(_SEPARATOR)
+        if (yield from scan.peek(LINE_END)):
+            attempt.commit()
+    return attempt.committed
 
 
 def _read_python_call(context: CallContext, form: CallForm) -> Reader[None]:

@@ -54,6 +54,9 @@ class CallForm:
         self.untyped = bool(self.has_tags or quotes_all_types)  # The tool's schema gives the values their types.
         # In a channel format the closer ends the turn, and backends withhold it.
         self.expects_closer = bool(call.close) and not repair and not format.channels
+        # Nothing marks such JSON as a call, so it is one only if no prose follows it on its line.
+        self.is_bare_json = call.bare and call.unmarked and call.body == "json"
+        self.after_bare_json = Markers(end=[_rest_of_json_line(format)])
         argument, group = format.argument or ABSENT, format.any_group or ABSENT
         openers = [marker for other in format.call for marker in other.open]
         next_call: list[str | Pattern] = [
@@ -188,6 +191,13 @@ def _tolerated_forms(format: Format) -> Iterator[tuple[CallSyntax, RepairKind]]:
         if first.body in ("python", "bare_keys") or (first.body == "tagged" and rest == "{name}"):
             # Even without its tag, such a call cannot be mistaken for prose.
             yield replace(first, open=(rest,), bare=True), "bare_call"
+
+
+def _rest_of_json_line(format: Format) -> Pattern:
+    """A pattern for separators and stray brackets, and then the line's end, further JSON, a closing tag or a marker."""
+    markers = (source_of(marker) for marker in format.markers() if lead(marker))
+    followers = "|".join([r"\n|(?![\s\S])|\{|\[(?![^\W\d])", ANY_CLOSING_TAG.source, *markers])
+    return Pattern(rf"[ \t\r;,}}\])]{{0,1000}}+(?:{followers})")
 
 
 def _opening_tags(closers: tuple[str, ...]) -> list[Pattern]:

@@ -92,7 +92,8 @@ class CompiledFormat:
         unopened = [call for call in self._closable if not unmarked and not _body_begins_with_name(call)]
         other_formats = [with_any_bars(tag) for tag in builtin_call_tags() if tag[0] != "<"]
         tag = _tag_start([*self._outer_openers, *(marker for call in self._ungrouped for marker in call.open)])
-        return {CallLead.SUSPECTED: [tag, *other_formats, *_brackets(unopened)], CallLead.BRACKET: _brackets(unmarked)}
+        brackets = [*_brackets(unmarked), *(exactly("[") for call in unmarked if call.body == "json")]
+        return {CallLead.SUSPECTED: [tag, *other_formats, *_brackets(unopened)], CallLead.BRACKET: brackets}
 
     def _compile_reasoning(self, leads: Leads, weak_leads: Leads) -> None:
         format, content, reasoning_closers = self.format, self.format.content or ABSENT, self._reasoning_closers
