@@ -58,6 +58,11 @@ def test_a_sentence_that_does_not_end_is_ended_for_the_model():
     assert outcome.added(1).endswith(".\n</think>\n\n")
 
 
+def test_the_closer_that_the_budget_writes_never_stands_in_a_code_span():
+    outcome = play(["<think>", "See `a", *[" b"] * 50], ["`a` it is."], thinking_token_budget=4)
+    assert outcome.answer.content == "`a` it is."
+
+
 @pytest.mark.parametrize("budget", range(1, 8))
 def test_the_budget_never_splits_a_delimiter(budget):
     thought = [*["hm "] * 19, "\n</", "think", ">", "Done."]

@@ -1,9 +1,9 @@
-"""Under verified delivery, a turn that stops with neither content nor a call is continued."""
+"""Under verified delivery, a turn with no call is continued if it is empty, or ends in the remains of a call."""
 
 import pytest
 
 from tests.support.calls import ask, save, written
-from tests.support.turns import Cut
+from tests.support.turns import Cut, Meant
 
 THINKING = {"reasoning_effort": "low"}
 
@@ -49,3 +49,46 @@ def test_a_nudge_that_brings_nothing_complete_leaves_the_answer(then):
 @pytest.mark.parametrize("options", [{"tool_call_delivery": "atomic"}, {"interventions": ["mend"]}])
 def test_a_nudge_needs_verified_delivery_and_its_name(options):
     assert ask("", written(save()), **options).causes == []
+
+
+REMAINS = [
+    ("qwen3_xml", "\n\n</parameter>\n</function>\n</tool_call>"),
+    ("qwen3_xml", "\n<tool_call>\n</tool_call><|im_end|>"),
+    ("glm47", "<tool_call></tool_call>"),
+    ("deepseek_v32", "</｜DSML｜parameter>\n</｜DSML｜invoke>\n"),
+    ("deepseek_v32", "\n<｜DSML｜function_calls>\n</｜DSML｜function_calls>"),
+    ("kimi_k3", "<|close|>response<|sep|><|close|>call<|sep|><|close|>tools<|sep|>"),
+]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("before", ["", "Now I save it."])
+@pytest.mark.parametrize(("parser", "remains"), REMAINS)
+def test_a_turn_that_ends_in_the_remains_of_a_call_is_asked_again(parser, remains, before, stream):
+    outcome = ask(before + remains, written(save(), parser=parser), parser=parser, stream=stream)
+    assert (outcome.answer.content.strip(), outcome.calls) == (before, [save()])
+    assert outcome.intervention_records == [("empty_answer", "helped")]
+    assert not outcome.completions[1].constraint.grammar
+
+
+@pytest.mark.parametrize("then", ["", "</tool_call>", "Again.\n</tool_call>"])
+@pytest.mark.parametrize(("parser", "remains"), REMAINS[:3])
+def test_the_remains_never_reach_the_client_even_if_the_nudges_fail(parser, remains, then):
+    outcome = ask("Now." + remains, then, parser=parser)
+    assert outcome.delivered == ("", "Now.", [], "stop", None)
+    assert outcome.intervention_records == [("empty_answer", "failed")]
+
+
+def test_an_answer_after_the_remains_follows_the_text_before_them():
+    assert ask("Now.</tool_call>", "It is saved.").answer.content == "Now.\nIt is saved."
+
+
+def test_remains_are_content_in_other_deliveries():
+    outcome = ask("Now.\n</tool_call>", tool_call_delivery="incremental")
+    assert (outcome.answer.content, outcome.causes) == ("Now.\n</tool_call>", [])
+
+
+def test_remains_before_a_malformed_call_do_not_spoil_its_retry():
+    text = "Now.\n</function>\n" + written(save())
+    outcome = ask(text.partition(" there")[0], Meant(text))
+    assert (outcome.answer.content, outcome.calls) == ("Now.", [save()])

@@ -5,7 +5,9 @@ import textwrap
 import pytest
 
 from tests.support.parsing import CATALOGUE, FORMATS, TOOLS, calls_of, parse
+from toolcall_proxy.core.completion import Start
 from toolcall_proxy.core.events import Text
+from toolcall_proxy.formats.definition import fill
 from toolcall_proxy.formats.writing import write_calls
 from toolcall_proxy.parsing.parser import FormatParser
 
@@ -134,3 +136,71 @@ def test_ordinary_code_streams(format, text):
     parser = FormatParser(CATALOGUE.find(format), TOOLS)
     events = [event for character in text + " ." for event in parser.feed(character)]
     assert "".join(event.text for event in events if isinstance(event, Text)) == text + " ."
+
+
+JSON = '{"name": "forecast", "parameters": {"city": "Oslo"}}'
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "content"),
+    [
+        (f"Again.\n\n {JSON}", 1, "Again."),
+        (f"Again:\n   {JSON}; {JSON}", 2, "Again:"),
+        (f"[{JSON}]", 1, ""),
+        (f"Both:\n [\n  {JSON},\n  {JSON}\n ]\nDone.", 2, "Both: Done."),
+        (f"{JSON};\n{JSON}, \nDone.", 2, "Done."),
+        (f"{JSON}}}", 1, ""),
+        (f"{JSON}<|python_tag|>{JSON}", 2, ""),
+        (f'{JSON}, ["clock", "x=1"]', 1, ', ["clock", "x=1"]'),
+        (f"{JSON}\n{JSON} | sort", 1, f"{JSON} | sort"),
+        (f"{JSON} | sort\n{JSON}", 1, f"{JSON} | sort"),
+    ],
+)
+def test_bare_json_that_has_its_line_to_itself_is_a_call(text, count, content):
+    answer = parse("llama3_json", text)
+    assert (calls_of(answer), answer.content.split()) == (EXAMPLE * count, content.split())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{JSON} | sort",
+        f"Like this:\n\n{JSON} | {JSON}",
+        f"{JSON}; {JSON} would ask twice.",
+        f"{JSON}, for example.",
+        f"{JSON} [see above]",
+        f"[{JSON}] is a list.",
+        '[\n  {"name": "clock"}\n] is a list.',
+        f"Like this:\n\n    {JSON}",
+        f'{{"steps": [\n  {JSON},\n  {JSON}\n]}}',
+        '[{"name": "Ada"}]',
+        "[A link](a.html)\n[1, 2]",
+    ],
+)
+def test_bare_json_in_prose_or_in_data_is_text(text):
+    assert_text(CATALOGUE.find("llama3_json"), text)
+
+
+@formats_where(lambda format: format.reasoning)
+@pytest.mark.parametrize("span", ["`{}`", "``a ` {} b``", "```{}```", "`a` or `split('{0}', '{0}')`", "`{}`标签"])
+def test_a_reasoning_closer_in_a_code_span_is_text(format, span):
+    closer = fill(format.reasoning[0].close[0]).strip()
+    thought = f"It looks for {span.format(closer)} first."
+    answer = parse(format, f"{thought}{closer}Done.", start=Start.REASONING)
+    assert (answer.reasoning, answer.content) == (thought, "Done.")
+
+
+@pytest.mark.parametrize(
+    ("thought", "content"),
+    [
+        ("It is `a`", "`a` does it."),
+        ("One ` is open.", "Done."),
+        ("One ` is open.", "Done.\nSee `a`."),
+        ("One ` is open.\nSo.", "`a` does it."),
+        ("One ` is open.", "Run `ls` now."),
+        ("Two `` are open.", "`a` does it."),
+        ("```\nx\n```", "```python\nx\n```"),
+    ],
+)
+def test_a_reasoning_closer_outside_a_code_span_is_real(thought, content):
+    assert parse("hermes", f"<think>{thought}</think>{content}")[:2] == (thought, content)

@@ -102,8 +102,8 @@ def test_all_from_a_malformed_call_on_is_content_and_the_calls_before_it_stay(fo
     assert (calls_of(answer), answer.content.strip()) == (OSLO, text[text.index(bad) :])
 
 
-@pytest.mark.parametrize("no_call", ["<tool_call>{oops}</tool_call>", "<tool_call>\n</tool_call>"])
-def test_a_wrapper_that_holds_no_call_spares_its_siblings(no_call):
+def test_a_wrapper_that_holds_no_call_spares_its_siblings():
+    no_call = "<tool_call>{oops}</tool_call>"
     for text in (no_call + HERMES, HERMES + no_call):
         answer = parse("hermes", text)
         assert (calls_of(answer), answer.content.strip(), answer.repairs) == (OSLO, no_call, [])

@@ -6,7 +6,16 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.support.parsing import FORMATS, assert_well_formed, calls_of, events_of, fragments, parse, records_of
+from tests.support.parsing import (
+    FORMATS,
+    assert_well_formed,
+    calls_of,
+    events_of,
+    fragments,
+    parse,
+    records_of,
+    remains_of,
+)
 from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.completion import Start
 from toolcall_proxy.formats.writing import write_calls
@@ -95,3 +104,15 @@ def test_a_cut_call_is_never_complete_with_other_arguments(format):
         answer = fold(events_of(format, [text[:end]], finish="length"))
         assert calls_of(answer) in ([], [("forecast", {"city": "Oslo", "days": 25})])
         assert "Oslo" not in answer.content
+
+
+@pytest.mark.parametrize("format", [*filter(remains_of, FORMATS)], ids=lambda format: format.name)
+@given(data=st.data(), before=st.sampled_from(["", "Now."]), after=st.sampled_from(["", "Done."]))
+def test_remains_beside_calls_change_neither_the_calls_nor_the_content(format, data, before, after):
+    lines = st.lists(st.sampled_from(remains_of(format)), max_size=3)
+    calls = [("forecast", {"days": 2}), ("clock", {})]
+    first, second = (write_calls(format, [call]) for call in calls)
+    parts = [before, *data.draw(lines), first, *data.draw(lines), second, *data.draw(lines), after]
+    answer = parse(format, "\n".join(parts))
+    assert calls_of(answer) == calls
+    assert answer.content.split() == f"{before} {after}".split()

@@ -230,18 +230,23 @@ def test_the_last_channel_of_a_header_counts(format, header, is_reasoning):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "unfinished",
+    ("format", "unfinished"),
     [
-        '\n<invoke name="save"><parameter name="body">x',
-        "\n<tool_calls>\nx",
-        "`<tool_call><function=save><parameter=body>x y` ",
-        "```\n<tool_call><function=save><parameter=body>x\n```\n",
+        ("qwen3_xml", '\n<invoke name="save"><parameter name="body">x'),
+        ("qwen3_xml", "\n<tool_calls>\nx"),
+        ("qwen3_xml", "`<tool_call><function=save><parameter=body>x y` "),
+        ("qwen3_xml", "```\n<tool_call><function=save><parameter=body>x\n```\n"),
+        ("qwen3_xml", "</function>\n<tool_call></tool_call>\n"),
+        ("qwen3_xml", "</parameter>\n<function=other><parameter=body>x\n"),
+        ("llama3_json", '{"name": "clock"}; '),
+        ("llama3_json", '{"name": "clock"} | sort\n'),
+        ("llama3_json", 'Or:\n [{"id": [\n'),
     ],
 )
-def test_lookaheads_that_fail_at_the_end_do_not_make_parsing_quadratic(monkeypatch, unfinished):
+def test_lookaheads_that_fail_at_the_end_do_not_make_parsing_quadratic(monkeypatch, format, unfinished):
     def characters_reread(count):
         distances.clear()
-        events_of(CATALOGUE.find("qwen3_xml"), [unfinished * count])
+        events_of(CATALOGUE.find(format), [unfinished * count])
         return sum(distances)
 
     def counted(scan, position):

@@ -295,3 +295,30 @@ def test_end_tokens_are_dropped(format):
     for token in format.end:
         answer = parse(format, write_calls(format, CALL) + token)
         assert (calls_of(answer), answer.content) == (CALL, "")
+
+
+ROPE = {"type": "object", "properties": {"colour": {"type": "string"}, "bell": {"type": "integer"}}}
+RING = {"ring": {"properties": {"tower": {"type": "string"}, "ropes": {"type": "array", "items": ROPE}}}}
+RUNG = [("ring", {"tower": "Elm\nand Ash", "ropes": [{"colour": "red", "bell": 2}]})]
+ELEMENTS = write_calls(CATALOGUE.find("minimax_m3"), RUNG)
+
+
+@pytest.mark.parametrize("lost", ["<{}>", "]<]minimax[>[<{}>"])
+@pytest.mark.parametrize("key", ["tower", "colour", "bell"])
+def test_an_element_whose_key_stands_only_in_its_closer_is_read(lost, key):
+    answer = parse("minimax_m3", ELEMENTS.replace(lost.format(key), ""), tools=RING)
+    assert (calls_of(answer), answer.repairs) == (RUNG, ["missing_key_opener", "doubtful_value"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ELEMENTS.replace("<bell>", "").replace("</bell>", "</other>"),
+        ELEMENTS.replace("<bell>", "").replace("</bell>", "</colour>"),
+        ELEMENTS.replace("<tower>", "tower>"),
+        ELEMENTS.replace("<ropes>", ""),
+    ],
+)
+def test_an_element_without_its_opener_needs_a_plain_value_and_a_declared_unused_key(text):
+    answer = parse("minimax_m3", text, tools=RING)
+    assert (answer.calls, answer.content) == ([], text)

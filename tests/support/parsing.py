@@ -8,7 +8,7 @@ from toolcall_proxy.core.answers import fold, joined
 from toolcall_proxy.core.completion import Start
 from toolcall_proxy.core.events import Arguments, CallAborted, CallEnd, CallStart, Reasoning, Repair, Text
 from toolcall_proxy.formats.catalogue import Catalogue
-from toolcall_proxy.formats.definition import fill
+from toolcall_proxy.formats.definition import fill, lead
 from toolcall_proxy.parsing.parser import FormatParser
 
 CATALOGUE = Catalogue()
@@ -78,6 +78,17 @@ def assert_well_formed(events):
     assert arguments is None
 
 
+def remains_of(format):
+    """Each closing tag of a call, and the empty wrapper. A channel format's closers end messages instead."""
+    pairs = [pair for pair in (format.argument, format.call[0], format.group) if pair and pair.close]
+    closers = [fill(pair.close[0], key="city").strip() for pair in pairs]
+    if format.channels or not pairs:
+        return []
+    opener = pairs[-1].open[0]
+    empty = [(lead(opener) if "{name}" in opener else opener) + closers[-1]] if lead(opener).endswith(">") else []
+    return [text for text in (*closers, *empty) if not text.startswith("`")]
+
+
 @functools.cache
 def fragments(format):
     """Pieces of text which, joined at random, come close to being calls."""
@@ -88,6 +99,7 @@ def fragments(format):
         for name, key in (("forecast", "city"), ("other", "days"))
     ]
     markers += [marker.replace("|", "||").replace("｜", "|") for marker in markers]
+    markers += remains_of(format)
     syntax = [
         '{"name": "forecast"',
         ', "arguments": ',
@@ -109,10 +121,16 @@ def fragments(format):
         "</other>",
         '\n<invoke name="clock">\n</invoke>',
         "<function=forecast>\n<parameter=city",
+        '{"name": "clock"}',
+        " | sort",
+        "]<]minimax[>[Oslo",
     ]
     punctuation = [
         *"{}[]()\"',;\\ \n`",
+        "\n ",
         "\n    ",
+        "``",
+        "Hm.",
         "\\u00e9",
         "\\ud83c",
         "\n```",

@@ -25,6 +25,7 @@ INTERVENTIONS = {
 # The parser reports these faults but cannot repair them. It repairs all other kinds.
 UNREPAIRED = {
     "cut_call": "The text ends inside the call",
+    "call_remains": "The turn ends in the remains of a call",
     "broken_json": "The JSON inside a tag is broken",
     "unchecked_arguments": "The schema could not be checked",
     "hidden_message": "A message to a built-in tool was dropped",

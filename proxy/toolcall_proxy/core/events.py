@@ -9,6 +9,7 @@ RepairKind = Literal[
     "bare_call",
     "broken_json",
     "call_in_reasoning",
+    "call_remains",
     "cut_call",
     "damaged_bars",
     "damaged_reasoning_opener",

@@ -14,7 +14,8 @@ from toolcall_proxy.core.events import PIECES, Arguments, CallAborted, CallEnd, 
 from toolcall_proxy.generation.output import TurnOutput
 from toolcall_proxy.generation.validation import broken_guarantee, is_forbidden
 
-_MALFORMED = Repair("malformed_call")
+# After these events the parser returns markup as text: a malformed call and all after it, or the remains of a call.
+_MARKUP_FOLLOWS = (Repair("malformed_call"), Repair("call_remains"))
 _RETRIED = ("malformed_call", "broken_json", "doubtful_value")
 
 
@@ -80,8 +81,8 @@ class Holdback:
             return [], half_call_error(cut=begun[-1:] == [CallAborted(cut=True)], after_a_call=bool(self.call_ids))
         if failure := broken_guarantee(self._chat, output):
             return [], failure
-        if self._chat.delivery == "verified":  # The parser returns a malformed call, and all after it, as text.
-            events = [*itertools.takewhile(lambda event: event != _MALFORMED, events)]
+        if self._chat.delivery == "verified":
+            events = [*itertools.takewhile(lambda event: event not in _MARKUP_FOLLOWS, events)]
         return self._outgoing(begun + _complete_calls(events)), None
 
     def _holds(self, event: Event) -> bool:

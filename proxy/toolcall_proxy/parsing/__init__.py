@@ -12,6 +12,7 @@ Read the modules in this order:
     context               the state that the readers share
     emitter, parsed_call  the results: events, and one record for each call
     reasoning, content    the two kinds of prose, and whether a call in them is real
+    remains               closers that close nothing, and empty wrappers
     tool_calls            sections and wrappers, and what happens to a malformed call
     single_call           one call's header, and the choice of a reader for its body
     arguments             the bodies

@@ -8,8 +8,10 @@ from toolcall_proxy.parsing.emitter import Paragraph
 from toolcall_proxy.parsing.lexer.compiled_format import BLANK_LINE, CODE_DELIMITERS, CallLead, call_lead_of
 from toolcall_proxy.parsing.lexer.patterns import Hit, Markers, Pattern
 from toolcall_proxy.parsing.lexer.scanner import Reader, Scanner, discard
+from toolcall_proxy.parsing.remains import RemainsReader
 from toolcall_proxy.parsing.tool_calls import read_calls
 
+_MAY_BEGIN_REMAINS = (CallLead.OPENER, "call_closer")
 _DELIMITER = Markers(delimiter=CODE_DELIMITERS)
 _REST_OF_LINE = Markers(rest=[Pattern(r"[^`\n]{0,200}+`?+")])
 _LINE_BREAK = Markers(quoted=[Pattern(r"\n {0,3}+>", "\n")], other=[Pattern(r"\n", "\n")])
@@ -33,6 +35,7 @@ class AnswerReader:
         # The last result of `_prose_follows`, which holds for all calls that begin before `_checked_until`.
         self._prose_after_calls, self._checked_until = False, 0
         self._unquoted_until = 0  # No quotation ends before this position.
+        self._remains = RemainsReader(turn)
 
     def read(self) -> Reader[bool]:
         """Reads to the end of the turn or message.
@@ -49,6 +52,8 @@ class AnswerReader:
             kind = hit and hit.lastgroup
             if not hit or kind == "message_end" or (kind == "message_start" and (yield from self._is_message(hit))):
                 return False
+            if kind in _MAY_BEGIN_REMAINS and not self._delimiter and (yield from self._remains.skip()):
+                continue
             start = scan.position
             if lead := turn.call_lead_at(hit):
                 yield from self._read_calls(lead)
@@ -62,6 +67,8 @@ class AnswerReader:
                 if self._looking_ahead and self._delimiter != opened:
                     return not self._delimiter
             else:
+                if not self._delimiter:
+                    yield from self._remains.note_text(is_closer=kind == "call_closer")
                 emitter.write(scan.take(hit))
                 if kind == "blank_line":
                     self._delimiter = ""

@@ -44,6 +44,7 @@ class Emitter:
         self.malformed = False
         # The start and end of each block of reasoning, without its markers. An open block has no end.
         self.reasoning_spans: list[tuple[int, int | None]] = []
+        self.remains_start: int | None = None  # See `FormatParser.remains_start`.
         self.in_call = False
         self.blank = True  # The segment holds nothing but whitespace so far.
         self._trim_spaces = trim_spaces

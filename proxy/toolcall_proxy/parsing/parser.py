@@ -104,6 +104,11 @@ class FormatParser:
         return self._emitter.reasoning
 
     @property
+    def remains_start(self) -> int | None:
+        """Where the remains of a call begin, such as closers that close nothing, if the finished turn ends in them."""
+        return self._emitter.remains_start
+
+    @property
     def undecided(self) -> int:
         """How many of the last characters depend on what follows, such as half a marker or an open call."""
         return self._scan.held + (self._end_filter.held if self._end_filter is not self._scan else 0)

@@ -102,9 +102,7 @@ def _peek_child(context: CallContext, form: CallForm, parent: Shape, used: Conta
     """Returns the next element's opener, or a complete element whose declared, unused key stands only in its closer."""
     if opener := (yield from context.scan.peek(form.child)):
         return opener
-    if not parent.keys or "string" in parent.expected.types:
-        return None
-    element = yield from context.scan.peek(form.damaged_argument)
+    element = (yield from context.scan.peek(form.damaged_argument)) if parent.keys else None
     return element if element and parent.declares(element["key"]) and element["key"] not in used else None
 
 
@@ -141,8 +139,9 @@ def _read_element(context: CallContext, form: CallForm, hit: Hit, key: str, shap
         return
     scan.take(hit)
     containers = expected.types & {"array", "object"}
-    child = yield from _peek_child(context, form, shape, ())
-    if child or (containers and "string" not in expected.types and (yield from scan.peek(form.value_close))):
+    may_be_string = "string" in expected.types
+    child = yield from scan.peek(form.child) if may_be_string else _peek_child(context, form, shape, ())
+    if child or (containers and not may_be_string and (yield from scan.peek(form.value_close))):
         array = containers == {"array"} or (containers != {"object"} and (not child or child["key"] == "item"))
         write("[" if array else "{")
         yield from _read_children(context, form, shape, depth, array=array)

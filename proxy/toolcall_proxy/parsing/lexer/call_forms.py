@@ -5,7 +5,7 @@ A format lists one or more forms. A few more are derived from those, for the mis
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -148,8 +148,8 @@ class CallForm:
             header=headers,
             value=value_close,
             argument=argument.open,
-            value_tag=_opening_tags(argument.close),
-            call_tag=[*_opening_tags(call.close), *(with_any_bars(tag) for tag in own_tags if tag.endswith(">"))],
+            value_tag=opening_tags(argument.close),
+            call_tag=[*opening_tags(call.close), *(with_any_bars(tag) for tag in own_tags if tag.endswith(">"))],
         )
         self.value_close = NextInCall(value=argument.close)
         self.in_cdata = Markers(value=["]]>" + marker for marker in argument.close])
@@ -200,7 +200,7 @@ def _rest_of_json_line(format: Format) -> Pattern:
     return Pattern(rf"[ \t\r;,}}\])]{{0,1000}}+(?:{followers})")
 
 
-def _opening_tags(closers: tuple[str, ...]) -> list[Pattern]:
+def opening_tags(closers: Iterable[str]) -> list[Pattern]:
     """Patterns for any XML tag that one of these closers would end, whatever its attributes.
 
     Such a tag is not a marker, but inside a value it pairs with a closer.

@@ -8,7 +8,7 @@ from os.path import commonprefix
 
 from toolcall_proxy.formats.catalogue import Catalogue
 from toolcall_proxy.formats.definition import ABSENT, HOLE, CallSyntax, Format, fill, lead
-from toolcall_proxy.parsing.lexer.call_forms import forms_of
+from toolcall_proxy.parsing.lexer.call_forms import forms_of, opening_tags
 from toolcall_proxy.parsing.lexer.patterns import (
     ANY_CLOSING_TAG,
     ANY_TAG,
@@ -22,11 +22,13 @@ from toolcall_proxy.parsing.lexer.patterns import (
     Pattern,
     endings,
     exactly,
+    in_sequence,
     source_of,
     split_tokens,
     token,
     tokens_of,
     with_any_bars,
+    with_holes_and_any_bars,
 )
 
 CODE_DELIMITERS = Pattern("`{1,64}+", "`"), Pattern("~{3,64}+", "~~~")
@@ -72,6 +74,7 @@ class CompiledFormat:
         forms = () if format.group or not calls else self.forms.values()
         self._closable = [form.call for form in forms if form.expects_closer and not form.call.bare]
         leads, weak_leads = (self._leads(), self._weak_leads()) if calls else ({}, {})
+        self._compile_remains()
         self._compile_reasoning(leads, weak_leads)
         self._compile_answer(leads, weak_leads)
         self._compile_messages()
@@ -94,6 +97,22 @@ class CompiledFormat:
         tag = _tag_start([*self._outer_openers, *(marker for call in self._ungrouped for marker in call.open)])
         brackets = [*_brackets(unmarked), *(exactly("[") for call in unmarked if call.body == "json")]
         return {CallLead.SUSPECTED: [tag, *other_formats, *_brackets(unopened)], CallLead.BRACKET: brackets}
+
+    def _compile_remains(self) -> None:
+        """Compiles the markers that may be left over from a call. Their kinds are `group`, `call` and `value`."""
+        format, content = self.format, self.format.content or ABSENT
+        pairs = {"group": [format.any_group or ABSENT], "call": format.call, "value": [format.argument or ABSENT]}
+        openers = {kind: [marker for pair in pairs[kind] for marker in pair.open] for kind in pairs}
+        # A closer such as `/>` or a code fence is ordinary text, and one that also ends a message closes something.
+        closers = {kind: [marker for pair in pairs[kind] for marker in pair.close if _is_tag(marker)] for kind in pairs}
+        closers = {kind: [marker for marker in closers[kind] if marker not in content.close] for kind in pairs}
+        self._call_closers = [marker for kind in pairs for marker in closers[kind]]
+        self.markup_open = CallMarkers(**{kind: _opener_starts(openers[kind], closers[kind]) for kind in pairs})
+        self.markup_close = CallMarkers(**closers)
+        outermost = "group" if format.group else "call"
+        wrappers = [tag for marker in openers[outermost] for tag in (marker, lead(marker)) if "{name}" not in tag]
+        empty = _empty_wrapper([*filter(_is_tag, wrappers)], self._call_closers, closers[outermost])
+        self.remains = NextInCall(empty_wrapper=[empty], **closers)
 
     def _compile_reasoning(self, leads: Leads, weak_leads: Leads) -> None:
         format, content, reasoning_closers = self.format, self.format.content or ABSENT, self._reasoning_closers
@@ -128,11 +147,13 @@ class CompiledFormat:
         self.opens_with_name = bool(leads) and any(_begins_with_name(call) for call in self._ungrouped)
         unopened = any(map(_body_begins_with_name, self._closable))
         self.may_begin_with_name = self.opens_with_name or unopened
+        closers = [with_holes_and_any_bars(marker) for marker in self._call_closers if leads]
         kinds: dict[str, Iterable[str | Pattern]] = {
             **leads,
             "code_delimiter": CODE_DELIMITERS if leads else (),
             "message_start": self._message_starts,
             "message_end" if format.channels else "answer_closer": content.close,
+            "call_closer": closers,
             **weak_leads,
             "line_start": [_LINE_START] if unopened else (),
         }
@@ -140,7 +161,9 @@ class CompiledFormat:
         self.in_code_span = Markers(**kinds, blank_line=[BLANK_LINE])
         ends: list[str | Pattern] = [END, *content.close, *format.end]
         brackets = weak_leads.get(CallLead.BRACKET, ())
-        self.after_content = Next(answer_end=ends, **leads, leading_bracket=brackets, text=[Pattern(r"[\s\S]")])
+        self.after_content = Next(
+            answer_end=ends, **leads, leading_bracket=brackets, call_closer=closers, text=[Pattern(r"[\s\S]")]
+        )
         self.after_call = Next(message_end=[*ends, *self._message_starts], **leads, **weak_leads)
 
     def _compile_messages(self) -> None:
@@ -245,6 +268,22 @@ def builtin_call_tags() -> list[str]:
 
 def _leads(markers: Iterable[str]) -> list[Pattern]:
     return [with_any_bars(text) for text in dict.fromkeys(map(lead, markers)) if text]
+
+
+def _is_tag(marker: str) -> bool:
+    return lead(marker).startswith(("<", "[", "]"))
+
+
+def _opener_starts(openers: list[str], closers: list[str]) -> list[Pattern]:
+    """Patterns for any text that one of these closers may close: an opener up to its first hole, or an XML tag."""
+    heads = (HOLE.split(marker)[0] for marker in openers)
+    return [*(with_holes_and_any_bars(head) for head in heads if head.strip()), *opening_tags(closers)]
+
+
+def _empty_wrapper(openers: list[str], any_closers: list[str], own_closers: list[str]) -> Pattern:
+    """A pattern for a wrapper that holds nothing, or only a few closers."""
+    opener, any_closer, own_closer = (in_sequence(markers).source for markers in (openers, any_closers, own_closers))
+    return Pattern(f"{opener}(?:{SPACE}(?!{own_closer}){any_closer}){{0,4}}+{SPACE}{own_closer}")
 
 
 def _any_of(texts: Iterable[str]) -> str:

@@ -64,9 +64,13 @@ def escape_any_bars(text: str) -> str:
     return "".join(_BARS.get(character) or re.escape(character) for character in text)
 
 
+def with_holes_and_any_bars(spelling: str) -> Pattern:
+    return _pattern(spelling, escape_any_bars)
+
+
 def source_of(spelling: str) -> str:
     """The regular expression for a marker's spelling, with its holes and with any bars."""
-    return _pattern(spelling, escape_any_bars).source
+    return with_holes_and_any_bars(spelling).source
 
 
 def in_sequence(*choices: Iterable[str]) -> Pattern:
