@@ -148,6 +148,8 @@ class CompiledFormat:
         unopened = any(map(_body_begins_with_name, self._closable))
         self.may_begin_with_name = self.opens_with_name or unopened
         closers = [with_holes_and_any_bars(marker) for marker in self._call_closers if leads]
+        # Every `<` is searched for anyway, and a further start would slow the search in each delta.
+        closers = [closer._replace(start="<") if closer.start.startswith("<") else closer for closer in closers]
         kinds: dict[str, Iterable[str | Pattern]] = {
             **leads,
             "code_delimiter": CODE_DELIMITERS if leads else (),
