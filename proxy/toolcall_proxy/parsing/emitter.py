@@ -18,6 +18,7 @@ from toolcall_proxy.parsing.parsed_call import Ambiguity, ArgumentSpan, ParsedCa
 
 _CODE_INDENTS = ("    ", "\t")
 _BLANK_LINE = re.compile(r"\n[ \t\r]*\n")
+_BACKTICKS = re.compile(r"`{1,64}")
 _CLOSING_QUOTES = {'"': '"', "“": "”", "„": "“", "«": "»", "「": "」", "『": "』"}
 # These marks are also apostrophes, so they open a quotation only directly before the call.
 _CLOSING_SINGLE_QUOTES = {"'": "'", "‘": "’"}
@@ -44,6 +45,7 @@ class Emitter:
         self.malformed = False
         # The start and end of each block of reasoning, without its markers. An open block has no end.
         self.reasoning_spans: list[tuple[int, int | None]] = []
+        self.remains_start: int | None = None  # See `FormatParser.remains_start`.
         self.in_call = False
         self.blank = True  # The segment holds nothing but whitespace so far.
         self._trim_spaces = trim_spaces
@@ -178,11 +180,13 @@ class Emitter:
 
 
 class Paragraph(NamedTuple):
-    """Tracks the Markdown that marks a call as an example: an indented block, a blockquote or a quotation."""
+    """Tracks the Markdown that makes a marker an example: an indented block, a blockquote, a quotation or a span."""
 
     line: str = ""  # The first characters of the current line.
     last: str = ""  # The last character of the prose.
+    last_visible: str = ""  # The last character that is not whitespace.
     awaited_quote: str = ""
+    backticks: str = ""  # The run of backticks that was opened on the current line, and is not closed yet.
 
     def after(self, text: str) -> "Paragraph":
         """Returns the state after more prose. A run of whitespace must come in one piece."""
@@ -191,7 +195,16 @@ class Paragraph(NamedTuple):
         awaited = "" if earlier else self.awaited_quote
         for quote in _QUOTE.findall(paragraph):
             awaited = "" if quote == awaited else awaited or _CLOSING_QUOTES.get(quote, "")
-        return Paragraph((line if newline else self.line + line)[:4], text[-1:] or self.last, awaited)
+        backticks = "" if newline else self.backticks
+        for run in _BACKTICKS.findall(line):
+            backticks = "" if run == backticks else backticks or run
+        last, last_visible = text[-1:] or self.last, text.rstrip()[-1:] or self.last_visible
+        return Paragraph((line if newline else self.line + line)[:4], last, last_visible, awaited, backticks)
+
+    @property
+    def code_span(self) -> str:
+        """The backticks that would close a code span begun on this line. A code block's fence begins no span."""
+        return "" if len(self.backticks) >= 3 and self.line.lstrip(" ").startswith("`") else self.backticks
 
     @property
     def indented(self) -> bool:

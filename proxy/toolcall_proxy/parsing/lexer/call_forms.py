@@ -5,12 +5,12 @@ A format lists one or more forms. A few more are derived from those, for the mis
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from toolcall_proxy.core.events import RepairKind
-from toolcall_proxy.formats.definition import ABSENT, DEFAULT_OBJECT, HOLE, CallSyntax, Format, fill, lead
+from toolcall_proxy.formats.definition import ABSENT, DEFAULT_OBJECT, HOLE, CallSyntax, Format, Pair, fill, lead
 from toolcall_proxy.parsing.arguments.literals import BARE_KEY, JSON, PYTHON, PYTHON_CALL, bare_key_notation
 from toolcall_proxy.parsing.lexer.patterns import (
     ANY_CLOSING_TAG,
@@ -54,6 +54,9 @@ class CallForm:
         self.untyped = bool(self.has_tags or quotes_all_types)  # The tool's schema gives the values their types.
         # In a channel format the closer ends the turn, and backends withhold it.
         self.expects_closer = bool(call.close) and not repair and not format.channels
+        # Nothing marks such JSON as a call, so it is one only if no prose follows it on its line.
+        self.is_bare_json = call.bare and call.unmarked and call.body == "json"
+        self.after_bare_json = Markers(end=[_rest_of_json_line(format)])
         argument, group = format.argument or ABSENT, format.any_group or ABSENT
         openers = [marker for other in format.call for marker in other.open]
         next_call: list[str | Pattern] = [
@@ -145,8 +148,8 @@ class CallForm:
             header=headers,
             value=value_close,
             argument=argument.open,
-            value_tag=_opening_tags(argument.close),
-            call_tag=[*_opening_tags(call.close), *(with_any_bars(tag) for tag in own_tags if tag.endswith(">"))],
+            value_tag=opening_tags(argument.close),
+            call_tag=[*opening_tags(call.close), *(with_any_bars(tag) for tag in own_tags if tag.endswith(">"))],
         )
         self.value_close = NextInCall(value=argument.close)
         self.in_cdata = Markers(value=["]]>" + marker for marker in argument.close])
@@ -158,7 +161,9 @@ class CallForm:
         ]
         self._short_opener = tuple(HOLE.split(spelling.strip())[-1] for spelling in short)
         damaged = [*_without_key_opener(argument.open), *_without_a_bracket(argument.open)]
-        self.damaged_argument = Next(damaged_argument=damaged if call.body == "tagged" else ())
+        if call.body == "elements":
+            damaged = [_element_without_opener(argument)]
+        self.damaged_argument = Next(damaged_argument=damaged if call.has_tags else ())
 
 
 def forms_of(format: Format) -> list[CallForm]:
@@ -188,7 +193,14 @@ def _tolerated_forms(format: Format) -> Iterator[tuple[CallSyntax, RepairKind]]:
             yield replace(first, open=(rest,), bare=True), "bare_call"
 
 
-def _opening_tags(closers: tuple[str, ...]) -> list[Pattern]:
+def _rest_of_json_line(format: Format) -> Pattern:
+    """A pattern for separators and stray brackets, and then the line's end, further JSON, a closing tag or a marker."""
+    markers = (source_of(marker) for marker in format.markers() if lead(marker))
+    followers = "|".join([r"\n|(?![\s\S])|\{|\[(?![^\W\d])", ANY_CLOSING_TAG.source, *markers])
+    return Pattern(rf"[ \t\r;,}}\])]{{0,1000}}+(?:{followers})")
+
+
+def opening_tags(closers: Iterable[str]) -> list[Pattern]:
     """Patterns for any XML tag that one of these closers would end, whatever its attributes.
 
     Such a tag is not a marker, but inside a value it pairs with a closer.
@@ -228,6 +240,18 @@ def _without_key_opener(spellings: tuple[str, ...]) -> list[Pattern]:
             rest = source_of(tail)
             patterns.append(Pattern(rf"{remains}{SPACE}(?P<key>[\w$@.-]{{1,256}}+){SPACE}{rest}"))
     return patterns
+
+
+def _element_without_opener(argument: Pair) -> Pattern:
+    """A pattern for an element whose key stands only in its closer. The group `text` is the element's value.
+
+    Where the format writes a token before each tag, that token shows where the value begins. Without the token, the
+    value must hold nothing that could be a part of a damaged opener.
+    """
+    before_tag = exactly(HOLE.split(argument.open[0].strip())[0].rpartition("<")[0]).source or "(*FAIL)"
+    after_token = rf"{before_tag}(?!<)(?P<text>(?:(?!{before_tag})[\s\S]){{0,2000}}+)"
+    plain = r"(?<!\s)(?P<text>\w[^<>\[\]]{0,2000}+)"
+    return Pattern(f"(?:{after_token}|{plain}){in_sequence(argument.close).source}")
 
 
 def _without_a_bracket(spellings: tuple[str, ...]) -> Iterator[Pattern]:
