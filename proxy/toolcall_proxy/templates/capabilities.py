@@ -5,10 +5,11 @@ from msgspec.structs import replace
 from toolcall_proxy.formats.catalogue import Catalogue
 from toolcall_proxy.templates import control_tokens
 from toolcall_proxy.templates.detection import choose_format, detect_reasoning, mentions, with_shown_reasoning
+from toolcall_proxy.templates.efforts import effort_variables
 from toolcall_proxy.templates.escaping import TokenEscaper
 from toolcall_proxy.templates.probes import Prober
 from toolcall_proxy.templates.template import Template
-from toolcall_proxy.templates.traits import effort_variables, traits_of
+from toolcall_proxy.templates.traits import traits_of
 
 # vLLM and TGI accept at most this many stop strings.
 _MAX_STOPS = 4
@@ -31,8 +32,8 @@ class TemplateCapabilities:
     ) -> None:
         parser, reasoning_parser = ("auto" if name.lower() == "auto" else name for name in (parser, reasoning_parser))
         self.template, source, prober = template, template.source, Prober(template)
-        self.efforts = effort_variables(template)
         self.traits = traits_of(prober, source.origin)
+        self.efforts = effort_variables(prober)
         self.choice = choose_format(parser, catalogue, prober, self.traits)
         detected = parser == reasoning_parser == "auto"
         if detected:

@@ -16,6 +16,8 @@ from toolcall_proxy.templates.template import Template, TemplateError
 
 SYSTEM, QUESTION, ANSWER, FOLLOW_UP = "ProbeSystem", "ProbeQuestion", "ProbeAnswer", "ProbeFollowUp"
 THOUGHT, RESULT, DESCRIPTION = "ProbeThought", "ProbeResult", "ProbeDescription"
+# The message fields from which templates read past reasoning.
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thoughts", "thought", "think", "tool_plan")
 TOOL = "probe_tool"
 ARGUMENTS = {"first": "ProbeValue", "second": "ProbeOther"}
 ID = "probe000{ordinal}"  # Once filled in, this is nine letters and digits, which the strictest templates require.

@@ -1,27 +1,25 @@
-"""Finds out which histories, images and thinking variables a template supports, mostly by rendering probes.
+"""Finds out which histories and images a template supports, mostly by rendering probes.
 
 With these traits, the proxy repairs a history only where its template needs that.
 """
 
 import itertools
 import re
-import tomllib
 from collections.abc import Callable
-from pathlib import Path
-from typing import get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from toolcall_proxy.core.chat import Effort
 from toolcall_proxy.core.client_json import Json
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.templates import probes
+from toolcall_proxy.templates.efforts import effort_variables
 from toolcall_proxy.templates.probes import (
     ANSWER,
     CALL,
     FOLLOW_UP,
     QUESTION,
+    REASONING_FIELDS,
     RESULT,
     SYSTEM,
     THOUGHT,
@@ -33,16 +31,12 @@ from toolcall_proxy.templates.probes import (
 )
 from toolcall_proxy.templates.template import Template
 
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thoughts", "thought", "think", "tool_plan")
 _VALUE = probes.ARGUMENTS["first"]
 # This matches arguments that are printed as a Python dict, or as JSON that was encoded twice.
 _MISPRINTED = re.compile(rf"""'first': '{_VALUE}|\\"{_VALUE}""")
 
 _WITH_IMAGE = {"content": [{"type": "text", "text": RESULT}, {"type": "image"}, {"type": "text", "text": ANSWER}]}
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
-
-_EFFORTS: tuple[Effort, ...] = get_args(Effort)
-_SWITCHES = tomllib.loads(Path(__file__).with_name("switches.toml").read_text(encoding="utf-8"))
 
 
 class Traits(Struct, frozen=True, kw_only=True):
@@ -103,7 +97,7 @@ def traits_of(prober: Prober, origin: str) -> Traits:
         parallel_calls=probes.SIBLING[1]["first"] in prober.tool_turn(calls=[probes.CALL, probes.SIBLING]),
         text_beside_calls=ANSWER in beside and (_VALUE in beside) == (_VALUE in turn),
         text_beside_reasoning=not field or bool(prober.tool_turn({"content": ANSWER, field: THOUGHT})),
-        reasoning_field=field or prober.shape.required_field or _REASONING_FIELDS[0],
+        reasoning_field=field or prober.shape.required_field or REASONING_FIELDS[0],
         has_system=SYSTEM in prober.render(system, question),
         system_before_results=not turn
         or SYSTEM in prober.render(system, question, *calling([probes.CALL]), tools=tools),
@@ -126,27 +120,6 @@ def vision_support(template: Template, types: frozenset[str]) -> VisionSupport:
     return VisionSupport(types, placeholder, not writes_results or (placeholder.strip() == in_result.strip() != ""))
 
 
-def effort_variables(template: Template) -> dict[Effort, Json]:
-    """Map each `reasoning_effort` to the thinking variables that the template reads. switches.toml lists them."""
-    text, level = template.source.text + template.source.tool_text, _SWITCHES["level"]
-    if template.remote:  # The template's text is unknown, and setting a variable that it does not read is harmless.
-        text = " ".join(_SWITCHES["unseen"]["reads"])
-
-    def reads(variable: str) -> bool:
-        return re.search(rf"""(?<![\w.'"]){variable}(?![\w'"])""", text) is not None
-
-    named: list[Effort] = [effort for effort in _EFFORTS if re.search(f"['\"]{effort}['\"]", text) and effort != "none"]
-    levels = named if len(named) > 1 else level["usual"]
-    off = next((name for name in level["off"] if name in text), None)
-    switches = {name: values for name, values in _SWITCHES["switches"].items() if reads(name)}
-    variables: dict[Effort, Json] = {}
-    for effort in _EFFORTS:
-        variables[effort] = {name: values.get(effort, values["other"]) for name, values in switches.items()}
-        if reads(level["variable"]):
-            variables[effort][level["variable"]] = off if effort == "none" and off else _nearest(effort, levels)
-    return variables
-
-
 def _find_plain_shape(prober: Prober, origin: str) -> None:
     """Find the shape of messages without tool calls. Raise SetupError if not even a question can be rendered."""
     question = say("user", QUESTION)
@@ -159,7 +132,7 @@ def _find_plain_shape(prober: Prober, origin: str) -> None:
         raise SetupError(f"{origin}: the template cannot render a plain question ({cause})")
     _find_parts(prober, "system", lambda: SYSTEM in prober.render(say("system", SYSTEM), question))
     if not _find_parts(prober, "assistant", lambda: ANSWER in prober.chat()):
-        shapes = [replace(prober.shape, required_field=field) for field in _REASONING_FIELDS]
+        shapes = [replace(prober.shape, required_field=field) for field in REASONING_FIELDS]
         _adopt(prober, shapes, lambda: ANSWER in prober.chat())
 
 
@@ -168,7 +141,7 @@ def _find_call_shape(prober: Prober) -> None:
     shape = prober.shape
     # A required field is tried only if the template raised an error. If the backend renders, the arguments are always
     # sent as JSON text, as in OpenAI's API.
-    fields = [shape.required_field, *(() if prober.tool_turn() else _REASONING_FIELDS)]
+    fields = [shape.required_field, *(() if prober.tool_turn() else REASONING_FIELDS)]
     combinations = itertools.product(fields, ("text", "null", "absent"), dict.fromkeys((shape.string_arguments, True)))
     shapes = [
         replace(shape, required_field=field, empty=empty, string_arguments=text) for field, empty, text in combinations
@@ -199,7 +172,7 @@ def _find_reasoning_field(prober: Prober) -> str:
 
     Some templates render past reasoning only while thinking is on, so each field is also tried with thinking on.
     """
-    for variables, field in itertools.product(({}, effort_variables(prober.template)["high"]), _REASONING_FIELDS):
+    for variables, field in itertools.product(({}, effort_variables(prober)["high"]), REASONING_FIELDS):
         if THOUGHT in prober.tool_turn({field: THOUGHT}, **variables):
             prober.thought, prober.thinking = {field: THOUGHT}, variables
             return field
@@ -210,9 +183,3 @@ def _placeholder_in(prompt: str) -> str:
     """Return the text written for the image. It is empty if the template dropped the image or printed the raw parts."""
     written, found, _ = prompt.partition(RESULT)[2].partition(ANSWER)
     return written if found and written.strip(" \n\"'") and not re.search("[\"']type", written) else ""
-
-
-def _nearest(effort: Effort, levels: list[Effort]) -> str:
-    """Return the level nearest to `effort`. A tie goes to the higher level."""
-    rank = {level: index for index, level in enumerate(_EFFORTS)}
-    return min(reversed(levels), key=lambda level: abs(rank[level] - rank[effort]))
