@@ -196,3 +196,13 @@ def test_check_reports_what_the_template_would_have_hidden(capsys):
     assert "references" in detail
     assert "lists of objects" in detail
     assert "nested objects" not in detail
+
+
+def test_a_long_list_of_rewritten_tools_is_probed_only_once(monkeypatch):
+    schema = {"type": "object", "properties": {"side": {"type": "string", "enum": ["left", "right"]}}}
+    tools = [{"function": {"name": f"f{n}", "description": "Long. " * 10_000, "parameters": schema}} for n in range(30)]
+    model, question = capabilities(TEMPLATES["flat"]), say("user", "Hi")
+    first = render(model, question, tools=tools)
+    monkeypatch.setattr("toolcall_proxy.prompting.rendering.with_complete_schema", None)
+    assert render(model, question, tools=tools) == first
+    assert first.count("right") == len(tools)

@@ -33,7 +33,10 @@ _CUT_HERE = "\ue000CONTINUE\ue000"
 # This mark, followed by a number, shows where to put back content that the template would have dropped.
 _TEXT_HERE = new_mark()
 _TEXT_MARKS = re.compile(rf"{_TEXT_HERE}(\d{{7}})")
-_TOOL_CACHE_BYTES = 8 << 20
+# The cache must hold all the tools of the largest request. A request reads its tools in order, so in a smaller cache
+# each tool would evict the next one that is needed.
+_TOOL_CACHE_BYTES = 32 << 20
+_TOOL_ENTRY_BYTES = 400  # The size of an entry's key and bookkeeping.
 
 
 def render_once(capabilities: TemplateCapabilities, chat: Chat) -> str:
@@ -150,7 +153,8 @@ def _template_tools(
     """Return the tool definitions for the template. A schema is rewritten if the template would hide a part of it."""
     if not tools or capabilities.describes_tools or _prints_json(capabilities, chat):
         return [_escaped_tool(tool, escaper) for tool in tools]
-    return [_escaped_tool(_rewritten_tool(capabilities, chat, tool) or tool, escaper) for tool in tools]
+    rewritten = ((_rewritten_tool(capabilities, chat, tool), tool) for tool in tools)
+    return [_escaped_tool(msgspec.json.decode(new, type=Tool) if new else old, escaper) for new, old in rewritten]
 
 
 def _escaped_tool(tool: Tool, escaper: RequestEscaper) -> Json:
@@ -167,18 +171,19 @@ def _prints_json(capabilities: TemplateCapabilities, chat: Chat) -> bool:
     return schema_probes.prints_json(partial(_render_tools, capabilities, chat))
 
 
-def _size_in_memory(tool: Tool | None) -> int:
-    return 400 + (tool.size_in_memory if tool else 0)
+def _size_in_memory(encoded_tool: bytes) -> int:
+    return _TOOL_ENTRY_BYTES + len(encoded_tool)
 
 
 @cached(caches.text_cache(_TOOL_CACHE_BYTES, _size_in_memory), _cache_key, caches.lock)
-def _rewritten_tool(capabilities: TemplateCapabilities, chat: Chat, tool: Tool) -> Tool | None:
-    """Return the tool with a schema that the template shows completely, or None if it needs no change.
+def _rewritten_tool(capabilities: TemplateCapabilities, chat: Chat, tool: Tool) -> bytes:
+    """Return the tool with a schema that the template shows completely, or nothing if it needs no change.
 
-    The result is cached, because each request of a conversation brings the same tools.
+    The result is cached, because each request of a conversation brings the same tools. It is kept as JSON, which takes
+    a tenth of the memory of Python objects.
     """
     shown = with_complete_schema(tool, partial(_render_tools, capabilities, chat))
-    return None if shown is tool else shown
+    return b"" if shown is tool else msgspec.json.encode(shown)
 
 
 def _render_tools(capabilities: TemplateCapabilities, chat: Chat, tools: list[Tool]) -> str | None:
