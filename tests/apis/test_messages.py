@@ -1,3 +1,7 @@
+import math
+
+import pytest
+
 from tests.support import proxy as chat
 from tests.support.prompting import calling, result, say
 from tests.support.proxy import HELLO, WEATHER, call
@@ -18,6 +22,7 @@ def test_the_sdk_receives_thinking_text_and_tool_use(proxy, backend):
             {"city": "Oslo"},
             "tool_use",
         )
+        assert thinking.signature
         assert message.usage.input_tokens + message.usage.cache_read_input_tokens == len(backend.prompt)
     assert proxy.anthropic.messages.count_tokens(model="any", messages=HELLO, tools=TOOLS).input_tokens == len(
         backend.prompt
@@ -31,6 +36,20 @@ def test_a_final_assistant_message_is_continued_and_a_stop_sequence_is_named(pro
     )
     assert backend.prompt.endswith("assistant\nIt is")
     assert (message.content[0].text, message.stop_reason, message.stop_sequence) == (" blue.", "stop_sequence", " END")
+
+
+def test_message_start_estimates_the_prompt(proxy, backend):
+    backend.say("Fine.")
+    usage = proxy.events("/v1/messages", **ASK)[0]["message"]["usage"]
+    assert usage["input_tokens"] == math.ceil(len(backend.prompt) / 4)
+
+
+@pytest.mark.parametrize(("max_tokens", "reason"), [(5, "max_tokens"), (500, "model_context_window_exceeded")])
+def test_a_full_context_is_told_from_the_token_limit(proxy, backend, max_tokens, reason):
+    backend.say(["a"] * 5, finish="length")
+    ask = {"model": "any", "max_tokens": max_tokens, "messages": [say("user", "x" * (backend.context - 75))]}
+    with proxy.anthropic.messages.stream(**ask) as stream:
+        assert stream.get_final_message().stop_reason == proxy.anthropic.messages.create(**ask).stop_reason == reason
 
 
 def test_errors_have_anthropics_shape(proxy):

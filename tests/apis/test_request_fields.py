@@ -40,6 +40,9 @@ def test_further_options_of_chat():
         say("assistant", [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Yes."}]),
         say("assistant", [{"type": "thinking", "thinking": [{"text": "H"}, {"text": "m."}]}, {"text": "Yes."}]),
         say("assistant", "Yes.", reasoning_details=[{"summary": "Short"}, {"text": "Hm."}, {"data": "sealed"}]),
+        say("assistant", [{"type": "reasoning", "reasoning": "Hm."}, {"text": "Yes."}]),
+        say("assistant", [{"type": "reasoning", "summary": [{"text": "Hm."}]}, {"text": "Yes."}]),
+        say("assistant", [{"type": "redacted_thinking"}, {"text": "Yes."}], reasoning_details=[{"text": "Hm."}]),
         say("assistant", "Yes.", reasoning="Hm.", reasoning_details=[{"text": "Hm."}]),
     ],
 )

@@ -2,7 +2,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.support.proxy import WEATHER, call
+from tests.support.proxy import HELLO, WEATHER, call
 
 PATH = "/v1/responses"
 TOOLS = [{"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}]
@@ -32,6 +32,28 @@ def test_a_non_streaming_answer(proxy, backend):
     reasoning, _, called = response.output
     assert (reasoning.content[0].text, response.output_text, called.arguments) == ("Hm.", "Wait.", '{"city": "Oslo"}')
     assert response.usage.input_tokens_details.cached_tokens == 3
+
+
+@pytest.mark.parametrize("field", ["summary", "generate_summary"])
+def test_reasoning_is_sent_once_as_a_summary_that_is_asked_for_and_is_read_back(proxy, backend, field):
+    backend.say("<think>Hm, yes.</think>Wait.")
+    events = proxy.events(PATH, input="Hi", reasoning={field: "auto"})
+    for event in events:
+        EVENT.validate_python(event)
+    steps = dict.fromkeys(event["type"].removeprefix("response.reasoning_") for event in events[3:])
+    assert [*steps][:4] == ["summary_part.added", "summary_text.delta", "summary_text.done", "summary_part.done"]
+    assert "".join(event["delta"] for event in events if "summary_text.delta" in event["type"]) == "Hm, yes."
+    reasoning, _ = output = events[-1]["response"]["output"]
+    assert (reasoning["summary"], reasoning["content"]) == ([{"type": "summary_text", "text": "Hm, yes."}], [])
+    proxy.events(PATH, input=[*HELLO, *output, *HELLO])
+    assert backend.prompt.count("Hm, yes.") == 1
+
+
+def test_automatic_truncation_is_served_until_the_prompt_overflows(proxy, backend):
+    backend.say("Fine.")
+    assert proxy.openai.responses.create(model="any", input="Hi", truncation="auto").output_text == "Fine."
+    response = proxy.http.post(PATH, json={"input": "x" * backend.context, "truncation": "auto"})
+    assert response.json()["error"]["code"] == "context_length_exceeded"
 
 
 def test_custom_and_namespace_tools_survive_a_round_trip(proxy, backend):
@@ -71,7 +93,7 @@ def test_a_cut_or_broken_call_fails_with_a_code_that_tells_codex_whether_to_retr
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ({"truncation": "auto"}, "truncation: the proxy shortens no history"),
+        ({"multi_agent": {"enabled": True}}, "multi_agent.enabled"),
         ({"context_management": [{"type": "compaction"}]}, "context_management: the proxy shortens no history"),
         ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
         ({"tools": [{"type": "computer"}]}, "tools[0]: a tool of type 'computer'"),

@@ -21,6 +21,7 @@ T = TypeVar("T", bound=Struct)
 encode = msgspec.json.Encoder().encode
 # Errors with these codes persist until an operator acts, so retrying the request cannot help.
 _NEEDS_OPERATOR = ("backend_unauthorized", "backend_refused", WITHHELD)
+_CUSTOM_INPUT = "input"  # The model is shown a custom tool as a function with this single parameter.
 
 
 class Writer(ABC):
@@ -38,7 +39,9 @@ class Writer(ABC):
         return False
 
     @abstractmethod
-    def begin(self) -> bytes: ...
+    def begin(self, prompt_tokens: int) -> bytes:
+        """Open the stream. `prompt_tokens` is an estimate, since backends report usage only at the end."""
+
     @abstractmethod
     def write(self, choice: int, events: list[Event]) -> bytes: ...
     @abstractmethod
@@ -210,6 +213,39 @@ def openai_error(error: RequestError) -> Json:
 
 def computer_use_error(type: str, place: str) -> RequestError:
     return unsupported(place, f"a tool of type {type!r} needs a model that its vendor trained for it; offer a function")
+
+
+class InputFormat(Struct):
+    """The `format` of a custom tool. Chat completions nest its fields in `grammar`, and Responses do not."""
+
+    syntax: str | None = None
+    definition: str | None = None
+    grammar: "InputFormat | None" = None
+
+
+def custom_function(description: str | None, format: InputFormat | None) -> tuple[str, Schema]:
+    """Return the description and parameters of the function that stands for a custom tool, whose input is free text."""
+    texts, grammar = [description], format and (format.grammar or format)
+    if grammar and grammar.definition:
+        texts.append(f"The input follows this {grammar.syntax} grammar:\n{grammar.definition}")
+    return "\n\n".join(filter(None, texts)), object_of([_CUSTOM_INPUT], **{_CUSTOM_INPUT: {"type": "string"}})
+
+
+def custom_arguments(input: object) -> str:
+    """Return the arguments of the function call that stands for a past call of a custom tool."""
+    return encode({_CUSTOM_INPUT: input}).decode()
+
+
+def custom_input(arguments: str) -> str:
+    """Return a custom tool's input, which is the call's single string argument.
+
+    Arguments of any other shape are returned unchanged, so that the tool can tell the model what is wrong.
+    """
+    try:
+        (text,) = msgspec.json.decode(arguments, type=dict[str, str]).values()
+    except ValueError:
+        return arguments
+    return text
 
 
 def object_of(required: Iterable[str], **properties: Schema) -> Schema:

@@ -1,5 +1,6 @@
 """Reads a message's content parts into one text, and keeps each image or file as an attachment with its offset."""
 
+import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from msgspec import Struct
@@ -22,6 +23,10 @@ _KINDS: dict[str, AttachmentKind] = {
     "input_video": "video",
 }
 _MAX_URL_HEADER = 256
+# Codex puts a message between agents in an `encrypted_content` part. Only OpenAI's servers really encrypt it, as a
+# Fernet token. Otherwise it is plain text.
+_CIPHERTEXT = re.compile(r"gAAAAA[A-Za-z0-9_-]{90,}={0,2}")
+_CIPHERTEXT_NOTE = "[An encrypted message was left out here, because you cannot read it. Do not guess its content.]"
 
 
 class Link(Struct):
@@ -44,6 +49,7 @@ class Part(File):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    encrypted_content: str | None = None
     image_url: str | Link | None = None
     audio_url: str | Link | None = None
     video_url: str | Link | None = None
@@ -64,12 +70,22 @@ def pieces_of(content: str | Sequence[Part] | None, place: str, without: Contain
             yield part.text or part.refusal or ""
         elif part.type in _KINDS:
             yield _attachment(part, f"{place}[{index}]")
+        elif part.type == "encrypted_content":
+            text = part.encrypted_content or ""
+            yield _CIPHERTEXT_NOTE if _CIPHERTEXT.fullmatch(text) else text
         elif part.type not in without:
             raise unknown_part(part.type, f"{place}[{index}]")
 
 
 def unknown_part(type: str, place: str) -> RequestError:
     return RequestError(f"{place}: a part of type {type!r} is not supported", code="unsupported_content", param=place)
+
+
+def labelled(label: str, pieces: list[Piece]) -> list[Piece]:
+    """Begin a tool result with a label such as "Error: ", since chat templates have no field for a result's status."""
+    if pieces and isinstance(pieces[0], str):
+        return [label + pieces[0], *pieces[1:]]
+    return [label, *pieces] if label else pieces
 
 
 def compose(role: Role, pieces: Iterable[Piece]) -> Message:

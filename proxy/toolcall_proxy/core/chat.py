@@ -146,6 +146,8 @@ class Chat(Struct, kw_only=True, frozen=True):
     messages: list[Message]
     tools: list[Tool] = []  # A deferred tool is listed only once a message has loaded it.
     hosted_tools: list[str] = []  # The client offered these too, but only their vendor's servers can run them.
+    # The custom tools of a chat completion, each with the `type` under which the client expects its calls.
+    custom_tools: dict[str, Literal["custom", "function"]] = {}
     choice: ToolChoice = ToolChoice()
     parallel: bool = True
     answer_schema: Schema | None = None

@@ -133,6 +133,7 @@ class Finish(Struct):
     usage: Usage = Usage()
     stop_string: str | None = None
     interventions: tuple[InterventionRecord, ...] = ()
+    context_full: bool = False  # The reason is `length`, and the limit was the context and not `max_tokens`.
 
 
 Piece = Text | Reasoning | Arguments

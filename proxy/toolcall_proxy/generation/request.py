@@ -5,6 +5,7 @@ This is the only module in the package that does I/O.
 
 import asyncio
 import dataclasses
+import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
@@ -17,7 +18,7 @@ from msgspec.structs import replace
 from toolcall_proxy.backends.base import Backend
 from toolcall_proxy.core.chat import Chat, RawTurn
 from toolcall_proxy.core.completion import CompletionRequest
-from toolcall_proxy.core.errors import Outage, RequestError
+from toolcall_proxy.core.errors import OVERFLOW, Outage, RequestError
 from toolcall_proxy.core.events import Event, Finish
 from toolcall_proxy.generation.actions import Generation, RequestStats, Stop, Transcript
 from toolcall_proxy.generation.loop import DeltaStream, EventSource, Turn
@@ -31,6 +32,7 @@ T = TypeVar("T")
 
 _PAUSE_SECONDS = 0.25  # The first pause in an outage. It doubles with each attempt.
 _LONGEST_PAUSE_SECONDS = 2.0
+_CHARACTERS_PER_TOKEN = 4
 _CONTEXT_MARGIN = 32  # Engines reserve a few tokens of the context, and differ in how they count.
 
 
@@ -104,6 +106,10 @@ class RequestRunner:
         completion = self.prompt.completion
         return await self._wait_out_outage(partial(self.loaded.backend.count, completion.prompt, completion.images))
 
+    def estimate_prompt_tokens(self) -> int:
+        """Estimate the prompt's tokens without asking the backend. It is 0 until the prompt has been rendered."""
+        return math.ceil(len(self.prompt.completion.prompt) / _CHARACTERS_PER_TOKEN) if hasattr(self, "prompt") else 0
+
     def run(self) -> EventSource:
         """Yield the events of all choices. Each choice ends in a Finish. Closing the generator stops the backend."""
         return self._choice(0) if self.chat.n == 1 else _merged([*map(self._choice, range(self.chat.n))])
@@ -141,7 +147,8 @@ class RequestRunner:
         )
         assert output.finish
         transcript.prompt_tokens = await self._prompt_tokens(transcript)
-        if self.chat.agent_mode and output.finish.reason == "length" and self._filled_context(transcript):
+        context_full = output.finish.reason == "length" and self._filled_context(transcript)
+        if context_full and self.chat.agent_mode:
             raise backend.overflow("The prompt leaves too little room for the answer")
         if self._caller and call_ids:
             truncated = output.reason != "stop" or isinstance(transcript[-1].action, Stop)
@@ -149,7 +156,8 @@ class RequestRunner:
             remembered = RawTurn(output.raw, self.prompt.completion.start, tuple(call_ids), unedited)
             await self._caller.turns.remember(self._caller.owner, backend.card.id, remembered)
         self.stats.finish = output.finish.reason
-        return replace(output.finish, usage=transcript.usage, interventions=transcript.intervention_records)
+        records = transcript.intervention_records
+        return replace(output.finish, usage=transcript.usage, interventions=records, context_full=context_full)
 
     async def _open(self, turn: Turn, completion: CompletionRequest) -> DeltaStream:
         """Start a generation, unless the backend has changed its model since the prompt was rendered."""
@@ -200,6 +208,8 @@ class RequestRunner:
 
     def _filled_context(self, transcript: Transcript) -> bool:
         """Whether the context length truncated the answer, rather than a token limit of the client or the engine."""
+        if (error := transcript[-1].error) and error.code == OVERFLOW:  # A continuation no longer fitted.
+            return True
         usage, context = transcript[-1].usage, self.loaded.backend.info.context
         if not usage or not context or transcript.tokens >= self.prompt.completion.sampling.get("max_tokens", context):
             return False

@@ -197,7 +197,7 @@ class EventStream(EventSourceResponse):
         if self._has_begun:
             return b""
         self._has_begun = True
-        return self._answer.writer.begin()
+        return self._answer.writer.begin(self._answer.runner.estimate_prompt_tokens())
 
 
 async def _read(

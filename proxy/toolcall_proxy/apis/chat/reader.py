@@ -1,16 +1,20 @@
 """Reads a request to POST /v1/chat/completions."""
 
+from collections.abc import Container, Iterator
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from toolcall_proxy.apis.base import (
     Api,
+    InputFormat,
     Toolbox,
     WriterFactory,
     allowed_interventions,
     answer_schema,
     convert,
+    custom_arguments,
+    custom_function,
     encode,
     openai_error,
     other_fields,
@@ -18,6 +22,7 @@ from toolcall_proxy.apis.base import (
 )
 from toolcall_proxy.apis.chat.writer import ChatWriter
 from toolcall_proxy.apis.content import Part, compose, pieces_of
+from toolcall_proxy.apis.foreign_fields import refuse_foreign_fields
 from toolcall_proxy.core.chat import (
     MAX_CHOICES,
     Budget,
@@ -61,6 +66,10 @@ _ROLES: dict[str, Role] = {
     "function": "tool",
 }
 _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+# LangChain sends an assistant's calls as content parts too, in its own shape or in that of the model's vendor.
+_CALL_PARTS = ("tool_call", "invalid_tool_call", "tool_call_chunk", "tool_use", "function_call")
+_HOSTED_PARTS = ("server_tool_call", "server_tool_call_chunk", "server_tool_result")
+_NOT_CONTENT = frozenset({*_REASONING_PARTS, *_CALL_PARTS, *_HOSTED_PARTS})
 
 
 class CalledFunction(Struct, gc=False):
@@ -68,13 +77,29 @@ class CalledFunction(Struct, gc=False):
     arguments: str | Json | None = None
 
 
+class CalledCustomTool(Struct, gc=False):
+    name: str
+    input: str = ""
+
+
 class PastCall(Struct, gc=False):
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
     id: str | None = None
 
 
 class ChatPart(Part):
+    """A content part, with the fields under which clients send reasoning and calls."""
+
     thinking: str | list[Part] | None = None
+    reasoning: str | list[Part] | None = None
+    summary: str | list[Part] | None = None
+    id: str | int | None = None
+    call_id: str | None = None
+    name: str | None = None
+    args: Any = None
+    input: Any = None
+    arguments: Any = None
 
 
 class ReasoningDetail(Struct):
@@ -97,16 +122,26 @@ class ChatMessage(Struct, gc=False):
     tools: "list[ChatTool] | None" = None  # In a system message, this adds tools for the rest of the conversation.
 
 
-class Function(Struct):
-    name: ToolName
+class Definition(Struct):
+    """A function, or a custom tool."""
+
+    name: ToolName | None = None
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
+    format: InputFormat | None = None
 
 
-class ChatTool(Struct):
+class ChatTool(Definition):
+    """The API nests a definition under its type. Cursor puts the fields beside the type, as in Responses."""
+
     type: str = "function"
-    function: Function | None = None
+    function: Definition | None = None
+    custom: Definition | None = None
+
+    @property
+    def definition(self) -> Definition:
+        return (self.custom if self.type == "custom" else self.function) or self
 
 
 class AllowedTools(Struct):
@@ -114,9 +149,8 @@ class AllowedTools(Struct):
     mode: Literal["auto", "required"] = "auto"
 
 
-class ChatToolChoice(Struct):
-    type: Literal["function", "allowed_tools"] = "function"
-    function: Function | None = None
+class ChatToolChoice(ChatTool):
+    type: Literal["function", "custom", "allowed_tools"] = "function"
     allowed_tools: AllowedTools | None = None
 
 
@@ -202,13 +236,15 @@ class ChatRequest(Sampling, kw_only=True):
 
 def read(body: Any) -> tuple[Chat, WriterFactory]:
     request = convert(body, ChatRequest, refused=_REFUSED)
+    refuse_foreign_fields(body, request, "chat")
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs: needs logprobs to be true", param="top_logprobs")
     if request.continue_final_message and request.add_generation_prompt:
         raise RequestError(
             "add_generation_prompt: cannot be true beside continue_final_message", param="add_generation_prompt"
         )
-    messages = [_message(message, index) for index, message in enumerate(request.messages)]
+    custom_tools = _custom_tools(request)
+    messages = [_message(message, index, custom_tools) for index, message in enumerate(request.messages)]
     tools, choice = _tools(request.tools or [], "tools"), _choice(request.tool_choice or "auto")
     if loading := [message for message in messages if message.loads]:
         toolbox = Toolbox()
@@ -223,6 +259,7 @@ def read(body: Any) -> tuple[Chat, WriterFactory]:
         lora_path=request.lora_path,
         messages=messages,
         tools=tools,
+        custom_tools=custom_tools,
         choice=choice,
         parallel=request.parallel_tool_calls is not False,
         answer_schema=_answer_schema(request),
@@ -285,14 +322,12 @@ def _thinking(request: ChatRequest) -> tuple[Effort | None, int | None, bool]:
     return effort, budget, request.include_reasoning is not False and not reasoning.exclude
 
 
-def _message(message: ChatMessage, index: int) -> Message:
+def _message(message: ChatMessage, index: int, custom_tools: Container[str]) -> Message:
     role, content = _ROLES[message.role], message.content or ""
     if isinstance(content, str):
         converted = Message(role, content)
     else:
-        pieces = pieces_of(
-            content, f"messages[{index}].content", without=_REASONING_PARTS if role == "assistant" else ()
-        )
+        pieces = pieces_of(content, f"messages[{index}].content", without=_NOT_CONTENT if role == "assistant" else ())
         converted = compose(role, pieces)
     if role == "tool":
         converted.call_id = message.tool_call_id or ""
@@ -302,12 +337,32 @@ def _message(message: ChatMessage, index: int) -> Message:
         converted.loads = tuple(_tools(message.tools, f"messages[{index}].tools"))
     if role == "assistant":
         past = message.tool_calls or [PastCall(function) for function in filter(None, [message.function_call])]
-        converted.calls = [
-            Call(call.id or "", call.function.name, _arguments(call.function.arguments)) for call in past
-        ]
+        converted.calls = [_call(call, custom_tools, index) for call in past]
+        if not isinstance(content, str):
+            converted.calls += [*_calls_in_parts(content, converted.calls)]
         converted.content = converted.content or message.refusal or ""
         converted.reasoning = message.reasoning_content or message.reasoning or _reasoning_in_parts(message)
     return converted
+
+
+def _call(call: PastCall, custom_tools: Container[str], message_index: int) -> Call:
+    if custom := call.custom:
+        return Call(call.id or "", custom.name, custom_arguments(custom.input))
+    if not (function := call.function):
+        place = f"messages[{message_index}].tool_calls"
+        raise RequestError(f"{place}: a call needs the field 'function' or 'custom'", param=place)
+    is_free_text = function.name in custom_tools and isinstance(function.arguments, str)
+    return Call(call.id or "", function.name, (custom_arguments if is_free_text else _arguments)(function.arguments))
+
+
+def _calls_in_parts(parts: list[ChatPart], listed: list[Call]) -> Iterator[Call]:
+    """Yield the calls that are content parts, except those that repeat a listed call. Without an id, the name tells."""
+    ids, names = {call.id for call in listed}, {call.name for call in listed}
+    for part in parts:
+        id = str(part.call_id or part.id or "")
+        if part.type in _CALL_PARTS and part.name and not (id in ids if id else part.name in names):
+            ids.add(id)
+            yield Call(id, part.name, _arguments(part.args or part.input or part.arguments or {}))
 
 
 def _reasoning_in_parts(message: ChatMessage) -> str:
@@ -317,8 +372,8 @@ def _reasoning_in_parts(message: ChatMessage) -> str:
     texts: list[str | None] = []
     for part in message.content if isinstance(message.content, list) else ():
         if part.type in _REASONING_PARTS:
-            thought = part.thinking or part.text
-            texts += [inner.text for inner in thought] if isinstance(thought, list) else [thought]
+            thought = part.thinking or part.reasoning or part.text or part.summary or ()
+            texts += [thought] if isinstance(thought, str) else [inner.text for inner in thought]
     details = message.reasoning_details or ()
     texts = texts or [detail.text for detail in details if detail.text] or [detail.summary for detail in details]
     return "".join(filter(None, texts))
@@ -329,23 +384,40 @@ def _arguments(arguments: str | Json | None) -> str:
 
 
 def _tools(tools: list[ChatTool], place: str) -> list[Tool]:
+    converted = []
     for index, tool in enumerate(tools):
-        if tool.type != "function" or not tool.function:
-            problem = (
-                "needs a function" if tool.type == "function" else f"type {tool.type!r} is not supported on this route"
-            )
+        if tool.type not in ("function", "custom"):
+            problem = f"type {tool.type!r} is not supported on this route"
             raise RequestError(f"{place}[{index}]: {problem}", param=f"{place}[{index}]")
-    functions = (tool.function for tool in tools if tool.function)
-    return [
-        Tool.of(function.name, function.description, function.parameters, function.strict) for function in functions
-    ]
+        definition = tool.definition
+        if not definition.name:
+            problem = f"needs the field {tool.type!r}, with a name"
+            raise RequestError(f"{place}[{index}]: {problem}", param=f"{place}[{index}]")
+        description, parameters = definition.description, definition.parameters
+        if tool.type == "custom":
+            description, parameters = custom_function(description, definition.format)
+        converted.append(Tool.of(definition.name, description, parameters, definition.strict))
+    return converted
+
+
+def _custom_tools(request: ChatRequest) -> dict[str, Literal["custom", "function"]]:
+    """Map each custom tool to the type of its calls.
+
+    Cursor, which does not nest its definitions, reads only function calls, and takes their arguments as the input.
+    """
+    added = (tool for message in request.messages if message.tools for tool in message.tools)
+    return {
+        tool.definition.name or "": "custom" if tool.custom else "function"
+        for tool in (*(request.tools or ()), *added)
+        if tool.type == "custom"
+    }
 
 
 def _choice(choice: Literal["auto", "none", "required"] | ChatToolChoice) -> ToolChoice:
     if isinstance(choice, str):
         return ToolChoice(choice)
-    if choice.type == "function" and choice.function:
-        return ToolChoice.named(choice.function.name)
+    if choice.type != "allowed_tools" and choice.definition.name:
+        return ToolChoice.named(choice.definition.name)
     if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
         return ToolChoice(
             allowed.mode, tuple(tool.name for tool in _tools(allowed.tools, "tool_choice.allowed_tools.tools"))

@@ -5,12 +5,23 @@ In that shape the role comes first. A call's id, type and name are sent once, an
 
 import time
 
-from toolcall_proxy.apis.base import Writer, encode, interventions_field, new_id, openai_error
-from toolcall_proxy.core.answers import fold
+from toolcall_proxy.apis.base import Writer, custom_input, encode, interventions_field, new_id, openai_error
+from toolcall_proxy.core.answers import CompleteCall, OpenCall, fold
 from toolcall_proxy.core.chat import Chat
 from toolcall_proxy.core.client_json import Json
 from toolcall_proxy.core.errors import RequestError
-from toolcall_proxy.core.events import Arguments, CallStart, Event, Finish, Logprobs, Reasoning, Text, TokenIds, Usage
+from toolcall_proxy.core.events import (
+    Arguments,
+    CallEnd,
+    CallStart,
+    Event,
+    Finish,
+    Logprobs,
+    Reasoning,
+    Text,
+    TokenIds,
+    Usage,
+)
 from toolcall_proxy.settings import ModelSettings
 
 
@@ -31,10 +42,13 @@ class ChatWriter(Writer):
             "model": model,
         }
         self._calls = [0] * chat.n  # the number of calls that each choice has begun
+        self._custom_tools = chat.custom_tools
+        # A custom tool's input is known only when its call ends, so each choice's open call to one is held here.
+        self._custom_calls: dict[int, OpenCall] = {}
         self._usages: list[Usage] = []
         self._open = set(range(chat.n))  # the choices that have not finished
 
-    def begin(self) -> bytes:
+    def begin(self, prompt_tokens: int) -> bytes:
         return b"".join(self._data({"choices": [_opening(choice)]}) for choice in sorted(self._open - self._unbegun))
 
     def write(self, choice: int, events: list[Event]) -> bytes:
@@ -45,6 +59,11 @@ class ChatWriter(Writer):
                 chunks.append(self._chunk(choice, {"content": event.text}))
             elif type(event) is Reasoning:
                 chunks.append(self._chunk(choice, {self._reasoning_field: event.text}))
+            elif choice in self._custom_calls and type(event) in (Arguments, CallEnd):
+                if complete := self._custom_calls[choice].add(event):
+                    del self._custom_calls[choice]
+                    call = {"index": self._calls[choice] - 1, **self._complete_call(complete)}
+                    chunks.append(self._chunk(choice, {"tool_calls": [call]}))
             elif type(event) is Arguments and opening:
                 opening["function"]["arguments"] = event.text
                 chunks.append(self._chunk(choice, {"tool_calls": [opening]}))
@@ -55,6 +74,9 @@ class ChatWriter(Writer):
             elif type(event) is CallStart:
                 opening = {"index": self._calls[choice], **_call(event.name, "", event.id)}
                 self._calls[choice] += 1
+                if event.name in self._custom_tools:
+                    self._custom_calls[choice] = OpenCall()
+                    self._custom_calls[choice].add(event)
             elif type(event) is Logprobs:
                 chunks.append(self._chunk(choice, {}, logprobs={"content": event.entries}))
             elif type(event) is TokenIds:
@@ -90,7 +112,7 @@ class ChatWriter(Writer):
             if answer.reasoning:
                 message[self._reasoning_field] = answer.reasoning
             if answer.calls:
-                message["tool_calls"] = [_call(*call) for call in answer.calls]
+                message["tool_calls"] = [*map(self._complete_call, answer.calls)]
             logprobs = {"content": answer.logprobs, "refusal": None} if self._wants_logprobs else None
             written.append(
                 {"index": index, "message": message, "logprobs": logprobs, "finish_reason": answer.finish.reason}
@@ -104,6 +126,15 @@ class ChatWriter(Writer):
                 choice["token_ids"] = [id for event in ids for id in event.output]
                 completion["prompt_token_ids"] = ids[0].prompt if ids else None
         return completion
+
+    def _complete_call(self, call: CompleteCall) -> Json:
+        match self._custom_tools.get(call.name):
+            case "custom":
+                custom = {"name": call.name, "input": custom_input(call.arguments)}
+                return {"id": f"call_{call.id}", "type": "custom", "custom": custom}
+            case "function":
+                return _call(call.name, custom_input(call.arguments), call.id)
+        return _call(*call)
 
     def _finish(self, choice: int, finish: Finish, reason: str) -> bytes:
         self._usages.append(finish.usage)

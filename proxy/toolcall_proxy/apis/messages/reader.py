@@ -16,7 +16,8 @@ from toolcall_proxy.apis.base import (
     other_fields,
     unsupported,
 )
-from toolcall_proxy.apis.content import Piece, compose, paragraphs, unknown_part
+from toolcall_proxy.apis.content import Piece, compose, labelled, paragraphs, unknown_part
+from toolcall_proxy.apis.foreign_fields import refuse_foreign_fields
 from toolcall_proxy.apis.messages.tools import AnthropicTool, MessagesToolbox
 from toolcall_proxy.apis.messages.writer import MessagesWriter, anthropic_error
 from toolcall_proxy.core.chat import (
@@ -46,6 +47,8 @@ _IGNORED = {
     *("metadata", "service_tier", "cache_control", "inference_geo", "speed", "diagnostics", "billing_policy"),
     *("fallbacks", "fallback_credit_token", "resumption", "server_timeout_minutes"),
 }
+# The text that begins a tool result of each `status`. "success" and "error" are the words of Bedrock and LangChain.
+_RESULT_LABELS = {"completed": "", "success": "", "failed": "Error: ", "error": "Error: ", "running": "Still running: "}
 # The first line of Claude Code's system prompt changes with every request, which would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 
@@ -78,6 +81,7 @@ class Block(Struct):
     tool_use_id: str | None = None
     content: "str | list[Block] | Block | None" = None  # A hosted tool's result is a single block.
     is_error: bool | None = None
+    status: str | None = None
     source: str | Source | None = None
     title: str | None = None
     context: str | None = None
@@ -149,6 +153,7 @@ class MessagesRequest(Sampling, kw_only=True):
 
 def read(body: Any) -> tuple[Chat, WriterFactory]:
     request = convert(body, MessagesRequest, refused=_REFUSED)
+    refuse_foreign_fields(body, request, "messages")
     output = request.output_config or OutputConfig()
     if output.task_budget:
         raise unsupported("output_config.task_budget", "the proxy counts no tokens across requests; use max_tokens")
@@ -244,7 +249,7 @@ def _read_blocks(
             case "tool_use", "assistant" if block.name:
                 calls.append(Call(block.id or "", block.name, encode(block.input).decode()))
             case "tool_result", "user" if not isinstance(block.content, Block):
-                results.append(_tool_result(block, f"{where}.content", toolbox))
+                results.append(_tool_result(block, where, toolbox))
             case "tool_addition", "system" if block.tool and block.tool.definition:
                 loads += map(toolbox.add, toolbox.read(block.tool.definition, where))
             case "tool_addition", "system" if block.tool:
@@ -270,14 +275,15 @@ def _tool_result(block: Block, place: str, toolbox: MessagesToolbox) -> Message:
     loads = []
     for index, part in enumerate(_parts(block.content)):
         if part.type != "tool_reference":
-            pieces += _pieces(part, f"{place}[{index}]")
+            pieces += _pieces(part, f"{place}.content[{index}]")
         elif tool := toolbox.load(part.tool_name):
             loads.append(tool)
         else:
             pieces.append(f"The tool {part.tool_name} is no longer available.")
-    if block.is_error:
-        pieces[:1] = [f"Error: {pieces[0]}"] if pieces and isinstance(pieces[0], str) else ["Error: ", *pieces[:1]]
-    result = compose("tool", pieces)
+    status = "failed" if block.is_error else block.status or "completed"
+    if status not in _RESULT_LABELS:
+        raise unsupported(f"{place}.status", f"{status!r} is not one of {', '.join(_RESULT_LABELS)}")
+    result = compose("tool", labelled(_RESULT_LABELS[status], pieces))
     result.call_id, result.loads = block.tool_use_id or "", tuple(loads)
     return result
 

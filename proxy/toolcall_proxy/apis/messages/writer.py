@@ -11,6 +11,9 @@ from toolcall_proxy.core.events import Arguments, CallEnd, CallStart, Event, Fin
 from toolcall_proxy.settings import ModelSettings
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# Clients drop a thinking block that has no signature, or send it back as text. This one is never checked. It is
+# "toolcall-proxy" in base64, the encoding of Anthropic's signatures.
+_SIGNATURE = "dG9vbGNhbGwtcHJveHk="
 # A 503 is reported as api_error, on which Claude Code keeps retrying for minutes. It would give up after three
 # responses with overloaded_error.
 _ERROR_TYPES = {
@@ -38,8 +41,8 @@ class MessagesWriter(Writer):
         self._open_type = ""  # This is empty while no content block is open.
         self._finished = False
 
-    def begin(self) -> bytes:
-        message = self._message | {"stop_reason": None, "stop_sequence": None, "usage": _usage(Usage())}
+    def begin(self, prompt_tokens: int) -> bytes:
+        message = self._message | {"stop_reason": None, "stop_sequence": None, "usage": _usage(Usage(prompt_tokens))}
         return named_event({"type": "message_start", "message": message})
 
     def write(self, choice: int, events: list[Event]) -> bytes:
@@ -103,7 +106,8 @@ class MessagesWriter(Writer):
 
     def _stop_block(self) -> bytes:
         was_open, self._open_type = self._open_type, ""
-        return named_event({"type": "content_block_stop", "index": self._index}) if was_open else b""
+        signature = self._delta("signature_delta", signature=_SIGNATURE) if was_open == "thinking" else b""
+        return signature + named_event({"type": "content_block_stop", "index": self._index}) if was_open else b""
 
 
 def _block(event: Text | Reasoning | CallStart, *, with_text: bool = False) -> Json:
@@ -114,11 +118,13 @@ def _block(event: Text | Reasoning | CallStart, *, with_text: bool = False) -> J
     return (
         {"type": "text", "text": text}
         if isinstance(event, Text)
-        else {"type": "thinking", "thinking": text, "signature": ""}
+        else {"type": "thinking", "thinking": text, "signature": _SIGNATURE if with_text else ""}
     )
 
 
 def _stop_fields(finish: Finish) -> Json:
+    if finish.context_full:
+        return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
     stopped = finish.stop_string if finish.reason == "stop" else None
     return {"stop_reason": "stop_sequence" if stopped else _STOP_REASONS[finish.reason], "stop_sequence": stopped}
 

@@ -12,14 +12,15 @@ from toolcall_proxy.apis.base import (
     allowed_interventions,
     answer_schema,
     convert,
+    custom_arguments,
     encode,
     forget_reasoning,
     openai_error,
     other_fields,
-    unsupported,
 )
-from toolcall_proxy.apis.content import Part, compose, paragraphs, pieces_of
-from toolcall_proxy.apis.responses.tools import BUILT_IN, CUSTOM_INPUT, ResponsesTool, ResponsesToolbox, ToolUpdate
+from toolcall_proxy.apis.content import Part, compose, labelled, paragraphs, pieces_of
+from toolcall_proxy.apis.foreign_fields import refuse_foreign_fields
+from toolcall_proxy.apis.responses.tools import BUILT_IN, ResponsesTool, ResponsesToolbox, ToolUpdate
 from toolcall_proxy.apis.responses.writer import ResponsesWriter
 from toolcall_proxy.core.chat import (
     Budget,
@@ -45,6 +46,7 @@ _REFUSED = {
     "context_management": _NO_SHORTENING,
     "personality": "say it in instructions",
 }
+_RESULT_LABELS = {"failed": "Error: ", "incomplete": "Incomplete: "}  # These begin a tool result of that `status`.
 _IGNORED = {
     *("user", "safety_identifier", "service_tier", "stream_options", "max_tool_calls"),
     *("prompt_cache_key", "prompt_cache_retention", "access_programs", "background_options", "storage_routing"),
@@ -73,6 +75,12 @@ class ReasoningOptions(Struct):
     context: Literal["auto", "current_turn", "all_turns"] | None = None
     mode: Literal["standard"] | None = None
     experimental: None = None
+    summary: str | None = None
+    generate_summary: str | None = None  # The former name of `summary`.
+
+
+class MultiAgent(Struct):
+    enabled: Literal[False] = False  # The proxy runs no agents of its own.
 
 
 class CacheOptions(Struct):
@@ -111,6 +119,7 @@ class Item(Struct):
     reasoning: ReasoningOptions | None = None
     text: str | TextOptions | None = None
     current_time: str | None = None
+    author: str | None = None
 
 
 class ResponsesRequest(Sampling, kw_only=True):
@@ -130,7 +139,8 @@ class ResponsesRequest(Sampling, kw_only=True):
     reasoning: ReasoningOptions | None = None
     thinking_token_budget: Budget | None = None
     max_output_tokens: TokenLimit | None = None
-    truncation: Literal["auto", "disabled"] | None = None
+    truncation: Literal["auto", "disabled"] | None = None  # With either, a prompt that does not fit is an error.
+    multi_agent: MultiAgent | None = None
     prompt_cache_options: CacheOptions | None = None
     top_logprobs: Literal[0] | None = None
     include: list[str] | None = None
@@ -150,8 +160,7 @@ def read(
     request = convert(body, ResponsesRequest, refused=_REFUSED)
     if "message.output_text.logprobs" in (request.include or ()):
         raise RequestError("include: logprobs are served on /v1/chat/completions only", param="include")
-    if request.truncation == "auto":
-        raise unsupported("truncation", _NO_SHORTENING)
+    refuse_foreign_fields(body, request, "responses")
     toolbox = ResponsesToolbox(request.tools or [])
     items = [Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
     earlier = convert({"history": history}, StoredItems, refused={}).history
@@ -191,7 +200,9 @@ def read(
         "parallel_tool_calls": chat.parallel,
         "previous_response_id": request.previous_response_id,
     }
-    return chat, partial(writer, echoed, toolbox.origins)
+    reasoning = request.reasoning or ReasoningOptions()
+    wants_summary = (reasoning.summary or reasoning.generate_summary or "none") != "none"
+    return chat, partial(writer, echoed, toolbox.origins, wants_summary)
 
 
 def _configuration(request: ResponsesRequest, items: list[Item]) -> tuple[Effort | None, TextFormat | None]:
@@ -239,11 +250,14 @@ def _message(item: Item, place: str, toolbox: ResponsesToolbox) -> Message | Non
             return compose("assistant", pieces_of(item.content, f"{place}.content"))
         case "message" if item.role:
             return compose("user" if item.role == "user" else "system", pieces_of(item.content, f"{place}.content"))
+        case "agent_message":
+            heading = f"Message from the agent {item.author}:" if item.author else "Message from another agent:"
+            return compose("user", [heading, *pieces_of(item.content, f"{place}.content")])
         case "reasoning":
             thoughts = compose("system", pieces_of(item.content or item.summary, f"{place}.content"))
             return Message("assistant", reasoning=thoughts.content)
         case "function_call" | "custom_tool_call" if item.name:
-            arguments = item.arguments if item.type == "function_call" else {CUSTOM_INPUT: item.input}
+            arguments = item.arguments if item.type == "function_call" else custom_arguments(item.input)
             return _call(item, toolbox.flat_name(item.namespace, item.name), arguments)
         case "message" | "function_call" | "custom_tool_call":
             raise RequestError(
@@ -280,8 +294,8 @@ def _result(item: Item, place: str) -> Message:
     if item.type == "shell_call_output" and isinstance(output, list):
         output = "\n\n".join(map(_command_result, output))
     elif item.type == "apply_patch_call_output" and not isinstance(output, list):
-        output = f"Error: {output or 'the patch failed'}" if item.status == "failed" else output or "Done."
-    result = compose("tool", pieces_of(output, place))
+        output = output or ("the patch failed" if item.status == "failed" else "Done.")
+    result = compose("tool", labelled(_RESULT_LABELS.get(item.status or "", ""), [*pieces_of(output, place)]))
     result.call_id = item.call_id or item.id or ""  # The result of local_shell names its call in `id`.
     return result
 

@@ -6,22 +6,16 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from toolcall_proxy.apis.base import Toolbox, computer_use_error, object_of, string
+from toolcall_proxy.apis.base import InputFormat, Toolbox, computer_use_error, custom_function, object_of, string
 from toolcall_proxy.core.chat import Tool, ToolName
 from toolcall_proxy.core.client_json import Json, Schema
 from toolcall_proxy.core.errors import RequestError
 
-CUSTOM_INPUT = "input"  # The model is shown a custom tool as a function with this single parameter.
 MAX_FLAT_NAME = 1024
 # The limit on definitions of tools and references to them. It is higher than the limit on tools that the model is
 # shown, since deferred tools take no room in the prompt.
 MAX_MENTIONS = 16384
 _STRINGS = {"type": "array", "items": {"type": "string"}}
-
-
-class InputFormat(Struct):
-    syntax: str | None = None
-    definition: str | None = None
 
 
 class Environment(Struct):
@@ -42,6 +36,7 @@ class ResponsesTool(Struct):
     environment: str | Environment | None = None
     tools: list["ResponsesTool"] = []
     reference: "ResponsesTool | None" = None  # In a ToolUpdate, this names a tool that was defined earlier.
+    definition: "ResponsesTool | None" = None  # In a ToolUpdate, this wraps a new tool.
 
 
 class ToolUpdate(Struct):
@@ -144,7 +139,8 @@ class ResponsesToolbox(Toolbox):
         self.remove(self.names(tools.remove))
         entries = tools.replace or tools.add
         loaded = map(self.load, self.names(entry.reference for entry in entries if entry.reference))
-        return *filter(None, loaded), *self.change([entry for entry in entries if not entry.reference], place)
+        defined = [entry.definition or entry for entry in entries if not entry.reference]
+        return *filter(None, loaded), *self.change(defined, place)
 
     def names(self, references: Iterable[ResponsesTool]) -> tuple[str, ...]:
         """Return the flat names of the tools referred to. A reference to a namespace means all of its tools."""
@@ -212,9 +208,7 @@ def _is_hosted(tool: ResponsesTool) -> bool:
 def _function(tool: ResponsesTool, name: str) -> Tool:
     texts, parameters = [tool.description], tool.parameters
     if tool.type == "custom":
-        parameters = object_of([CUSTOM_INPUT], **{CUSTOM_INPUT: {"type": "string"}})
-        if tool.format and tool.format.definition:
-            texts.append(f"The input follows this {tool.format.syntax} grammar:\n{tool.format.definition}")
+        texts[0], parameters = custom_function(tool.description, tool.format)
     elif built_in := BUILT_IN.get(tool.type):
         texts, parameters = [tool.description or built_in.description], parameters or built_in.parameters
         if isinstance(tool.environment, Environment) and (skills := tool.environment.skills):

@@ -3,11 +3,11 @@
 import itertools
 import time
 from collections.abc import Mapping
-
-import msgspec
+from typing import NamedTuple
 
 from toolcall_proxy.apis.base import (
     Writer,
+    custom_input,
     error_message,
     interventions_field,
     is_transient,
@@ -24,13 +24,63 @@ from toolcall_proxy.core.events import Arguments, CallEnd, CallStart, Event, Fin
 from toolcall_proxy.settings import ModelSettings
 
 
+class _Prose(NamedTuple):
+    """A kind of output item that has a single text part, with the names and fields of the events about that part."""
+
+    item: Json
+    id_prefix: str
+    field: str  # the item's list of parts
+    part: Json
+    part_event: str
+    text_event: str
+    text_fields: Json
+
+
+_MESSAGE = _Prose(
+    item={"type": "message", "role": "assistant", "content": []},
+    id_prefix="msg_",
+    field="content",
+    part={"type": "output_text", "annotations": [], "logprobs": []},
+    part_event="content_part",
+    text_event="output_text",
+    text_fields={"content_index": 0, "logprobs": []},
+)
+_REASONING = _Prose(
+    item={"type": "reasoning", "summary": [], "content": []},
+    id_prefix="rs_",
+    field="content",
+    part={"type": "reasoning_text"},
+    part_event="content_part",
+    text_event="reasoning_text",
+    text_fields={"content_index": 0},
+)
+_SUMMARY = _REASONING._replace(
+    field="summary",
+    part={"type": "summary_text"},
+    part_event="reasoning_summary_part",
+    text_event="reasoning_summary_text",
+    text_fields={"summary_index": 0},
+)
+
+
 class ResponsesWriter(Writer):
-    """Builds up `response` as the answer arrives. `echoed` holds the request's fields that a response repeats."""
+    """Builds up `response` as the answer arrives. `echoed` holds the request's fields that a response repeats.
+
+    If the client `wants_summary`, the reasoning is sent as its own summary. It is then not sent as content too, since a
+    client that reads both would show it twice.
+    """
 
     def __init__(
-        self, echoed: Json, origins: Mapping[str, Origin], chat: Chat, model: str, settings: ModelSettings
+        self,
+        echoed: Json,
+        origins: Mapping[str, Origin],
+        wants_summary: bool,
+        chat: Chat,
+        model: str,
+        settings: ModelSettings,
     ) -> None:
         self._chat, self._origins = chat, origins
+        self._reasoning = _SUMMARY if wants_summary else _REASONING
         self.id = new_id("resp_")
         self.response: Json = echoed | {
             "id": self.id,
@@ -48,10 +98,11 @@ class ResponsesWriter(Writer):
         self._index = -1
         self._item: Json = {}  # the output item that is being written
         self._pieces: list[str] = []  # that item's text or arguments so far
+        self._kind = _MESSAGE  # the kind of the last message or reasoning item
         self._call = Origin(""), ""  # the last call's tool and id
         self._unflushed: list[bytes] = []
 
-    def begin(self) -> bytes:
+    def begin(self, prompt_tokens: int) -> bytes:
         self._send("created", response=self.response)
         self._send("in_progress", response=self.response)
         return self._flush()
@@ -60,9 +111,9 @@ class ResponsesWriter(Writer):
         for event in events:
             match event:
                 case Text():
-                    self._prose("message", event.text)
+                    self._prose(_MESSAGE, event.text)
                 case Reasoning():
-                    self._prose("reasoning", event.text)
+                    self._prose(self._reasoning, event.text)
                 case CallStart():
                     self._start_call(self._origins.get(event.name) or Origin(event.name), event.id)
                 case Arguments():
@@ -97,30 +148,22 @@ class ResponsesWriter(Writer):
         self.write(0, joined(choices[0]))
         return self.response
 
-    def _prose(self, kind: str, text: str) -> None:
+    def _prose(self, kind: _Prose, text: str) -> None:
         """Add text to the open message or reasoning item, or begin a new item if that is of the other kind."""
-        if self._item.get("type") != kind:
-            identity = (
-                {"id": new_id("msg_"), "role": "assistant"}
-                if kind == "message"
-                else {"id": new_id("rs_"), "summary": []}
-            )
-            self._add({"type": kind, **identity, "content": []})
-            self._send_about_item("content_part.added", content_index=0, part=self._part(""))
+        if not self._item or self._kind is not kind:
+            self._add(kind.item | {"id": new_id(kind.id_prefix)})
+            self._kind = kind
+            self._send_about_part("added", kind.part | {"text": ""})
         self._pieces.append(text)
-        self._send_about_text("delta", delta=text)
+        self._send_about_item(f"{kind.text_event}.delta", **kind.text_fields, delta=text)
 
     def _end_prose(self, status: str = "completed") -> None:
         if self._item:
-            text = "".join(self._pieces)
-            self._send_about_text("done", text=text)
-            self._send_about_item("content_part.done", content_index=0, part=self._part(text))
-            self._done(content=[self._part(text)], status=status)
-
-    def _part(self, text: str) -> Json:
-        if self._item["type"] == "reasoning":
-            return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+            kind, text = self._kind, "".join(self._pieces)
+            part = kind.part | {"text": text}
+            self._send_about_item(f"{kind.text_event}.done", **kind.text_fields, text=text)
+            self._send_about_part("done", part)
+            self._done(**{kind.field: [part]}, status=status)
 
     def _start_call(self, origin: Origin, id: str) -> None:
         self._end_prose()
@@ -141,7 +184,7 @@ class ResponsesWriter(Writer):
             self._send_about_item("function_call_arguments.done", name=origin.name, arguments=arguments)
             self._done(arguments=arguments, status="completed")
         elif origin.type == "custom":
-            text = _unwrapped(arguments)
+            text = custom_input(arguments)
             self._send_about_item("custom_tool_call_input.delta", delta=text)
             self._send_about_item("custom_tool_call_input.done", input=text)
             self._done(input=text, status="completed")
@@ -182,11 +225,8 @@ class ResponsesWriter(Writer):
         self.response["output"].append(item)
         self._send("output_item.done", output_index=self._index, item=item)
 
-    def _send_about_text(self, step: str, **fields: object) -> None:
-        if self._item["type"] == "reasoning":
-            self._send_about_item(f"reasoning_text.{step}", content_index=0, **fields)
-        else:
-            self._send_about_item(f"output_text.{step}", content_index=0, logprobs=[], **fields)
+    def _send_about_part(self, step: str, part: Json) -> None:
+        self._send_about_item(f"{self._kind.part_event}.{step}", **{f"{self._kind.field}_index": 0}, part=part)
 
     def _send_about_item(self, type: str, **fields: object) -> None:
         self._send(type, item_id=self._item["id"], output_index=self._index, **fields)
@@ -210,15 +250,3 @@ def _response_error_code(error: RequestError) -> str:
     if not is_transient(error):
         return "invalid_prompt"
     return "rate_limit_exceeded" if error.status == 429 else "server_error"
-
-
-def _unwrapped(arguments: str) -> str:
-    """Return a custom tool's input, which is the call's single string argument.
-
-    Arguments of any other shape are returned unchanged, so that the tool can tell the model what is wrong.
-    """
-    try:
-        (text,) = msgspec.json.decode(arguments, type=dict[str, str]).values()
-    except ValueError:
-        return arguments
-    return text
