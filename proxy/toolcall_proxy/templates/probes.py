@@ -16,7 +16,9 @@ from toolcall_proxy.templates.template import Template, TemplateError
 
 SYSTEM, QUESTION, ANSWER, FOLLOW_UP = "ProbeSystem", "ProbeQuestion", "ProbeAnswer", "ProbeFollowUp"
 THOUGHT, RESULT, DESCRIPTION = "ProbeThought", "ProbeResult", "ProbeDescription"
-REASONING_FIELD = "reasoning_content"  # The field from which most templates read past reasoning.
+# The message fields from which templates read past reasoning. Most templates read the first.
+REASONING_FIELD = "reasoning_content"
+REASONING_FIELDS = (REASONING_FIELD, "thinking", "reasoning", "thoughts", "thought", "think", "tool_plan")
 TOOL = "probe_tool"
 ARGUMENTS = {"first": "ProbeValue", "second": "ProbeOther"}
 ID = "probe000{ordinal}"  # Once filled in, this is nine letters and digits, which the strictest templates require.
