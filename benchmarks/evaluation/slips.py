@@ -24,7 +24,7 @@ from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.generation.actions import RequestStats
 from toolcall_proxy.generation.loop import Turn
 from toolcall_proxy.generation.state import Limits
-from toolcall_proxy.models.served import ServedModels
+from toolcall_proxy.models.registry import ServedModels
 
 RECORDED = Path(__file__).with_name("slips.jsonl")  # Written by granite-4.0-350m.
 _WANTED, _MAX_ROUNDS = 24, 12

@@ -28,7 +28,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         Literal["auto", "vllm", "llamacpp", "tgi", "sglang", "ollama", "openai"],
         _about("the engine; openai is any plain /v1/completions"),
     ] = "auto"
-    backend_model: Annotated[str | None, _about("the backend's name for the model, if it lists several")] = None
+    backend_model: Annotated[tuple[Key, ...], _about("the backend's name for a model to serve (default: all)")] = ()
     backend_api_key: Annotated[Key | None, _about("sent to the backend; a client's key never is")] = None
     backend_extra_body: Annotated[
         dict[str, Any], _about("fields to add to each request for a generation, as a JSON object")
@@ -39,7 +39,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     chat_template: Annotated[
         str | None,
         _about(
-            "a .jinja file, a tokenizer_config.json, a model folder, a Hugging Face id, or 'backend' to have it render"
+            "a .jinja or GGUF file, a tokenizer_config.json, a model folder, a Hugging Face id, "
+            "or 'backend' to have it render"
         ),
     ] = None
     tool_call_parser: Annotated[str, _about("a format's name, or auto to detect it from the template")] = "auto"
@@ -66,6 +67,11 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     aliases: Annotated[tuple[str, ...], _about("a further name for the model")] = ()
     sampling: Annotated[Sampling | None, _about("default sampling options, as a JSON object")] = None
     chat_template_kwargs: Annotated[dict[str, Any], _about("default template variables, as a JSON object")] = {}
+
+    @property
+    def name(self) -> str:
+        """The name that clients see, or an empty string if the settings name no single model."""
+        return self.served_model_name or (self.backend_model[0] if len(self.backend_model) == 1 else "")
 
 
 class Settings(ModelSettings, frozen=True, kw_only=True):

@@ -106,7 +106,7 @@ def test_a_lower_priority_is_sooner_on_sglang_too(folder, server, sent):
 def test_an_adapter_has_the_length_and_the_template_of_its_base(folder, engine, name):
     with (
         FakeBackend(engine, adapters=["tuned"], root=folder, template="") as backend,
-        serving(backend, backend_model="tuned") as proxy,
+        serving(backend, backend_model=["tuned"]) as proxy,
     ):
         backend.say(["a"] * 4200)
         assert proxy.choice()["message"]["content"] == "a" * 4200

@@ -140,7 +140,7 @@ def test_the_backend_renders_when_asked_or_when_no_template_is_found(engine, fla
 @pytest.mark.parametrize(
     ("options", "problem"),
     [
-        ({"models": ("a", "b")}, "2 models (a, b); choose one with --backend-model"),
+        ({"models": ()}, "lists no models"),
         ({"engine": "ollama"}, "set --chat-template"),
         ({"key": "secret"}, "check --backend-api-key"),
     ],

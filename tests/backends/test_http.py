@@ -80,7 +80,7 @@ def test_https_needs_a_certificate_that_is_trusted(tmp_path, monkeypatch):
 
 
 def test_a_bug_in_the_health_check_is_reported(backend, monkeypatch, caplog):
-    monkeypatch.setattr(discovery, "find_model", None)
+    monkeypatch.setattr(discovery.Listing, "read", None)
     with serving(backend, ready=False) as proxy:
         eventually(lambda: "its log has the details" in proxy.http.get("/ready").text)
     assert "TypeError" in caplog.text

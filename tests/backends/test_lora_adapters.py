@@ -67,7 +67,7 @@ def test_an_adapter_that_is_not_there_is_refused(template_file, engine, body, st
 
 
 def test_a_proxy_that_is_pinned_to_an_adapter_serves_no_other():
-    with FakeBackend(adapters=["tuned", "other"]) as backend, serving(backend, backend_model="tuned") as proxy:
+    with FakeBackend(adapters=["tuned", "other"]) as backend, serving(backend, backend_model=["tuned"]) as proxy:
         assert listed(proxy) == [("tuned", None)]
         for body in ({"model": "other"}, {"model": "fake"}, {"lora_path": "tuned"}):
             assert proxy.post(**body).json()["model"] == backend.requests[-1]["model"] == "tuned"

@@ -140,7 +140,7 @@ def test_an_extra_field_that_the_proxy_sets_stops_the_start(backend):
 def test_a_hosted_api_is_asked_under_its_base_url(template_file, path, base):
     with (
         FakeBackend("openai", server={"base": base}) as backend,
-        serving(backend_url=backend.url + path, chat_template=template_file, backend_model="fake") as proxy,
+        serving(backend_url=backend.url + path, chat_template=template_file, backend_model=["fake"]) as proxy,
     ):
         assert proxy.choice()["message"]["content"] == "Fine."
         assert f"{base}/completions" in backend.paths

@@ -7,7 +7,7 @@ from msgspec import inspect
 
 from toolcall_proxy.cli import config
 from toolcall_proxy.core.errors import SetupError
-from toolcall_proxy.models.served import ServedModels
+from toolcall_proxy.models.registry import ServedModels
 
 URL = "backend_url: http://engine:8000\n"
 

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from examples.local import downloads, processes
-from tests.live.servers import ollama
+from tests.live.servers import ollama, ollama_create
 from tests.live.test_llamacpp import CITY, QUESTION, TOOLS
 from tests.support import templates
+from tests.support.proxy import TOOLS as WEATHER_TOOLS
 from tests.support.proxy import Clients, eventually
 
 # Ollama takes a model with such a template for one that thinks.
@@ -24,8 +25,7 @@ def engine(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def live(engine):
-    flags = "--backend-model", "smol", "--chat-template", downloads.SMOLLM2
-    with processes.proxy("--backend-url", engine.url, *flags) as server:
+    with processes.proxy("--backend-url", engine.url, "--backend-model", "smol") as server:
         assert "backend ollama" in server.log
         yield Clients(server.url)
 
@@ -43,6 +43,32 @@ def test_a_thinking_model_is_loaded_only_by_a_request_and_keeps_its_reasoning(en
         choice = proxy.choice(messages=QUESTION, reasoning_effort="high", temperature=0, max_tokens=4)
         assert choice["message"]["reasoning_content"]
         assert eventually(lambda: context(proxy)) == 4096
+
+
+def test_two_models_need_only_the_address_and_follow_their_files(tmp_path):
+    smol, granite = (f"FROM {file}\nPARAMETER num_ctx 1024" for file in (downloads.smollm2(), downloads.granite()))
+    with (
+        ollama(tmp_path, smol=smol, granite=granite) as engine,
+        processes.proxy("--backend-url", engine.url) as server,
+    ):
+        proxy = Clients(server.url)
+
+        def prompt_tokens(name):
+            return proxy.post(model=name, messages=QUESTION, max_tokens=1).json()["usage"]["prompt_tokens"]
+
+        cards = proxy.http.get("/v1/models").json()["data"]
+        assert {card["id"]: card["context_window"] for card in cards} == {"granite:latest": 1024, "smol:latest": 1024}
+        assert proxy.error(model="other") == (404, "model_not_found")
+        assert Clients(engine.url).http.get("/api/ps").json()["models"] == []
+
+        question = [{"role": "user", "content": "What is the weather in Paris?"}]
+        message = proxy.choice(model="granite", messages=question, tools=WEATHER_TOOLS, temperature=0)["message"]
+        (call,) = (call["function"] for call in message["tool_calls"])
+        assert (call["name"], json.loads(call["arguments"])) == ("weather", {"city": "Paris"})
+        assert prompt_tokens("smol") == 37 != prompt_tokens("granite")
+
+        ollama_create(engine, tmp_path, "granite", smol)
+        eventually(lambda: prompt_tokens("granite") == 37)
 
 
 def test_the_context_is_the_modelfiles(live):

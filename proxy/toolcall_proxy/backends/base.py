@@ -49,6 +49,7 @@ _NEUTRAL_VALUES = {"repetition_penalty": 1, "top_k": -1}
 _ABORT_REASONS = frozenset({"abort", "aborted", "cancelled", "canceled", "error", ""})
 # The token limit for an engine that needs one, when neither the request nor the context length suggests another.
 _FALLBACK_LIMIT = 4096
+_MAX_WAKINGS = 3  # A router may unload a model for another client before the proxy has inspected it.
 
 # The token limit for a request that sets none: no limit, the context length, or the room that the prompt leaves.
 DefaultLimit = Literal["none", "context", "room"]
@@ -62,7 +63,11 @@ class ModelCard(Struct, frozen=True):
     root: str | None = None
     parent: str | None = None  # The base model, if this card is a LoRA adapter.
     max_model_len: int | None = None
+    created: Any = None  # Kept only for an engine that `dates_models`.
+    # llama.cpp and llama-swap describe a model in these. Other servers use the same names for other shapes.
     meta: Any = None
+    status: Any = None
+    architecture: Any = None
 
     @property
     def hub_id(self) -> str:
@@ -78,6 +83,7 @@ class BackendInfo(Struct, frozen=True, kw_only=True):
     hub_id: str = ""
     revision: str | None = None
     source: TemplateSource | None = None  # The chat template and special tokens that the backend reports.
+    gguf_file: str = ""  # The path of the model's file on the backend's machine, if the template is only there.
     adds_bos: bool | None = None  # None means unknown.
     drops_special_tokens: bool = False
     count_prompt_first: bool = False  # The token limit must fit beside the prompt, so the prompt is counted first.
@@ -115,6 +121,7 @@ class Backend:
     default_limit: ClassVar[DefaultLimit] = "none"
     accepts_any_limit: ClassVar[bool] = False  # A token limit above the context length is no error.
     has_adapters: ClassVar[bool] = False  # The engine lists LoRA adapters among its models.
+    dates_models: ClassVar[bool] = False  # A card's `created` is when the model last changed, and not just the time.
     reserved_strings: ClassVar[tuple[str, ...]] = ()  # Strings that the engine would interpret in a prompt.
     health_route: ClassVar[str] = "/health"  # It is polled, so it must cost the engine no work.
     image_types: ClassVar[frozenset[str]] = TYPES
@@ -139,6 +146,35 @@ class Backend:
     @classmethod
     async def wake(cls, http: Http, card: ModelCard) -> None:
         """Make the backend load a model that is Asleep."""
+
+    @classmethod
+    async def connect(cls, http: Http, card: ModelCard, *, wake: bool) -> "Backend":
+        """Inspect the model. If it is not in memory, `wake` chooses between loading it and raising Asleep."""
+        for _ in range(_MAX_WAKINGS if wake else 0):
+            try:
+                return cls(http, card, await cls.inspect(http, card))
+            except Asleep:
+                await cls.wake(http, card)
+        return cls(http, card, await cls.inspect(http, card))
+
+    @classmethod
+    async def describe(cls, http: Http, card: ModelCard) -> BackendInfo:
+        """Return the context length and the support for images, as far as they can be told without loading."""
+        return BackendInfo(context=card.max_model_len)
+
+    @classmethod
+    def gains_models(cls, card: ModelCard) -> bool:
+        """Whether the engine can add a model to its list while it runs."""
+        return False
+
+    @classmethod
+    async def load_adapter(cls, http: Http, name: str) -> None:
+        """If the engine finds LoRA adapters by itself on their first use, make it look for this one."""
+
+    @classmethod
+    def metrics_path(cls, card: ModelCard) -> str:
+        """Return the path of the engine's Prometheus metrics for this model. A request for it must load nothing."""
+        return "/metrics"
 
     @classmethod
     def can_check_health(cls, http: Http) -> bool:

@@ -6,6 +6,7 @@ It uses httpx over aiohttp, which costs less per token than httpx's own transpor
 import asyncio
 import errno
 import functools
+import ipaddress
 import json
 import math
 import re
@@ -87,6 +88,7 @@ class Http:
         # The address goes into the log, so it has neither the login nor the query, which may hold a key.
         bare = parsed.copy_with(userinfo=b"", query=None, fragment=None)
         self.address = str(bare).rstrip("/").removesuffix("/v1")
+        self.on_loopback = _is_loopback(parsed.host)
         # A hosted API's base URL may hold its version elsewhere, as in /v1/openai. Its routes then have no /v1.
         self.may_omit_v1 = bool(bare.path.strip("/")) and not bare.path.rstrip("/").endswith("/v1")
         self.omits_v1 = bool(re.search(r"/v\d\w*/openai/?$", bare.path))
@@ -229,6 +231,13 @@ class _FramingHandler(ResponseHandler):
         super().set_exception(exc, *args, **kwargs)
         if isinstance(exc, HttpProcessingError) and self._payload is not None and not self._payload.is_eof():
             self._payload.set_exception(aiohttp.ClientPayloadError("The body's framing is garbled"))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _tls_context(url: httpx.URL) -> ssl.SSLContext:

@@ -15,7 +15,7 @@ from toolcall_proxy.generation.actions import RequestStats
 from toolcall_proxy.generation.request import RequestRunner
 from toolcall_proxy.models import loading
 from toolcall_proxy.models.render_pool import RenderPool
-from toolcall_proxy.models.served import ServedModel
+from toolcall_proxy.models.served import ServedBackend, ServedModel
 from toolcall_proxy.prompting.rendering import hidden_schema_kinds
 from toolcall_proxy.settings import ModelSettings, Settings
 
@@ -25,6 +25,7 @@ _TOOL = Tool(
     {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
 )
 _MAX_TOKENS = 2048
+_MAX_MODELS = 10  # Each check loads a model and generates, and a hosted API may list hundreds.
 
 
 class Step(NamedTuple):
@@ -53,20 +54,42 @@ async def _check_all(settings: Settings, *, live: bool) -> list[Step]:
 
 
 async def _check(settings: ModelSettings, server: Settings, catalogue: Catalogue) -> AsyncIterator[Step]:
-    """Yield the result of each step for one model, and stop at the first failure."""
-    step, model = "settings", None
+    """Yield the result of each step for each model of one backend."""
+    step, host = "settings", None
     try:
-        model = ServedModel(settings, server, catalogue, RenderPool())
+        host = ServedBackend(settings, server, catalogue, RenderPool())
         step = "backend"
-        backend = await loading.connect_and_wake(settings, model.http)
+        await host.read_list()
+        if len(host.models) > _MAX_MODELS and not settings.backend_model:
+            raise SetupError(f"it lists {len(host.models)} models; choose those to check with --backend-model")
+        for name in settings.backend_model:
+            if not host.listing.find(name):
+                yield Step(step, "failed", f"the backend has no model {name!r}")
+        for model in host.models:
+            async for result in _check_model(model, server):
+                yield result
+    except (SetupError, RequestError) as error:
+        yield _failure(step, error)
+    finally:
+        if host:
+            await host.http.close()
+
+
+async def _check_model(model: ServedModel, server: Settings) -> AsyncIterator[Step]:
+    """Yield the result of each step for one model, and stop at the first failure."""
+    step, settings, catalogue = "backend", model.settings, model.host.catalogue
+    assert model.card
+    try:
+        backend = await loading.connect(settings, model.engine, model.http, model.card, wake=True)
         context = f", context {backend.info.context} tokens" if backend.info.context else ""
         images = ", supports images" if backend.info.supports_images else ", text only"
         yield Step(step, "ok", f"{backend.name} at {model.http.address}, model {backend.card.id}{context}{images}")
         step = "template"
-        template = await loading.find_template(settings, backend, model.named_template)
+        template = await loading.find_template(settings, backend, model.host.named_template)
         yield Step(step, "ok", template.source.origin)
         step = "format"
-        model.loaded = loaded = await loading.load(settings, catalogue, backend, template)
+        loaded = await loading.load(settings, catalogue, backend, template)
+        model.adopt(loaded)
         yield Step(step, "ok", f"{loaded.capabilities.format.name} ({loaded.capabilities.choice.reason})")
         for warning in loaded.warnings():
             yield Step(step, "warning", warning)
@@ -82,18 +105,19 @@ async def _check(settings: ModelSettings, server: Settings, catalogue: Catalogue
         step = "call"
         yield await _call(model, server)
     except (SetupError, RequestError) as error:
-        unreachable = isinstance(error, RequestError) and error.code == "backend_unreachable"
-        yield Step(step, "failed", f"{error}; start it, or correct --backend-url" if unreachable else str(error))
-    finally:
-        if model:
-            await model.http.close()
+        yield _failure(step, error, f"{model.name}: " if model.host.others else "")
+
+
+def _failure(step: str, error: SetupError | RequestError, prefix: str = "") -> Step:
+    unreachable = isinstance(error, RequestError) and error.code == "backend_unreachable"
+    return Step(step, "failed", f"{prefix}{error}{'; start it, or correct --backend-url' if unreachable else ''}")
 
 
 async def _call(model: ServedModel, server: Settings) -> Step:
     """Ask a question that needs a tool, and explain what went wrong if the model makes no call."""
     question = [Message("user", "What is the weather in Paris?")]
     chat = model.with_defaults(
-        Chat(messages=question, tools=[_TOOL], sampling={"temperature": 0, "max_tokens": _MAX_TOKENS})
+        Chat(model=model.name, messages=question, tools=[_TOOL], sampling={"temperature": 0, "max_tokens": _MAX_TOKENS})
     )
     stats = RequestStats("check")
     runner = RequestRunner(model, chat, stats, wait=0, max_held=server.max_call_characters, large=False)

@@ -295,7 +295,10 @@ def _check_models(settings: Settings, needs_backend: bool) -> None:
             raise SetupError(f"{place}backend_url holds a login, so backend_api_key cannot be sent too; drop one")
         if place and not (model.served_model_name or model.backend_model):
             raise SetupError(f"{place}with several models, each needs a served_model_name")
-        names += model.served_model_name or model.backend_model or "", *model.aliases
+        if len(model.backend_model) > 1 and (model.served_model_name or model.aliases):
+            raise SetupError(f"{place}served_model_name and aliases name one model, but backend_model has several")
+        names += [model.served_model_name] if model.served_model_name else model.backend_model
+        names += model.aliases
     if repeated := [name for name in names if names.count(name) > 1]:
         raise SetupError(f"two models are named {repeated[0]!r}; change a served_model_name or an alias")
 

@@ -21,6 +21,7 @@ class ServedCard(Struct):
     input_modalities: list[str]
     context_window: int | None = None
     parent: str | None = None  # Set for a LoRA adapter.
+    root: str | None = None  # Set for a further name of a model.
 
 
 class ServedList(Struct):
@@ -67,7 +68,7 @@ def _cards(address: str, key: str | None) -> list[ServedCard]:
 
 
 def _choose(cards: list[ServedCard], name: str | None) -> ServedCard:
-    chosen = [card for card in cards if card.id == name or (name is None and not card.parent)]
+    chosen = [card for card in cards if card.id == name or (name is None and not (card.parent or card.root))]
     if len(chosen) != 1:
         problem = f"serves no model {name!r}" if name else f"serves {len(chosen)} models"
         raise SetupError(f"the proxy {problem}; give --model one of {', '.join(repr(card.id) for card in cards)}")

@@ -27,7 +27,7 @@ from toolcall_proxy.formats.catalogue import Catalogue, format_file
 from toolcall_proxy.formats.definition import Format
 from toolcall_proxy.library.prompt import Prompt
 from toolcall_proxy.models import loading
-from toolcall_proxy.models.served import ServedModel, ServedModels
+from toolcall_proxy.models.registry import ServedModels
 from toolcall_proxy.parsing.parser import FormatParser
 from toolcall_proxy.settings import Settings
 from toolcall_proxy.templates import sources
@@ -133,8 +133,7 @@ def _render(flags: Namespace) -> int:
     models = ServedModels(config.load(vars(flags), needs_backend=False))
     api = next(api for api in (CHAT, RESPONSES, MESSAGES) if api.name == flags.api)
     chat, _ = read_request(api, read_body(read_text(Path(flags.file)).encode()))
-    model = models.find(chat.model)
-    prompt = asyncio.run(_render_prompt(model, model.with_defaults(chat)))
+    prompt = asyncio.run(_render_prompt(models, chat))
     if flags.json:
         print_json(
             {
@@ -150,19 +149,21 @@ def _render(flags: Namespace) -> int:
     return 0
 
 
-async def _render_prompt(model: ServedModel, chat: Chat) -> Prompt:
+async def _render_prompt(models: ServedModels, chat: Chat) -> Prompt:
     """Render for the model's backend or, if none is set, with the named template alone."""
-    if not model.settings.backend_url:
-        if not model.named_template:
+    model = await models.select(chat.model)
+    host, chat = model.host, model.with_defaults(chat)
+    if not host.settings.backend_url:
+        if not host.named_template:
             raise SetupError("there is no template to render; give --chat-template or --backend-url")
-        return loading.render_offline(model.settings, model.catalogue, model.named_template, chat)
+        return loading.render_offline(host.settings, host.catalogue, host.named_template, chat)
     try:
-        backend = await loading.connect_and_wake(model.settings, model.http)
-        template = await loading.find_template(model.settings, backend, model.named_template)
-        loaded = await loading.load(model.settings, model.catalogue, backend, template)
+        await host.read_list()
+        loaded = await host.find(chat.model).ready()
         return await asyncio.to_thread(loaded.render, loaded.resolve(chat))
     finally:
-        await model.http.close()
+        for backend in models.backends:
+            await backend.http.close()
 
 
 def _formats(flags: Namespace) -> int:

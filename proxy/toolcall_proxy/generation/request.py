@@ -77,7 +77,7 @@ class RequestRunner:
         large: bool,
         record: bool = False,
     ) -> None:
-        self._model, self.chat, self.stats = model, chat, stats
+        self.model, self.chat, self.stats = model, chat, stats
         self._caller = caller
         self._headers = {"X-Request-Id": stats.request_id}
         if caller:
@@ -90,10 +90,11 @@ class RequestRunner:
         """Wait for the model, resolve the request, and render the prompt."""
 
         async def render() -> None:
-            self.loaded, chat = await self._model.resolve(self.chat)
+            self.model = await self.model.host.route(self.chat.model)  # Its backend may only now have listed it.
+            self.loaded, chat = await self.model.resolve(self.chat)
             if caller := self._caller:
                 chat = await caller.turns.recall(caller.owner, self.loaded.backend.card.id, chat)
-            self._compute = self._model.compute(self.loaded, large=self._large)
+            self._compute = self.model.compute(self.loaded, large=self._large)
             self.prompt = await self._compute(partial(self.loaded.render, chat))
             self.chat = chat
 
@@ -153,7 +154,7 @@ class RequestRunner:
 
     async def _open(self, turn: Turn, completion: CompletionRequest) -> DeltaStream:
         """Start a generation, unless the backend has changed its model since the prompt was rendered."""
-        loaded = await self._model.ready()
+        loaded = await self.model.ready()
         if loaded.capabilities is not self.loaded.capabilities or loaded.backend.card.id != self.loaded.backend.card.id:
             raise RequestError("The backend now serves another model; ask again", status=503, code="model_not_ready")
         if self._caller and (span := self._caller.span):

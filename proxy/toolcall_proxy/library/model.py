@@ -34,7 +34,7 @@ class Model:
         format_files: Iterable[str | os.PathLike[str]] = (),
         revision: str | None = None,
     ) -> "Model":
-        """Load a Hugging Face id, a model folder, a tokenizer_config.json or a .jinja file. No weights are read.
+        """Load a Hugging Face id, a model folder, a tokenizer_config.json, a GGUF or .jinja file, without weights.
 
         Raises SetupError if the template, a format file or a format's name is wrong.
         """

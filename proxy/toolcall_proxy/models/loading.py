@@ -5,13 +5,13 @@ The steps are `check_settings`, `connect`, `find_template` and `load`, in that o
 
 import asyncio
 import logging
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from msgspec import structs
 
-from toolcall_proxy.backends import discovery
-from toolcall_proxy.backends.base import Asleep, Backend, BackendInfo, ModelCard
+from toolcall_proxy.backends.base import Backend, BackendInfo, ModelCard
 from toolcall_proxy.backends.http import Http
 from toolcall_proxy.core.chat import Chat, Effort
 from toolcall_proxy.core.client_json import Json
@@ -21,7 +21,7 @@ from toolcall_proxy.library.model import template_warnings
 from toolcall_proxy.library.prompt import Prompt
 from toolcall_proxy.prompting.prompt import build_completion_request
 from toolcall_proxy.settings import ModelSettings, Thinking
-from toolcall_proxy.templates import sources
+from toolcall_proxy.templates import gguf_header, sources
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
 from toolcall_proxy.templates.sources import TemplateSource
 from toolcall_proxy.templates.template import JinjaTemplate, Template, TemplateError
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 # The proxy sets these fields of a backend request itself, so `backend_extra_body` must not.
 _RESERVED_FIELDS = ("model", "prompt", "inputs", "stream", "stop", "n", "max_tokens")
+_GGUF_HEADER_BYTES = 50_000_000  # The header of a vocabulary of 100,000 tokens takes under 4 MB.
 
 
 @dataclass(frozen=True)
@@ -143,20 +144,12 @@ def render_offline(settings: ModelSettings, catalogue: Catalogue, source: Templa
     return Prompt(chat, capabilities, build_completion_request(chat, capabilities, "grammar", vision))
 
 
-async def connect(settings: ModelSettings, http: Http, card: ModelCard) -> Backend:
-    """Detect and inspect the engine. Raises Asleep if the backend has not loaded the model."""
-    backend = await discovery.connect(http, settings.backend, card)
+async def connect(
+    settings: ModelSettings, engine: type[Backend], http: Http, card: ModelCard, *, wake: bool
+) -> Backend:
+    """Inspect the model. If the backend has not loaded it, `wake` chooses between loading it and raising Asleep."""
+    backend = await engine.connect(http, card, wake=wake)
     return with_info(settings, replace(backend, extra_body=settings.backend_extra_body), backend.info)
-
-
-async def connect_and_wake(settings: ModelSettings, http: Http) -> Backend:
-    """Like `connect`, but make the backend load the model if it has not yet."""
-    card, _ = await discovery.find_model(http, settings.backend_model)
-    try:
-        return await connect(settings, http, card)
-    except Asleep:
-        await discovery.wake(http, settings.backend, card)
-    return await connect(settings, http, card)
 
 
 def with_info(settings: ModelSettings, backend: Backend, info: BackendInfo) -> Backend:
@@ -170,8 +163,14 @@ async def find_template(settings: ModelSettings, backend: Backend, named: Templa
     If there is none, the backend is asked to render each prompt.
     """
     info, reason = backend.info, ""
-    source = named or (None if settings.chat_template else info.source)
-    source = source.completed_by(info.source) if source and source.text else None
+    offered = info.source
+    # A remote backend's path means nothing here, and must not choose which local file is opened.
+    has_gguf = backend.http.on_loopback and gguf_header.is_gguf(Path(info.gguf_file))
+    if has_gguf and (named.lacks_eos if named else not settings.chat_template):
+        header = await asyncio.to_thread(sources.from_gguf, Path(info.gguf_file))
+        offered = offered.completed_by(header) if offered and not header.text else header
+    source = named or (None if settings.chat_template else offered)
+    source = source.completed_by(offered) if source and source.text else None
     needs_files = source.lacks_eos if source else not settings.chat_template
     if needs_files and _has_files(info.hub_id):
         try:
@@ -184,6 +183,8 @@ async def find_template(settings: ModelSettings, backend: Backend, named: Templa
             reason = f" ({error})"
     if source:
         return JinjaTemplate(source)
+    if info.gguf_file and not settings.chat_template:
+        raise SetupError(_gguf_remedy(backend, reachable=has_gguf))
     if not backend.renders:
         raise SetupError(
             f"the {backend.name} backend neither offers nor applies a chat template{reason}; set --chat-template"
@@ -271,6 +272,18 @@ def _with_thinking_mode(chat: Chat, thinking: Thinking, capabilities: TemplateCa
     switches = capabilities.efforts[effort]
     variables = {name: value for name, value in chat.template_variables.items() if name not in switches}
     return structs.replace(chat, effort=effort, template_variables=variables)
+
+
+def _gguf_remedy(backend: Backend, *, reachable: bool) -> str:
+    """Say how to serve a model whose template could not be taken from its GGUF file."""
+    flags = f"--backend-model {shlex.quote(backend.card.id)} --chat-template"
+    if reachable:
+        return f"its GGUF file holds no chat template; serve it with `{flags} ID`, where ID is its Hugging Face id"
+    return (
+        "its chat template is in a GGUF file that the proxy cannot open. Copy the file's header on the backend's "
+        f"machine, with `head -c {_GGUF_HEADER_BYTES} {shlex.quote(backend.info.gguf_file)} > header.gguf` "
+        f"(under sudo or docker exec if need be), and serve with `{flags} header.gguf`"
+    )
 
 
 def _has_files(hub_id: str) -> bool:

@@ -21,6 +21,7 @@ from toolcall_proxy.apis.responses.reader import RESPONSES
 from toolcall_proxy.apis.responses.store import input_items_page
 from toolcall_proxy.core.client_json import Json
 from toolcall_proxy.core.errors import RequestError
+from toolcall_proxy.models.served import ServedModel
 from toolcall_proxy.server.access import BrowserRules, Client
 from toolcall_proxy.server.conversation import ConversationRoute, answer_conversation
 from toolcall_proxy.server.http_io import ErrorResponse, api_of, json_response, without_addresses
@@ -154,33 +155,35 @@ def _lookup_routes(service: Service) -> APIRouter:
     async def list_models() -> Response:
         names = service.models.names
         paging = {"has_more": False, "first_id": next(iter(names), None), "last_id": next(reversed(names), None)}
-        return json_response({"object": "list", "data": [_model_card(service, name) for name in names], **paging})
+        cards = await asyncio.gather(*[_model_card(service.models.find(name), name) for name in names])
+        return json_response({"object": "list", "data": cards, **paging})
 
     @router.get("/models/{name:path}")
     async def get_model(name: str) -> Response:
-        return json_response(_model_card(service, name))
+        return json_response(await _model_card(service.models.find(name), name))
 
     return router
 
 
-def _model_card(service: Service, name: str) -> Json:
+async def _model_card(model: ServedModel, name: str) -> Json:
     """Describe a model with the fields that OpenAI's and Anthropic's SDKs require.
 
     The context size is given under each of the names that clients look for.
     """
-    model = service.models.find(name)
-    loaded = model.loaded
+    context, supports_images = await model.describe()
     card: Json = {
         "id": name,
         "object": "model",
         "created": 0,
         "owned_by": "toolcall-proxy",
-        "input_modalities": ["text", "image"] if loaded and loaded.supports_images else ["text"],
+        "input_modalities": ["text", "image"] if supports_images else ["text"],
     }
     card |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
-    if name in model.listing.adapters and name not in model.own_names:
+    if model.adapter(name):
         card["parent"] = model.name
-    if loaded and (context := loaded.backend.info.context):
+    elif name in model.own_names[1:]:
+        card["root"] = model.name
+    if context:
         card |= dict.fromkeys(("max_model_len", "context_window", "max_input_tokens"), context)
     return card
 
@@ -196,13 +199,14 @@ def _status_routes(service: Service) -> APIRouter:
 
     @router.get("/ready")
     async def ready(client: Annotated[Client | None, Depends(service.keys.client)]) -> Response:
-        """200 once a model's backend is reached and its template and format are known; 503 again while draining."""
+        """200 once a backend's only model is set up, or its list of several is read; 503 again while draining."""
         models: list[Json] = [
             {"name": model.name, "ready": not model.problem}
             | ({"problem": without_addresses(model.problem)} if model.problem and client else {})
             for model in service.models.all
         ]
-        status = "draining" if service.draining else "ready" if any(model["ready"] for model in models) else "waiting"
+        in_service = any(not backend.problem for backend in service.models.backends)
+        status = "draining" if service.draining else "ready" if in_service else "waiting"
         return json_response({"status": status, "models": models}, 200 if status == "ready" else 503)
 
     @router.get("/metrics")

@@ -22,7 +22,6 @@ from toolcall_proxy.core.client_json import Json
 from toolcall_proxy.core.errors import OVERFLOW, RequestError
 from toolcall_proxy.generation.request import Caller, RequestRunner
 from toolcall_proxy.memory.turns import session_id
-from toolcall_proxy.models.served import ServedModel
 from toolcall_proxy.server.access import Client
 from toolcall_proxy.server.http_io import cancel_on_disconnect, is_large, json_response
 from toolcall_proxy.server.middleware import RequestRecord, RouteInfo, record_of
@@ -71,7 +70,7 @@ async def answer_conversation(
     record.after_response = partial(_save_capture, service, runner)
     record.resources.enter_context(service.reserve_streams(chat.n))
 
-    answer = Answer(record, runner, model, make_writer, storage)
+    answer = Answer(record, runner, make_writer, storage)
     if route.count_fields is not None:
         count = await cancel_on_disconnect(request.receive, answer.count_prompt_tokens())
         return json_response(route.count_fields | {"input_tokens": count})
@@ -87,17 +86,16 @@ class Answer:
         self,
         record: RequestRecord,
         runner: RequestRunner,
-        model: ServedModel,
         make_writer: WriterFactory,
         storage: ResponseStorage | None,
     ) -> None:
         self.record, self.runner = record, runner
-        self._model, self._make_writer, self._storage = model, make_writer, storage
+        self._make_writer, self._storage = make_writer, storage
 
     @cached_property
     def writer(self) -> Writer:
         """The writer is made as late as possible, since the model's name may be unknown until its backend answers."""
-        chat, model = self.runner.chat, self._model
+        chat, model = self.runner.chat, self.runner.model
         writer = self._make_writer(chat, chat.adapter or model.name, model.settings)
         self.record.model, self.record.response_id = model.name, writer.id
         if self._storage:
@@ -107,7 +105,7 @@ class Answer:
     async def prepare(self) -> None:
         """Wait for the model, which also settles its name, and render the prompt."""
         await self.runner.prepare()
-        self.record.model = self._model.name
+        self.record.model = self.runner.model.name
 
     async def count_prompt_tokens(self) -> int:
         await self.prepare()

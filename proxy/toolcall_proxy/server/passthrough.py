@@ -116,20 +116,20 @@ async def _engine_request(
 ) -> tuple[Http, str, bytes | None]:
     """Return the connection pool of the engine that serves the request, and the path and body to send there."""
     if route == _METRICS:
-        model, _ = await service.models.resolve(request.query_params.get("model"))
+        model, card = await service.models.resolve(request.query_params.get("model"))
         record.model = model.name
-        return model.http, "/metrics", None
+        return model.http, model.engine.metrics_path(card), None
     body = await record.body.decode()
     record.note_user(body)
     if not isinstance(body, dict):
         raise RequestError("body: expected a JSON object", code="invalid_json")
     if not isinstance(name := body.pop("model", None), str | None):
         raise RequestError("model: expected a string", param="model")
-    model, engine_name = await service.models.resolve(name or None)
+    model, card = await service.models.resolve(name or None)
     record.model = model.name
-    may_be_tgi = not model.loaded or isinstance(model.loaded.backend, Tgi)
+    may_be_tgi = issubclass(model.engine, Tgi)
     # `model` comes last, since Ollama ignores the case of keys and uses the last match, which could be `Model`.
-    encode = partial(_checked_json, body | {"model": engine_name}, may_be_tgi=may_be_tgi)
+    encode = partial(_checked_json, body | {"model": model.engine.model_name(card)}, may_be_tgi=may_be_tgi)
     return model.http, route, await record.body.compute(encode)
 
 

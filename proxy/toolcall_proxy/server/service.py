@@ -16,7 +16,8 @@ from toolcall_proxy.core import caches
 from toolcall_proxy.core.errors import RequestError, SetupError
 from toolcall_proxy.memory.memory import Memory, open_store
 from toolcall_proxy.memory.turns import Turns
-from toolcall_proxy.models.served import ServedModel, ServedModels
+from toolcall_proxy.models.registry import ServedModels
+from toolcall_proxy.models.served import ServedBackend
 from toolcall_proxy.server import logs
 from toolcall_proxy.server.access import ApiKeys
 from toolcall_proxy.server.connection import Connection
@@ -48,8 +49,8 @@ class Service:
         self.draining = False
         self.open_requests: set[object] = set()
         self._streams = 0
-        self._watchers: dict[ServedModel, asyncio.Task[None]] = {}
-        self._retired: dict[ServedModel, asyncio.Task[None]] = {}  # models that a reload replaced while in use
+        self._watchers: dict[ServedBackend, asyncio.Task[None]] = {}
+        self._retired: dict[ServedBackend, asyncio.Task[None]] = {}  # those that a reload replaced while in use
         self._reloading = asyncio.Lock()
         store = open_store(settings.store, settings.store_lifetime, settings.store_bytes)
         self.memory = Memory(store, self.metrics.store_failures.inc, self.metrics.store_evictions.inc)
@@ -74,9 +75,9 @@ class Service:
             self.metrics.open_streams.dec(count)
 
     def watch_models(self) -> None:
-        for model in self.models.all:
-            if model not in self._watchers:
-                self._watchers[model] = asyncio.create_task(model.watch())
+        for backend in self.models.backends:
+            if backend not in self._watchers:
+                self._watchers[backend] = asyncio.create_task(backend.watch())
 
     async def sweep_caches(self) -> None:
         """Erase cached text as it expires, even in an idle worker. No text is kept longer than --store-lifetime."""
@@ -100,20 +101,22 @@ class Service:
 
     def _replace_models(self, models: ServedModels, *, keep_unchanged: bool) -> None:
         """With `keep_unchanged`, a model whose settings are the same keeps its template, caches and connections."""
-        running = self.models.all if keep_unchanged else []
-        models.all[:] = [next((old for old in running if old.settings == new.settings), new) for new in models.all]
-        for model in set(self.models.all).difference(models.all):
-            self._watchers.pop(model).cancel()
-            self._retired[model] = asyncio.create_task(self._retire(model, set(self.open_requests)))
+        running = self.models.backends if keep_unchanged else []
+        models.backends = [
+            next((old for old in running if old.settings == new.settings), new) for new in models.backends
+        ]
+        for backend in set(self.models.backends).difference(models.backends):
+            self._watchers.pop(backend).cancel()
+            self._retired[backend] = asyncio.create_task(self._retire(backend, set(self.open_requests)))
         self.models = models
         self.watch_models()
 
-    async def _retire(self, model: ServedModel, requests: set[object]) -> None:
-        """Close a replaced model's connections once the requests that were open at the reload have ended."""
+    async def _retire(self, backend: ServedBackend, requests: set[object]) -> None:
+        """Close a replaced backend's connections once the requests that were open at the reload have ended."""
         while requests := requests & self.open_requests:
             await asyncio.sleep(0.25)
-        await model.http.close()
-        del self._retired[model]
+        await backend.http.close()
+        del self._retired[backend]
 
     async def drain(self) -> None:
         """Refuse new requests, and let open streams finish. Those still open at the deadline end with an error."""
@@ -128,8 +131,8 @@ class Service:
     async def close(self) -> None:
         """End the backend streams that are still open."""
         self._stop_watching()
-        for model in [*self.models.all, *self._retired]:
-            await model.http.close()
+        for backend in [*self.models.backends, *self._retired]:
+            await backend.http.close()
 
     def _stop_watching(self) -> None:
         for watcher in self._watchers.values():

@@ -12,11 +12,13 @@ from msgspec import Struct
 from toolcall_proxy.core.chat import Sampling
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.core.files import convert, read_text
+from toolcall_proxy.templates import gguf_header
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SETS_EOS = re.compile(r"\bset\s+eos_token\b")
 # These are the keys of a generation_config.json that every engine accepts.
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_FILE_SUFFIXES = (".json", ".jinja", ".j2", ".jinja2", ".gguf")
 _CONFIG = "tokenizer_config.json"  # This file is fetched first.
 
 # Takes the name of one of a model's files, and returns its local path, or None if the model has no such file.
@@ -51,7 +53,7 @@ class TemplateSource(Struct, frozen=True):
 
 
 def load(location: str, revision: str | None = None) -> TemplateSource:
-    """Load the template at `location`: a Hub id, a model folder, a tokenizer_config.json or a Jinja file."""
+    """Load the template at `location`: a Hub id, a model folder, a tokenizer_config.json, a GGUF or Jinja file."""
     path = Path(location).expanduser()
     if fetch := _model_files(location, revision):
         source = _from_files(location, fetch)
@@ -59,6 +61,8 @@ def load(location: str, revision: str | None = None) -> TemplateSource:
             raise SetupError(
                 f"{location}: no such file, and no such model on the Hugging Face Hub or in its local cache"
             )
+    elif gguf_header.is_gguf(path):
+        source = from_gguf(path)
     elif path.suffix.lower() == ".json":
         source = from_config(location, _read_json(path))
         if not source.text and (path.parent / "chat_template.jinja").is_file():
@@ -106,12 +110,20 @@ def from_config(origin: str, config: dict[str, Any]) -> TemplateSource:
     return TemplateSource(origin, text, tool_text, tokens, frozenset(filter(None, map(_token_text, special))))
 
 
+def from_gguf(path: Path) -> TemplateSource:
+    """Read a GGUF file's header. The source has no text if the file has no template."""
+    try:
+        return from_config(str(path), gguf_header.tokenizer_config(path))
+    except (OSError, ValueError) as error:
+        raise SetupError(f"{path}: the GGUF header cannot be read, and may be cut off or damaged: {error}") from error
+
+
 def _model_files(location: str, revision: str | None) -> Fetch | None:
     """Return a function that fetches the model's files, or None if `location` names a single file."""
     path = Path(location).expanduser()
     if path.is_dir():
         return lambda name: path / name if (path / name).is_file() else None
-    if is_hub_id(location) and not path.exists() and path.suffix.lower() not in (".json", ".jinja", ".j2", ".jinja2"):
+    if is_hub_id(location) and not path.exists() and path.suffix.lower() not in _FILE_SUFFIXES:
         return partial(_from_hub, location, revision)
     return None
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from contextlib import aclosing
+from itertools import pairwise
 from typing import Any, ClassVar
 from urllib.parse import quote
 
@@ -52,6 +53,22 @@ class _Props(Struct):
     models_autoload: bool = False  # Only a server in router mode sets this.
 
 
+class _Status(Struct):
+    args: list[str] = []  # The command with which a router starts the model's server.
+
+
+class _Architecture(Struct):
+    input_modalities: list[str] = []
+
+
+class _Listed(Struct):
+    """What a model card says of a model, which need not be loaded."""
+
+    meta: _Settings | None = None
+    status: _Status | None = None
+    architecture: _Architecture | None = None
+
+
 class _Tokens(Struct):
     tokens: list[int]
 
@@ -99,7 +116,8 @@ class LlamaCpp(Backend):
             props: _Props = await http.json(f"/props?model={quote(card.id)}&autoload=false", kind=_Props)
             if props.is_sleeping:
                 raise Asleep
-            bos: _Tokens = await http.json("/tokenize?autoload=false", _tokenize_body(card, ""), _Tokens)
+            path = cls._path("/tokenize?autoload=false", card)
+            bos: _Tokens = await http.json(path, _tokenize_body(card, ""), _Tokens)
         except RequestError as error:
             if error.status != 400 or "not loaded" not in error.backend_text:
                 raise
@@ -120,8 +138,31 @@ class LlamaCpp(Backend):
     @classmethod
     async def wake(cls, http: Http, card: ModelCard) -> None:
         # Loading may be slow, and `open` has the long timeout of a generation.
-        async with aclosing(await http.open("/tokenize", _tokenize_body(card, ""))):
+        async with aclosing(await http.open(cls._path("/tokenize", card), _tokenize_body(card, ""))):
             pass
+
+    @classmethod
+    async def describe(cls, http: Http, card: ModelCard) -> BackendInfo:
+        try:
+            listed = msgspec.convert(card, _Listed, from_attributes=True)
+        except msgspec.ValidationError:
+            return BackendInfo()
+        context = (listed.meta and listed.meta.n_ctx) or (listed.status and _context_in(listed.status.args))
+        images = bool(listed.architecture and "image" in listed.architecture.input_modalities)
+        return BackendInfo(context=context or None, supports_images=images)
+
+    @classmethod
+    def gains_models(cls, card: ModelCard) -> bool:
+        return card.status is not None  # Only a router gives a status.
+
+    @classmethod
+    def metrics_path(cls, card: ModelCard) -> str:
+        return "/metrics" if card.status is None else f"/metrics?model={quote(card.id)}&autoload=false"
+
+    @classmethod
+    def _path(cls, route: str, card: ModelCard) -> str:
+        """Return the path of a route that llama-swap does not forward by the model in the request."""
+        return route
 
     async def markers(self, completion: CompletionRequest) -> Iterable[str]:
         """Ask for the marker each time, since it changes at each start and whenever a router reloads the model."""
@@ -159,12 +200,21 @@ class LlamaCpp(Backend):
         return Delta(decoded.content, (), self.finish(reason), usage)
 
     async def tokenize(self, text: str) -> int | None:
-        tokens: _Tokens = await self.http.json("/tokenize", _tokenize_body(self.card, text), _Tokens)
+        tokens: _Tokens = await self.http.json(
+            self._path("/tokenize", self.card), _tokenize_body(self.card, text), _Tokens
+        )
         return len(tokens.tokens)
 
     async def render(self, body: Json) -> str:
-        rendered: _Prompt = await self.http.json("/apply-template", body, _Prompt)
+        rendered: _Prompt = await self.http.json(self._path("/apply-template", self.card), body, _Prompt)
         return rendered.prompt
+
+
+def _context_in(arguments: list[str]) -> int:
+    """Return the context of one slot under a server's arguments, or 0 if they leave it to the model."""
+    numbers = {flag: int(value) for flag, value in pairwise(arguments) if value.isdecimal()}
+    slots = 1 if "--kv-unified" in arguments else numbers.get("--parallel") or 1
+    return numbers.get("--ctx-size", 0) // slots
 
 
 def _tokenize_body(card: ModelCard, text: str) -> Json:

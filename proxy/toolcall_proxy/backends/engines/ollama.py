@@ -17,6 +17,8 @@ from toolcall_proxy.templates.sources import TemplateSource
 
 # The last release that is known to keep special tokens in raw mode. 0.33 drops them, and has no switch.
 _KEEPS_SPECIAL_TOKENS = (0, 24)
+# A Modelfile's first instruction names the model's GGUF file. A later FROM is a projector, or part of some text.
+_MODEL_FILE = re.compile(r"\A(?:#.*\n|\n)*FROM (.+[/\\]sha256-[0-9a-f]{64})$", re.MULTILINE)
 
 
 class _Event(Struct, gc=False):
@@ -30,6 +32,7 @@ class _Event(Struct, gc=False):
 
 
 class _Shown(Struct):
+    modelfile: str = ""
     template: str = ""
     parameters: str = ""  # The Modelfile's parameters, one on each line.
     capabilities: list[str] | None = None
@@ -64,6 +67,7 @@ class Ollama(Backend):
     own_fields = frozenset({"repeat_penalty"})
     # The limit is never capped, since the context length that Ollama reports may come from another client's request.
     accepts_any_limit = True
+    dates_models = True
     info: _OllamaInfo
 
     @classmethod
@@ -72,6 +76,7 @@ class Ollama(Backend):
         shown: _Shown = await http.json("/api/show", {"model": card.id}, _Shown)
         info, asked = shown.model_info or {}, re.search(r"^num_ctx\s+([1-9]\d*)$", shown.parameters, re.MULTILINE)
         trained = info.get(f"{info.get('general.architecture')}.context_length")
+        file = _MODEL_FILE.search(shown.modelfile)
         return _OllamaInfo(
             context=min(int(asked[1]), trained or int(asked[1])) if asked else None,
             fixed_context=bool(asked),
@@ -79,9 +84,18 @@ class Ollama(Backend):
             hub_id=card.hub_id,
             # Most models carry a Go template, which is of no use here.
             source=TemplateSource("the backend's /api/show", shown.template) if "{%" in shown.template else None,
+            gguf_file=file[1] if file else "",
             adds_bos=info.get("tokenizer.ggml.add_bos_token"),
             drops_special_tokens=tuple(map(int, re.findall(r"\d+", version)[:2])) > _KEEPS_SPECIAL_TOKENS,
         )
+
+    @classmethod
+    async def describe(cls, http: Http, card: ModelCard) -> BackendInfo:
+        return await (await cls.connect(http, card, wake=False)).probe()
+
+    @classmethod
+    def gains_models(cls, card: ModelCard) -> bool:
+        return True
 
     async def probe(self) -> BackendInfo:
         """Unless the Modelfile sets the context length, Ollama reports it only while the model is loaded."""

@@ -63,6 +63,16 @@ class Vllm(OpenAI):
             image_obstacle=await _image_obstacle(http) if supports_images else "",
         )
 
+    @classmethod
+    async def load_adapter(cls, http: Http, name: str) -> None:
+        """vLLM's resolver plugins look for an adapter when any route gets an unknown model name."""
+        try:
+            await http.json("/tokenize", {"model": name, "prompt": " "})
+        except RequestError as error:
+            # The adapter failed to load, or may still be loading. Any other error means that there is none.
+            if error.status == 504 or (error.status == 400 and "lora" in error.backend_text.lower()):
+                raise
+
     @property
     def _needs_bos(self) -> bool:
         """Whether to ask vLLM to add the BOS token. That is needed if the template uses it and its text is unknown."""
