@@ -54,7 +54,8 @@ def test_two_models_need_only_the_address_and_follow_their_files(tmp_path):
         proxy = Clients(server.url)
 
         def prompt_tokens(name):
-            return proxy.post(model=name, messages=QUESTION, max_tokens=1).json()["usage"]["prompt_tokens"]
+            messages = [{"role": "system", "content": "Answer within 1000 words."}, *QUESTION]
+            return proxy.post(model=name, messages=messages, max_tokens=1).json()["usage"]["prompt_tokens"]
 
         cards = proxy.http.get("/v1/models").json()["data"]
         assert {card["id"]: card["context_window"] for card in cards} == {"granite:latest": 1024, "smol:latest": 1024}
@@ -65,10 +66,12 @@ def test_two_models_need_only_the_address_and_follow_their_files(tmp_path):
         message = proxy.choice(model="granite", messages=question, tools=WEATHER_TOOLS, temperature=0)["message"]
         (call,) = (call["function"] for call in message["tool_calls"])
         assert (call["name"], json.loads(call["arguments"])) == ("weather", {"city": "Paris"})
-        assert prompt_tokens("smol") == 37 != prompt_tokens("granite")
+        # With the other model's template, the special tokens would count as text.
+        assert proxy.post(model="smol", messages=QUESTION, max_tokens=1).json()["usage"]["prompt_tokens"] == 37
+        assert prompt_tokens("granite") != prompt_tokens("smol")
 
         ollama_create(engine, tmp_path, "granite", smol)
-        eventually(lambda: prompt_tokens("granite") == 37)
+        eventually(lambda: prompt_tokens("granite") == prompt_tokens("smol"))
 
 
 def test_the_context_is_the_modelfiles(live):
