@@ -94,6 +94,7 @@ class RequestRunner:
         """Wait for the model, resolve the request, and render the prompt."""
 
         async def render() -> None:
+            self.model = await self.model.host.route(self.chat.model)  # Its backend may only now have listed it.
             self.loaded, chat = await self.model.resolve(self.chat)
             if caller := self._caller:
                 chat = await caller.turns.recall(caller.owner, self.loaded.backend.card.id, chat)
