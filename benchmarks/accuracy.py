@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.evaluation import questions, slips, tasks
 from benchmarks.evaluation.routes import routes_to
 from examples.local import downloads, processes
-from toolcall_proxy.cli import config
+from toolcall_proxy import config
 
 PARTS = ("questions", "slips", "tasks")
 

@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import get_args
 
 from tests.support.format_table import page
-from toolcall_proxy.cli.config import OPTIONS
+from toolcall_proxy.config import OPTIONS
 from toolcall_proxy.core.events import Cause, RepairKind
 
 

@@ -16,8 +16,8 @@ from benchmarks.evaluation import tasks
 from benchmarks.evaluation.routes import seed_for
 from benchmarks.evaluation.world import Json, Task, World, read_tasks
 from benchmarks.tables import table
+from toolcall_proxy import config
 from toolcall_proxy.apis.chat.reader import CHAT
-from toolcall_proxy.cli import config
 from toolcall_proxy.core.answers import CompleteCall, fold
 from toolcall_proxy.core.completion import Delta
 from toolcall_proxy.core.errors import RequestError

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from msgspec import inspect
 
-from toolcall_proxy.cli import config
+from toolcall_proxy import config
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.models.served import ServedModels
 

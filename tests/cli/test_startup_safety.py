@@ -2,7 +2,7 @@
 
 import pytest
 
-from toolcall_proxy.cli import config
+from toolcall_proxy import config
 from toolcall_proxy.core.errors import SetupError
 
 

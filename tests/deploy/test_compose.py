@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from toolcall_proxy.cli import config
+from toolcall_proxy import config
 
 ROOT = Path(__file__).parents[2]
 ENGINES = "llamacpp", "vllm", "tgi"

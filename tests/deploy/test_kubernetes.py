@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from toolcall_proxy.cli import config
+from toolcall_proxy import config
 from toolcall_proxy.formats.catalogue import Catalogue
 from toolcall_proxy.settings import PASSED_ROUTES
 

@@ -12,7 +12,7 @@ import openai
 import uvicorn
 
 from examples.local.processes import free_port
-from toolcall_proxy.cli import config
+from toolcall_proxy import config
 from toolcall_proxy.server.app import create_app
 from toolcall_proxy.server.run import UVICORN_OPTIONS
 from toolcall_proxy.server.service import Service

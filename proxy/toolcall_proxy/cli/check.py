@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import AsyncIterator
 from typing import Literal, NamedTuple
 
-from toolcall_proxy.cli import config
+from toolcall_proxy import config
 from toolcall_proxy.cli.terminal import print_json, print_row
 from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.chat import Chat, Message, Tool

@@ -9,13 +9,13 @@ from typing import Any
 from msgspec import to_builtins
 from msgspec.structs import replace
 
+from toolcall_proxy import config
 from toolcall_proxy.agents.interruptions import read_request
 from toolcall_proxy.apis.chat.reader import CHAT
 from toolcall_proxy.apis.messages.reader import MESSAGES
 from toolcall_proxy.apis.responses.reader import RESPONSES
 from toolcall_proxy.captures import capture_file
 from toolcall_proxy.captures.capture_file import Capture, TurnAttempt
-from toolcall_proxy.cli import config
 from toolcall_proxy.cli.terminal import print_json, print_row
 from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.chat import Chat

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from toolcall_proxy.cli import config
+from toolcall_proxy import config
 from toolcall_proxy.core.errors import RequestError, SetupError, suggest
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
+from toolcall_proxy import config
 from toolcall_proxy.captures import cases, page
-from toolcall_proxy.cli import config
 from toolcall_proxy.cli.terminal import print_row
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.formats.catalogue import Catalogue

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import yaml
 from msgspec import inspect
 
-from toolcall_proxy.cli import safety
+from toolcall_proxy.config import safety
 from toolcall_proxy.core.chat import Sampling
 from toolcall_proxy.core.errors import SetupError, suggest
 from toolcall_proxy.core.files import check_version, convert
