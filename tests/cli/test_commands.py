@@ -3,12 +3,14 @@ import logging
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
 from examples.local.processes import free_port
 from tests.support.proxy import HELLO, TOOLS, call
+from toolcall_proxy import __version__
 from toolcall_proxy.cli.main import main
 
 
@@ -97,3 +99,12 @@ def test_parse_prints_in_an_ascii_locale():
     locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     parse = [Path(sys.executable).with_name("toolcall-proxy"), "parse", "--json", "--tool-call-parser", "hermes"]
     assert json.loads(subprocess.check_output(parse, input="Zoë".encode(), env=locale))["content"] == "Zoë"
+
+
+def test_the_package_runs_as_a_module_and_knows_its_version():
+    def run(argument):
+        return subprocess.run([sys.executable, "-m", "toolcall_proxy", argument], capture_output=True, text=True)
+
+    declared = tomllib.loads(Path("pyproject.toml").read_text())["project"]["version"]
+    assert run("--version").stdout.strip() == __version__ == declared
+    assert run("no-such-command").returncode == 2

@@ -13,7 +13,7 @@ import uvicorn
 
 from examples.local.processes import free_port
 from toolcall_proxy import config
-from toolcall_proxy.server.app import create_app
+from toolcall_proxy.server.app import build_app
 from toolcall_proxy.server.run import UVICORN_OPTIONS
 from toolcall_proxy.server.service import Service
 
@@ -84,21 +84,25 @@ class _Server(uvicorn.Server):
 
 
 @contextmanager
-def serving(backend=None, *, ready=True, **flags):
-    """Run a proxy with these settings, and yield its clients. With `ready`, first wait until its model is loaded."""
-    settings = config.load(({"backend_url": backend.url} if backend else {}) | flags)
+def hosting(app, **options):
+    """Run an ASGI application under uvicorn with these options, and yield its URL."""
     port = free_port()
-    app = create_app(Service(settings))
-    server = _Server(uvicorn.Config(app, port=port, **UVICORN_OPTIONS))
+    server = _Server(uvicorn.Config(app, port=port, **{"log_config": None} | options))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:
         eventually(lambda: server.started)
-        clients = Clients(f"http://127.0.0.1:{port}")
-        with clients.http:
-            if ready:
-                clients.until_ready()
-            yield clients
+        yield f"http://127.0.0.1:{port}"
     finally:
         server.should_exit = True
         thread.join()
+
+
+@contextmanager
+def serving(backend=None, *, ready=True, **flags):
+    """Run a proxy with these settings, and yield its clients. With `ready`, first wait until its model is loaded."""
+    settings = config.load(({"backend_url": backend.url} if backend else {}) | flags)
+    with hosting(build_app(Service(settings)), **UVICORN_OPTIONS) as url, (clients := Clients(url)).http:
+        if ready:
+            clients.until_ready()
+        yield clients

@@ -6,10 +6,9 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
-from toolcall_proxy import config
+from toolcall_proxy import __version__, config
 from toolcall_proxy.core.errors import RequestError, SetupError, suggest
 
 log = logging.getLogger(__name__)
@@ -73,7 +72,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="toolcall-proxy", description="Exact tool calls and reasoning from any raw-text backend.")
-    parser.add_argument("--version", action="version", version=version("toolcall-proxy"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, help: str, options: tuple[str, ...]) -> argparse.ArgumentParser:

@@ -1,4 +1,7 @@
-"""Settings from flags, the environment and a YAML file, where a flag beats a variable, which beats the file."""
+"""Settings from flags, the environment and a YAML file, where a flag beats a variable, which beats the file.
+
+The ASGI application has keyword arguments in place of flags.
+"""
 
 import argparse
 import json
@@ -78,20 +81,31 @@ def add_flags(parser: argparse.ArgumentParser, names: tuple[str, ...]) -> None:
 
 def load(flags: Mapping[str, Any], *, needs_backend: bool = True) -> Settings:
     """Load the settings. The result has at least one entry in `models`."""
-    file = _config_file(flags)
-    return _combine(flags, _from_file(_read_yaml(file), file) if file else {}, needs_backend)
+    settings, _ = _read(_config_file(flags), _from_flags(flags))
+    _check_models(settings, needs_backend)
+    return settings
 
 
 def load_to_serve(flags: Mapping[str, Any]) -> tuple[Settings, list[str]]:
     """Like `load`, but refuse settings that may leave the server open. Also return the unknown variables."""
-    file = _config_file(flags)
-    document = _read_yaml(file) if file else {}
-    settings = _combine(flags, _from_file(document, file) if file else {}, needs_backend=False)
-    referenced = _REFERENCE.findall(str(document))
+    settings, unknown = _load_strictly(_config_file(flags), _from_flags(flags))
+    safety.check_host(settings)
+    return settings, unknown
+
+
+def load_for_host(keywords: Mapping[str, Any]) -> tuple[Settings, list[str]]:
+    """Like `load_to_serve`, for an application whose host chooses the address. The keywords are a config file's."""
+    document = _as_yaml_values({name: value for name, value in keywords.items() if name != "config"})
+    return _load_strictly(_config_file(keywords), _from_document(document, "create_app", Path()), str(document))
+
+
+def _load_strictly(file: Path | None, given: Values, given_text: str = "") -> tuple[Settings, list[str]]:
+    """Load the settings and list the unknown variables. A variable that `given_text` names as ${NAME} is known."""
+    settings, document = _read(file, given)
+    referenced = _REFERENCE.findall(f"{document} {given_text}")
     unknown = safety.unknown_variables([*OPTIONS, "config"], referenced, has_key=bool(settings.api_key))
     # This check comes second, since a misspelt variable is the more helpful explanation of a missing backend.
     _check_models(settings, needs_backend=True)
-    safety.check_host(settings)
     return settings, unknown
 
 
@@ -102,14 +116,19 @@ def _config_file(flags: Mapping[str, Any]) -> Path | None:
     return Path(name) if name else None
 
 
-def _combine(flags: Mapping[str, Any], values: Values, needs_backend: bool) -> Settings:
-    """Override the file's `values` with the environment and the flags, and build each model's settings."""
+def _read(file: Path | None, given: Values) -> tuple[Settings, Values]:
+    """Override the file with the environment, and both with the `given` values. Also return the file as written."""
+    document = _read_yaml(file) if file else {}
+    values = _from_document(document, file, file.parent) if file else {}
     for name, option in OPTIONS.items():
-        text = safety.read_variable(name)
-        if flags.get(name) is not None:
-            values[name] = _from_text(option, flags[name], option.flag)
-        elif text or (text == "" and name == "api_key"):  # Any other empty variable counts as unset.
+        text = None if name in given else safety.read_variable(name)
+        if text or (text == "" and name == "api_key"):  # Any other empty variable counts as unset.
             values[name] = _from_text(option, _split(text) if option.repeats else text, PREFIX + name.upper())
+    return _with_models(values | given), document
+
+
+def _with_models(values: Values) -> Settings:
+    """Build each model's settings from its own entry and the shared values."""
     shared = {name: value for name, value in values.items() if name in MODEL_OPTIONS}
     entries = values.pop("models", None) or [{}]
     if len(entries) > 1:
@@ -117,13 +136,16 @@ def _combine(flags: Mapping[str, Any], values: Values, needs_backend: bool) -> S
     merged = [
         shared | entry | {name: shared.get(name, {}) | entry.get(name, {}) for name in _MERGED} for entry in entries
     ]
-    settings = convert(values | {"models": merged}, Settings, "settings")
-    _check_models(settings, needs_backend)
-    return settings
+    return convert(values | {"models": merged}, Settings, "settings")
 
 
 def _split(text: str) -> list[str]:
     return re.split(r"\s*[,\n]\s*", text)
+
+
+def _from_flags(flags: Mapping[str, Any]) -> Values:
+    given = (option for name, option in OPTIONS.items() if flags.get(name) is not None)
+    return {option.name: _from_text(option, flags[option.name], option.flag) for option in given}
 
 
 def _from_text(option: Option, value: Any, source: str) -> Any:
@@ -206,32 +228,45 @@ def _read_yaml(file: Path) -> Values:
     return document or {}
 
 
-def _from_file(document: Values, file: Path) -> Values:
-    values = _from_table(document, file)
-    check_version(values, file)
+def _as_yaml_values(value: Any) -> Any:
+    """Turn Python's paths, tuples and mappings into the strings, lists and dicts that a YAML file would give."""
+    match value:
+        case os.PathLike():
+            return os.fspath(value)
+        case list() | tuple():
+            return [_as_yaml_values(item) for item in value]
+        case Mapping():
+            return {key: _as_yaml_values(item) for key, item in value.items()}
+    return value
+
+
+def _from_document(document: Values, source: object, folder: Path) -> Values:
+    """Read a config file's content, or keyword arguments. Errors name `source`. Relative paths start at `folder`."""
+    values = _from_table(document, source, folder)
+    check_version(values, source)
     if isinstance(values.get("models"), list):
         values["models"] = [
-            _from_table(entry, file) if isinstance(entry, dict) else entry for entry in values["models"]
+            _from_table(entry, source, folder) if isinstance(entry, dict) else entry for entry in values["models"]
         ]
-    _check_values(values, file)
+    _check_values(values, source)
     return values
 
 
-def _from_table(table: Values, file: Path) -> Values:
+def _from_table(table: Values, source: object, folder: Path) -> Values:
     """Read one YAML mapping of settings.
 
     A name may be spelled with dashes, an empty value counts as unset, and a single item needs no list.
     """
     named = {str(key).replace("-", "_"): value for key, value in table.items()}
     if len(named) < len(table):
-        raise SetupError(f"{file}: a setting is given twice, once with dashes and once with underscores")
+        raise SetupError(f"{source}: a setting is given twice, once with dashes and once with underscores")
     if "key_labels" in named:
-        raise SetupError(f"{file}: key_labels is no setting; write api_key as lines of `label: key`")
+        raise SetupError(f"{source}: key_labels is no setting; write api_key as lines of `label: key`")
     values: Values = {}
     for name, value in named.items():
-        place = f"{file}: {name}"
+        place = f"{source}: {name}"
         if name == "api_key" and value and isinstance(value, dict):
-            values |= _labelled_keys(value, file)
+            values |= _labelled_keys(value, source, folder)
             continue
         if name == "api_key":  # An empty key is an error, whereas any other empty value counts as unset.
             value = value or ""
@@ -241,21 +276,21 @@ def _from_table(table: Values, file: Path) -> Values:
             items = value if option.repeats and isinstance(value, list) else [value]
             expanded = [part for item in items for part in _expanded(option, item, place)]
             # A path is relative to the file, unless it came from an environment variable.
-            folder = file.parent if expanded == items else Path()
-            value = _normalise(option, expanded if option.repeats else expanded[0], place, folder)
+            base = folder if expanded == items else Path()
+            value = _normalise(option, expanded if option.repeats else expanded[0], place, base)
         values[name] = value
     return values
 
 
-def _labelled_keys(table: Values, file: Path) -> Values:
+def _labelled_keys(table: Values, source: object, folder: Path) -> Values:
     """Read `api_key` as a mapping from labels to keys. No error shows a label, since it may be a misplaced key."""
     labels: dict[str, str] = {}
     for label, keys in table.items():
-        for key in _from_table({"api_key": keys}, file)["api_key"]:
+        for key in _from_table({"api_key": keys}, source, folder)["api_key"]:
             if not isinstance(key, str) or isinstance(keys, dict):
-                raise SetupError(f"{file}: api_key: expected `label: key`; put quotes round a key that is a number")
+                raise SetupError(f"{source}: api_key: expected `label: key`; put quotes round a key that is a number")
             if labels.setdefault(key, str(label)) != str(label):
-                raise SetupError(f"{file}: api_key: one key has two labels")
+                raise SetupError(f"{source}: api_key: one key has two labels")
     return {"api_key": list(labels), "key_labels": labels}
 
 

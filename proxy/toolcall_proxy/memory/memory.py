@@ -87,6 +87,8 @@ class Memory:
     async def close(self) -> None:
         if self._store:
             await asyncio.to_thread(self._store.close)
+        if self._threads:
+            self._threads.shutdown(wait=False)
 
     async def _run(self, operation: str, work: Callable[[], T]) -> T:
         if (pause := self._pauses.get(operation)) and time.monotonic() < pause[0]:

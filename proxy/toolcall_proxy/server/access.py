@@ -99,15 +99,19 @@ class _RefuseWebPages:
         self._app, self._allowed_origins, self._any_host = app, allowed_origins, any_host
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and (problem := self._problem(Headers(scope=scope))):
-            log.warning("refused a request that a web page could have sent: %s", problem)
+        if scope["type"] == "http" and (problem := self._problem(scope)):
+            log.warning("refused a request that needs a key: %s", problem)
             error = RequestError(problem, status=403, code="forbidden")
             await ErrorResponse(api_of(scope["path"]), error, body_unread=True)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
-    def _problem(self, headers: Headers) -> str | None:
+    def _problem(self, scope: Scope) -> str | None:
         """Why the request is refused, or None if it is allowed."""
+        # The command would not even listen there, but a host application's server chooses its own address.
+        if not self._any_host and _arrived_beyond_loopback(scope):
+            return "With no key, only loopback is served; start the proxy with --api-key or --allow-anonymous"
+        headers = Headers(scope=scope)
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
         if host and not self._any_host and not _is_local(host):
             return f"The host name {host[:100]!r} is not local; start the proxy with --api-key or --allow-anonymous"
@@ -120,6 +124,15 @@ class _RefuseWebPages:
         if scheme in ("http", "https") and not allowed:
             return f"Pages from {origin[:100]!r} may not call this proxy; name the origin in --allowed-origins"
         return None
+
+
+def _arrived_beyond_loopback(scope: Scope) -> bool:
+    """Whether the server's end of the connection is an IP address other than loopback. A Unix socket has none."""
+    try:
+        address = ipaddress.ip_address((scope.get("server") or [""])[0])
+    except ValueError:
+        return False
+    return not (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def _is_local(host: str) -> bool:

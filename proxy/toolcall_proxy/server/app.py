@@ -1,12 +1,8 @@
 """The FastAPI application: its routes, its middleware, and how it starts and stops."""
 
 import asyncio
-import signal
-import threading
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import partial
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import msgspec
@@ -14,6 +10,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
+from toolcall_proxy import __version__
 from toolcall_proxy.apis.base import unsupported
 from toolcall_proxy.apis.chat.reader import CHAT
 from toolcall_proxy.apis.messages.reader import MESSAGES
@@ -26,7 +23,7 @@ from toolcall_proxy.server.conversation import ConversationRoute, answer_convers
 from toolcall_proxy.server.http_io import ErrorResponse, api_of, json_response, without_addresses
 from toolcall_proxy.server.middleware import RequestMiddleware, RouteInfo, record_of
 from toolcall_proxy.server.passthrough import passthrough_routes
-from toolcall_proxy.server.service import ReadSettings, Service
+from toolcall_proxy.server.service import Service
 
 _SCHEMA_REFERENCE = "#/components/schemas/{name}"
 _CONVERSATION_ROUTES = (
@@ -44,25 +41,24 @@ _CONVERSATION_ROUTES = (
 )
 
 
-def create_app(service: Service, reread: ReadSettings | None = None) -> FastAPI:
-    """Build the application. On SIGHUP it calls `reread` to get the new settings."""
+def build_app(service: Service, on_startup: Callable[[], None] = lambda: None) -> FastAPI:
+    """Build the application. Its lifespan runs the service's background tasks, and closes the service at the end."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         service.watch_models()
         sweeping = asyncio.create_task(service.sweep_caches())
-        if threading.current_thread() is threading.main_thread():
-            _drain_on_signals(service)
-            if reread and hasattr(signal, "SIGHUP"):
-                _on_signal(signal.SIGHUP, lambda: service.reload(reread))
-        yield
-        sweeping.cancel()
-        await service.close()
-        await service.memory.close()
-        if service.tracer:
-            await asyncio.to_thread(service.tracer.close)
+        try:
+            on_startup()
+            yield
+        finally:
+            sweeping.cancel()
+            await service.close()
+            await service.memory.close()
+            if service.tracer:
+                await asyncio.to_thread(service.tracer.close)
 
-    app = _App(title="toolcall-proxy", version=version("toolcall-proxy"), lifespan=lifespan)
+    app = _App(title="toolcall-proxy", version=__version__, lifespan=lifespan)
     app.include_router(_conversation_routes(service, agent_mode=False), prefix="/v1")
     app.include_router(_conversation_routes(service, agent_mode=True), prefix="/agent/v1")
     for prefix in ("/v1", "/agent/v1"):
@@ -72,7 +68,8 @@ def create_app(service: Service, reread: ReadSettings | None = None) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.url.path}; /docs lists the routes"
+        docs = request.scope.get("root_path", "") + "/docs"
+        message = f"{error.detail}: {request.method} {request.url.path}; {docs} lists the routes"
         refusal = RequestError(message, status=error.status_code)
         return ErrorResponse(api_of(request.url.path), refusal, dict(error.headers or {}), body_unread=True)
 
@@ -210,25 +207,3 @@ def _status_routes(service: Service) -> APIRouter:
         return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
     return router
-
-
-def _drain_on_signals(service: Service) -> None:
-    """Pass a stop signal on to uvicorn only after draining, since uvicorn stops listening and cuts open streams."""
-    stop_uvicorn = signal.getsignal(signal.SIGTERM)
-
-    async def drain(number: int) -> None:
-        if service.draining:
-            if number == signal.SIGINT:  # A second Ctrl-C ends the open streams without waiting.
-                await service.close()
-            return
-        await service.drain()
-        if callable(stop_uvicorn):
-            stop_uvicorn(signal.SIGTERM, None)
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        _on_signal(number, partial(drain, number))
-
-
-def _on_signal(number: int, handler: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    loop = asyncio.get_running_loop()
-    signal.signal(number, lambda *_: asyncio.run_coroutine_threadsafe(handler(), loop))

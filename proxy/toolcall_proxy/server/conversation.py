@@ -1,12 +1,13 @@
 """Answers a request that holds a conversation, in any of the three APIs: as JSON, or as server-sent events."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from sse_starlette.sse import AppStatus, EventSourceResponse
+from sse_starlette.sse import EventSourceResponse
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
@@ -27,9 +28,6 @@ from toolcall_proxy.server.access import Client
 from toolcall_proxy.server.http_io import cancel_on_disconnect, is_large, json_response
 from toolcall_proxy.server.middleware import RequestRecord, RouteInfo, record_of
 from toolcall_proxy.server.service import Service
-
-# On SIGTERM sse-starlette would end every stream at once, with no error. Service.drain lets them finish instead.
-AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
 
 
 class ConversationRoute(NamedTuple):
@@ -141,7 +139,8 @@ class EventStream(EventSourceResponse):
     """
 
     def __init__(self, answer: Answer, keep_alive_interval: float) -> None:
-        super().__init__(self._events(), ping=0)
+        # With no grace period, sse-starlette would end the stream on SIGTERM, at once and with no error.
+        super().__init__(self._events(), ping=0, shutdown_grace_period=math.inf)
         self._answer, self._keep_alive_interval = answer, keep_alive_interval
         self._has_begun = False
         self._is_idle = False

@@ -1,9 +1,10 @@
 """Prometheus metrics. They are updated once per request, never per token, and no label holds a client's text."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
 
 from toolcall_proxy.generation.actions import RequestStats
@@ -18,7 +19,6 @@ class Metrics:
     """One worker's metrics. With several workers, `exposition` adds up the values of them all."""
 
     def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
 
         def counter(name: str, help: str, *labels: str) -> Counter:
@@ -83,11 +83,27 @@ class Metrics:
 
     def exposition(self) -> bytes:
         if SHARED_FOLDER not in os.environ:
-            return generate_latest(self._registry)
+            return generate_latest(_OwnSeries(self._registry))
         _forget_dead_workers(Path(os.environ[SHARED_FOLDER]))
         registry = CollectorRegistry()
         MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-        return generate_latest(registry)
+        return generate_latest(_OwnSeries(registry))
+
+
+class _OwnSeries:
+    """Leaves out the `_created` series, and the metrics of a host application that shares the workers' folder.
+
+    prometheus_client has a switch for the former, but it would change a host's own metrics too.
+    """
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._registry.collect():
+            if metric.name.startswith("toolcall_proxy_"):
+                metric.samples = [sample for sample in metric.samples if sample.name != f"{metric.name}_created"]
+                yield metric
 
 
 def _forget_dead_workers(folder: Path) -> None:

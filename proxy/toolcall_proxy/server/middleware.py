@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")  # This is safe in a header, a log line and a file name.
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}(-[ -~]{0,200})?")
 _TRACESTATE = re.compile(r"[\t -~]+")
+_RECORD = "toolcall_proxy.record"  # A key of the ASGI scope. `request.state` is left to a host application.
 _MAX_CLIENT_TEXT = 256
 _CLIENT_GONE = 499  # nginx's status for a client that disconnected before it got a response
 
@@ -59,7 +60,7 @@ class RequestMiddleware:
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)
-        request.state.record = record = RequestRecord(self._service, request)
+        scope[_RECORD] = record = RequestRecord(self._service, request)
         sender, failure = _Sender(send, record), None
         self._service.open_requests.add(record)
         try:
@@ -71,7 +72,7 @@ class RequestMiddleware:
             api = record.route.api if record.route else CHAT
             failure = ErrorResponse(api, record.note_failure(error), body_unread=not record.body.received)
         finally:
-            del request.state.record  # An idle connection keeps its last scope, which must not keep a prompt alive.
+            del scope[_RECORD]  # An idle connection keeps its last scope, which must not keep a prompt alive.
             self._service.open_requests.remove(record)
             record.report()
         # Once the response has begun, the only way to show a failure is to leave it unfinished. uvicorn then hangs up.
@@ -173,7 +174,7 @@ class RequestRecord:
 
 
 def record_of(request: Request) -> RequestRecord:
-    record: RequestRecord = request.state.record
+    record: RequestRecord = request.scope[_RECORD]
     return record
 
 

@@ -1,5 +1,6 @@
-"""Runs the application under uvicorn, in one worker or several."""
+"""Runs the application under uvicorn, in one worker or several. The process is ours here, and so are its signals."""
 
+import asyncio
 import contextlib
 import errno
 import gc
@@ -7,6 +8,9 @@ import logging
 import signal
 import socket
 import sys
+import threading
+from collections.abc import Callable, Coroutine
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,7 +21,7 @@ from starlette.types import ASGIApp
 from toolcall_proxy.captures import capture_file
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.server import workers
-from toolcall_proxy.server.app import create_app
+from toolcall_proxy.server.app import build_app
 from toolcall_proxy.server.connection import Connection
 from toolcall_proxy.server.service import ReadSettings, Service, configure_process
 from toolcall_proxy.settings import Settings
@@ -92,11 +96,41 @@ def _bind(host: str, port: int) -> list[socket.socket]:
 
 
 def _application(service: Service, reread: ReadSettings) -> ASGIApp:
-    app = create_app(service, reread)
+    app = build_app(service, on_startup=partial(_handle_signals, service, reread))
     # While a thread renders a prompt, the event loop waits this long for the GIL after each system call.
     sys.setswitchinterval(0.001)
     gc.freeze()  # Otherwise a full collection walks every imported module, and all streams pause for it.
     return app
+
+
+def _handle_signals(service: Service, reread: ReadSettings) -> None:
+    """Call this at the application's startup, when uvicorn has installed its own handlers."""
+    if threading.current_thread() is threading.main_thread():
+        _drain_on_signals(service)
+        if hasattr(signal, "SIGHUP"):
+            _on_signal(signal.SIGHUP, lambda: service.reload(reread))
+
+
+def _drain_on_signals(service: Service) -> None:
+    """Pass a stop signal on to uvicorn only after draining, since uvicorn stops listening and cuts open streams."""
+    stop_uvicorn = signal.getsignal(signal.SIGTERM)
+
+    async def drain(number: int) -> None:
+        if service.draining:
+            if number == signal.SIGINT:  # A second Ctrl-C ends the open streams without waiting.
+                await service.close()
+            return
+        await service.drain()
+        if callable(stop_uvicorn):
+            stop_uvicorn(signal.SIGTERM, None)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        _on_signal(number, partial(drain, number))
+
+
+def _on_signal(number: int, handler: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    loop = asyncio.get_running_loop()
+    signal.signal(number, lambda *_: asyncio.run_coroutine_threadsafe(handler(), loop))
 
 
 def _without_login(store: str) -> str:

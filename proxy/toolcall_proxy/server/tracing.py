@@ -9,7 +9,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.metadata import version
 from typing import Any
 
 from opentelemetry import propagate, trace
@@ -19,6 +18,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExport
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from starlette.requests import Request
 
+from toolcall_proxy import __version__
 from toolcall_proxy.backends.base import Backend
 from toolcall_proxy.core.completion import CompletionRequest, Delta
 from toolcall_proxy.core.events import Usage
@@ -42,10 +42,10 @@ class Tracer:
     """Starts and exports spans. The SDK itself reads the variables for the endpoint, the sampler and so on."""
 
     def __init__(self, exporter: str) -> None:
-        ours = Resource.create({"service.name": _NAME, "service.version": version(_NAME)})
+        ours = Resource.create({"service.name": _NAME, "service.version": __version__})
         self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(_exporter(exporter)))
-        self._tracer = self._provider.get_tracer(_NAME, version(_NAME))
+        self._tracer = self._provider.get_tracer(_NAME, __version__)
 
     def begin(self, request: Request, trace_headers: Mapping[str, str]) -> "RequestSpan":
         return RequestSpan(self._tracer, request, trace_headers)
