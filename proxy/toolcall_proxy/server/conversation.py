@@ -163,6 +163,9 @@ class EventStream(EventSourceResponse):
                 self._is_idle = False
                 yield self._opening_events() + write(choice, events)
                 async for choice, events in source:
+                    # The client has left. anyio cannot cancel a task whose next read is always ready.
+                    if not self.active:
+                        return
                     if events:
                         self._is_idle = False
                         # For each event that it is given, sse-starlette opens a cancel scope. That would be a sixth of
