@@ -18,7 +18,7 @@ from toolcall_proxy.captures import capture_file
 from toolcall_proxy.config import OPTIONS, load_for_host
 from toolcall_proxy.core import caches
 from toolcall_proxy.memory.memory import open_store
-from toolcall_proxy.models.served import ServedModels
+from toolcall_proxy.models.registry import ServedModels
 from toolcall_proxy.server.app import build_app
 from toolcall_proxy.server.service import Service
 from toolcall_proxy.settings import Settings
