@@ -82,9 +82,10 @@ def test_a_deferred_tool_is_listed_if_it_is_chosen_or_no_search_could_load_it(ap
 
 
 @both_apis
-def test_tool_choice_none_leaves_loaded_tools_out_too(api):
-    choice = {"type": "none"} if api == "messages" else "none"
-    assert "Rain" not in prompt(api, HELLO + SEARCH[api], tools=TOOLS[api], tool_choice=choice)
+def test_tool_choice_none_keeps_loaded_tools_only_where_a_call_can_be_retried(api):
+    request = {"tools": TOOLS[api], "tool_choice": {"type": "none"} if api == "messages" else "none"}
+    assert "Rain" in prompt(api, HELLO + SEARCH[api], **request)
+    assert "Rain" not in prompt(api, HELLO + SEARCH[api], **request, interventions=[])
 
 
 def test_a_reference_to_a_tool_that_is_gone_does_not_end_the_conversation():

@@ -117,7 +117,7 @@ def test_a_bad_model_is_a_setup_error(tmp_path, text, options, message):
         ({"messages": "Hello"}, "messages: Expected 'array'"),
         ({"messages": [say("robot", "Hi")]}, r"messages\[0\].role"),
         ({"messages": [object()]}, "a value of type object"),
-        ({"tools": [{"name": "weather"}]}, r"tools\[0\]: needs a function"),
+        ({"tools": [{"type": "function"}]}, r"tools\[0\]: needs the field 'function', with a name"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "'other' is not among the tools"),
         ({"messages": [say("user", [{"type": "image_url", "image_url": {"url": "data:,"}}])]}, "only text"),
     ],

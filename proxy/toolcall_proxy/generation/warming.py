@@ -46,9 +46,8 @@ class _Warming:
     runner: RequestRunner  # The request that gave the final answer.
     answer: TurnState
     expires_at: float
-    completion: CompletionRequest | None = (
-        None  # This is set once the prompt has been rendered and found worth sending.
-    )
+    # This is set once the prompt has been rendered and found worth sending.
+    completion: CompletionRequest | None = None
     in_flight: bool = False
 
     @property
@@ -184,9 +183,9 @@ def _next_completion(warming: _Warming) -> CompletionRequest | None:
     runner, output = warming.runner, warming.answer.output
     chat, answer = runner.chat, fold(output.events)
     reasoning = answer.reasoning if _returns_reasoning(chat.messages) else ""
-    messages = [*chat.messages, Message("assistant", answer.content, reasoning), Message("user", NEXT_QUESTION)]
+    messages = [*chat.messages, Message("assistant", answer.content, reasoning), NEXT_QUESTION]
     completion = runner.loaded.render(replace(chat, messages=messages)).completion
-    prompt, found, _ = completion.prompt.partition(NEXT_QUESTION)
+    prompt, found, _ = completion.prompt.partition(NEXT_QUESTION.content)
     first = runner.prompt.completion
     held = first.prompt.removesuffix(first.constraint.assistant_prefix) + output.raw
     if not found or held.startswith(prompt[:-_MIN_CHARACTERS]):

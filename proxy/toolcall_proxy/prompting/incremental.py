@@ -4,8 +4,9 @@ A short window of the history is rendered twice: without the new turns, and with
 must match the end of the previous prompt, and the new turns must change nothing before that part. If so, the end of the
 second rendering replaces that part of the previous prompt.
 
-Otherwise the entire history is rendered. That also happens after every user message, because templates then render
-earlier turns differently. Some do so after a system message too, which a probe finds out.
+Otherwise the entire history is rendered. That also happens after a user message, because templates then render earlier
+turns differently. Some do so after a system message too, which a probe finds out. Cache warming does that rendering
+ahead of time, with a mark for the user's words, so the user's request only has to fill the words in.
 """
 
 import datetime
@@ -17,9 +18,9 @@ import msgspec
 from msgspec.structs import replace
 
 from toolcall_proxy.core import caches
-from toolcall_proxy.core.chat import Call, Chat, Message, ToolChoice
+from toolcall_proxy.core.chat import Chat, Message, ToolChoice
 from toolcall_proxy.core.errors import RequestError
-from toolcall_proxy.prompting.rendering import PROBE_TOOL, cached_probe, internal_chat, variables_of
+from toolcall_proxy.prompting.rendering import PROBE_TOOL, cached_probe, internal_chat, probe_loop, variables_of
 from toolcall_proxy.prompting.replay import render_with_replay
 from toolcall_proxy.templates import probes
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
@@ -31,8 +32,8 @@ _CACHE_BYTES = 64 << 20
 _MESSAGE_BYTES = 200  # This is the size of a Message without its strings.
 # This mark replaces what follows the window's first calls. The text after it is the end that is compared and replaced.
 _WINDOW_START = new_mark()
-# Cache warming renders the next prompt with this mark in place of the message that the user has not written yet.
-NEXT_QUESTION = new_mark()
+# Cache warming renders the next prompt with this message in place of the one that the user has not written yet.
+NEXT_QUESTION = Message("user", new_mark())
 
 
 class _LastPrompt(NamedTuple):
@@ -54,8 +55,7 @@ def render_incrementally(capabilities: TemplateCapabilities, chat: Chat) -> str:
     """Render the chat, reusing the conversation's previous prompt where that gives the same text."""
     messages = chat.messages
     open_ended = chat.add_generation_prompt and not chat.continue_final_message
-    in_loop = messages[-1].role in ("tool", "system")
-    if len(messages) < MIN_MESSAGES or not in_loop or not open_ended or capabilities.template.remote:
+    if len(messages) < MIN_MESSAGES or not open_ended or capabilities.template.remote:
         return render_with_replay(capabilities, chat)
     key = capabilities, hash(tuple((message.content, message.call_id) for message in messages[:MIN_MESSAGES]))
     other_inputs = (
@@ -69,13 +69,18 @@ def render_incrementally(capabilities: TemplateCapabilities, chat: Chat) -> str:
     with caches.lock:
         last = _cache.get(key)
     text, known, known_bytes = None, 0, 0
-    if last and last.inputs == inputs and last.messages == messages[: len(last.messages)]:
-        known, known_bytes = len(last.messages), last.message_bytes
-        with_system = any(message.role == "system" for message in messages[known:])
-        if renders_incrementally(capabilities, chat, with_system):
-            text = _extended(capabilities, chat, known, last.text)
+    if last and last.inputs == inputs:
+        if last.messages == messages[: len(last.messages)]:
+            known, known_bytes = len(last.messages), last.message_bytes
+            with_system = any(message.role == "system" for message in messages[known:])
+            if renders_incrementally(capabilities, chat, with_system):
+                text = _extended(capabilities, chat, known, last.text)
+        elif messages[-1].role == "user" and last.messages == [*messages[:-1], NEXT_QUESTION]:
+            text = _with_question(capabilities, chat, last.text)
     if text is None or len(text) > MAX_CHARACTERS:
         text = render_with_replay(capabilities, chat)
+    if messages[-1].role not in ("tool", "system") and messages[-1] != NEXT_QUESTION:
+        return text  # No later prompt can be built from this one.
     entry = _LastPrompt(inputs, messages, known_bytes + sum(map(_size_in_memory, messages[known:])), text)
     if entry.size() < _CACHE_BYTES / 4:
         with caches.lock:
@@ -90,13 +95,7 @@ def renders_incrementally(capabilities: TemplateCapabilities, chat: Chat, with_s
     That is so if the template renders the turns before the window in the same way, whatever turns follow them.
     `with_system` probes a loop in which the new turn ends with a system message.
     """
-    messages = [Message("user", probes.QUESTION)]
-    for number in range(MIN_MESSAGES + 1):
-        call = Call(f"probe{number:04}", probes.TOOL, f'{{"first": "{number}"}}')
-        messages += (
-            Message("assistant", probes.ANSWER, probes.THOUGHT, [call]),
-            Message("tool", probes.RESULT, call_id=call.id),
-        )
+    messages = probe_loop(MIN_MESSAGES + 1)
     histories = messages[:-2], messages + [Message("system", probes.SYSTEM)] * with_system
     shorter, longer = (internal_chat(capabilities, chat, history, [PROBE_TOOL]) for history in histories)
     try:
@@ -129,6 +128,30 @@ def _is_tool_loop(messages: list[Message]) -> bool:
         if unanswered < 0:
             return False
     return True
+
+
+def _with_question(capabilities: TemplateCapabilities, chat: Chat, text: str) -> str | None:
+    """Put the chat's last message where `text` has the mark. Return None if the entire history must be rendered.
+
+    Some templates read the user's words, for a switch such as `/no_think`. So a short history is rendered with the mark
+    and with the words, and the two renderings must agree before and after them.
+    """
+    history = [*probe_loop(1), Message("assistant", probes.ANSWER, probes.THOUGHT)]
+
+    def render(question: Message) -> str:
+        tools = [PROBE_TOOL] if chat.offered_tools else []
+        return render_with_replay(capabilities, internal_chat(capabilities, chat, [*history, question], tools))
+
+    try:
+        head, _, tail = render(NEXT_QUESTION).partition(NEXT_QUESTION.content)
+        with_words = render(chat.messages[-1])
+    except RequestError:
+        return None
+    earlier, found, end = text.partition(NEXT_QUESTION.content)
+    words_and_tail = with_words[len(head) :]
+    if found and end == tail and with_words.startswith(head) and words_and_tail.endswith(tail):
+        return earlier + words_and_tail
+    return None
 
 
 def _extended(capabilities: TemplateCapabilities, chat: Chat, known: int, text: str) -> str | None:

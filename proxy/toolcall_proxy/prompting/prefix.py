@@ -8,9 +8,9 @@ import itertools
 
 from msgspec.structs import replace
 
-from toolcall_proxy.core.chat import Call, Chat, Message, ToolChoice
+from toolcall_proxy.core.chat import Chat, Message, ToolChoice
 from toolcall_proxy.core.errors import RequestError
-from toolcall_proxy.prompting.rendering import PROBE_TOOL, cached_probe, internal_chat, render_once
+from toolcall_proxy.prompting.rendering import PROBE_TOOL, cached_probe, internal_chat, probe_loop, render_once
 from toolcall_proxy.templates import probes
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
 
@@ -54,12 +54,8 @@ def _system_breaks_prefix(capabilities: TemplateCapabilities, chat: Chat, has_to
     The message may count as a new question, or have to be rendered as one. Most thinking models' templates then leave
     out the loop's reasoning, and some others move the tools down to that question.
     """
-    call = Call(probes.SHORT_ID, probes.TOOL, "{}")
-    loop = [
-        Message("user", probes.QUESTION),
-        Message("assistant", reasoning=probes.THOUGHT, calls=[call]),
-        Message("tool", probes.RESULT, call_id=call.id),
-    ]
+    loop = probe_loop(1)
+    loop[1].content = ""  # Some templates write a call's reasoning only if there is no text beside the call.
 
     def before_result(messages: list[Message]) -> str:
         probe = internal_chat(capabilities, chat, messages, [PROBE_TOOL] if has_tools else [])

@@ -11,7 +11,7 @@ import msgspec
 from cachetools import LRUCache, cached
 
 from toolcall_proxy.core import caches
-from toolcall_proxy.core.chat import Chat, Message, Tool
+from toolcall_proxy.core.chat import Call, Chat, Message, Tool
 from toolcall_proxy.core.client_json import Json, Schema
 from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.formats.definition import Format
@@ -94,6 +94,18 @@ def internal_chat(
 ) -> Chat:
     """Return a chat of the proxy's own messages, with the template variables of `chat`. It is escaped as usual."""
     return Chat(messages=messages, tools=[*tools], default_variables=variables_of(capabilities, chat))
+
+
+def probe_loop(steps: int) -> list[Message]:
+    """Return a question, followed by this many calls with their reasoning and results."""
+    messages = [Message("user", probes.QUESTION)]
+    for number in range(steps):
+        call = Call(f"probe{number:04}", probes.TOOL, f'{{"first": "{number}"}}')
+        messages += (
+            Message("assistant", probes.ANSWER, probes.THOUGHT, [call]),
+            Message("tool", probes.RESULT, call_id=call.id),
+        )
+    return messages
 
 
 def cached_probe(

@@ -192,11 +192,13 @@ def _sample(prober: Prober, format: Format, call: probes.ProbeCall = probes.CALL
 def _fit(format: Format, prober: Prober) -> _Fit | None:
     """Rate how well the format parses the probe's call. Return None if it does not find that call."""
     sample = _sample(prober, format)
-    if not sample or not sample.calls_match(sample.parse_with(format)):
+    if not sample:
         return None
     source = prober.source
     ends = (*control_tokens.answer_end_tokens(prober, format), *control_tokens.turn_end_tokens(prober, format))
     answer = sample.parse_with(replace(format, end=ends))
+    if not sample.calls_match(answer):
+        return None
     leftover = answer.content.strip()
     padded = _sample(prober, format, _PADDED_CALL) if format.argument else None
     exact = not padded or padded.calls_match(padded.parse_with(format))
