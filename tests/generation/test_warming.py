@@ -12,6 +12,7 @@ from tests.support import templates
 from tests.support.backend import FakeBackend, Script
 from tests.support.pictures import RED, image
 from tests.support.proxy import HELLO, TOOLS, call, eventually, serving
+from tests.support.swapping import Ollama, Router, Swap
 
 FINAL = "<think>\nEnough.\n</think>\nBoth are sunny."
 THANKS = {"role": "user", "content": "Thanks."}
@@ -38,7 +39,10 @@ class Setup:
         return self.proxy.choice(messages=messages, tools=TOOLS, **body)["message"]
 
     def warmed(self):
-        return [body for body in self.backend.requests if 1 in (body.get("max_tokens"), body.get("n_predict"))]
+        def limits(body):
+            return body.get("max_tokens"), body.get("n_predict"), body.get("options", {}).get("num_predict")
+
+        return [body for body in self.backend.requests if 1 in limits(body)]
 
     def count(self, metric, label):
         found = re.search(rf'{metric}_total{{.*"{label}".*}} (\d+)', self.proxy.http.get("/metrics").text)
@@ -181,6 +185,30 @@ def test_warming_gives_way_to_another_request_and_then_continues(start):
     first, second = setup.warmed()
     assert first == second
     assert setup.count("warming_requests", "cancelled") == 1
+
+
+@pytest.mark.parametrize("kind", [Router, Swap, pytest.param(Ollama, marks=pytest.mark.slow)])
+def test_a_request_for_another_model_cancels_warming_and_is_not_displaced_by_it(kind, tmp_path):
+    template, reading = templates.DROPS_REASONING, Script(["x"], pause=30)
+    engine = Ollama(tmp_path, a=template, b=template) if kind is Ollama else kind("a", "b", template=template)
+    with engine as backend, serving(backend, cache_warming="auto") as proxy:
+        (setup := Setup(backend, proxy)).answer(tool_loop(), warming=reading, model="a")
+        eventually(setup.warmed)
+        proxy.choice(model="b")
+        assert reading.abandoned.wait(5)
+        time.sleep(0.25)
+        assert [body["model"][0] for body in backend.requests] == ["a", "a", "b"]
+
+
+def test_on_waits_for_an_open_request_where_models_displace_each_other():
+    with Router("a", "b", template=templates.DROPS_REASONING) as backend, serving(backend, cache_warming="on") as proxy:
+        slow, setup = backend.say(["a"] * 10_000, pause=0.01), Setup(backend, proxy)
+        (other := threading.Thread(target=proxy.post, kwargs={"model": "b"})).start()
+        eventually(lambda: slow.sent)
+        setup.answer(tool_loop(), model="a")
+        setup.assert_not_warmed()
+        slow.pause = 0
+        other.join()
 
 
 def test_warming_ends_at_shutdown():

@@ -171,9 +171,14 @@ class Backend:
         return BackendInfo(context=card.max_model_len)
 
     @classmethod
-    def gains_models(cls, card: ModelCard) -> bool:
-        """Whether the engine can add a model to its list while it runs."""
+    def swaps_models(cls, card: ModelCard) -> bool:
+        """Whether the engine loads the model that a request names, and may unload another. Its list can grow too."""
         return False
+
+    @classmethod
+    async def is_loaded(cls, http: Http, card: ModelCard) -> bool:
+        """Ask an engine that `swaps_models` whether the model is in memory now. The question must not load it."""
+        raise NotImplementedError
 
     @classmethod
     async def load_adapter(cls, http: Http, name: str) -> None:

@@ -146,6 +146,8 @@ class CacheWarmer:
         warming.completion = warming.completion or await compute(partial(_next_completion, warming))
         if not warming.completion or not model.loaded or model.loaded.capabilities is not runner.loaded.capabilities:
             return
+        if not await model.is_in_memory():  # Loading it again could evict the model that is now in use.
+            return
         warming.in_flight = True
         try:
             usage = await _read_prompt(runner, warming.completion)
@@ -167,9 +169,13 @@ def _may_warm(runner: RequestRunner, answer: TurnState) -> bool:
 
 
 def _next_due(queue: _BackendQueue) -> Conversation | None:
-    """Return the oldest conversation that may be warmed now. The setting `on` does not wait for an idle backend."""
+    """Return the oldest conversation that may be warmed now.
+
+    The setting `on` does not wait for an idle backend, unless an open request may be about to displace the model.
+    """
     for conversation, warming in queue.waiting.items():
-        if not queue.open_requests or warming.runner.model.settings.cache_warming == "on":
+        model = warming.runner.model
+        if not queue.open_requests or (model.settings.cache_warming == "on" and not model.may_be_swapped):
             return conversation
     return None
 

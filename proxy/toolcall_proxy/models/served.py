@@ -63,6 +63,14 @@ class ServedModel:
         return self.host.listing.engine(self.card) if self.card else Backend
 
     @property
+    def may_be_swapped(self) -> bool:
+        return self.card is not None and self.engine.swaps_models(self.card)
+
+    async def is_in_memory(self) -> bool:
+        """Whether the backend could answer a request for this model without loading it."""
+        return self.card is not None and (not self.may_be_swapped or await self.engine.is_loaded(self.http, self.card))
+
+    @property
     def problem(self) -> str:
         """Why the model is not in service, or an empty string if it is or has not been tried."""
         return self.host.problem or (str(self._failure) if self._failure and not self.loaded else "")
@@ -299,7 +307,7 @@ class ServedBackend:
         if main:
             if not (card := main.card) or card.parent:
                 return
-            if not main.engine.has_adapters and (self._wanted or not main.engine.gains_models(card)):
+            if not main.engine.has_adapters and (self._wanted or not main.engine.swaps_models(card)):
                 return
             if load and name not in self._no_such_adapter and not self._health.unreachable:
                 await main.engine.load_adapter(self.http, name)

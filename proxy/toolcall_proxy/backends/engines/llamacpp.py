@@ -115,7 +115,7 @@ class LlamaCpp(Backend):
     @classmethod
     async def inspect(cls, http: Http, card: ModelCard) -> BackendInfo:
         try:
-            props: _Props = await http.json(f"/props?model={quote(card.id)}&autoload=false", kind=_Props)
+            props: _Props = await http.json(_props_path(card), kind=_Props)
             if props.is_sleeping:
                 raise Asleep
             path = cls._path("/tokenize?autoload=false", card)
@@ -155,8 +155,13 @@ class LlamaCpp(Backend):
         return BackendInfo(context=context or None, supports_images=images)
 
     @classmethod
-    def gains_models(cls, card: ModelCard) -> bool:
+    def swaps_models(cls, card: ModelCard) -> bool:
         return card.status is not None  # Only a router gives a status.
+
+    @classmethod
+    async def is_loaded(cls, http: Http, card: ModelCard) -> bool:
+        props: _Props | None = await http.json_if_offered(_props_path(card), kind=_Props)
+        return props is not None and not props.is_sleeping
 
     @classmethod
     def metrics_path(cls, card: ModelCard) -> str:
@@ -223,6 +228,11 @@ def _context_in(arguments: list[str]) -> int:
     numbers = {flag: int(value) for flag, value in pairwise(arguments) if value.isdecimal()}
     slots = 1 if "--kv-unified" in arguments else numbers.get("--parallel") or 1
     return numbers.get("--ctx-size", 0) // slots
+
+
+def _props_path(card: ModelCard) -> str:
+    """A router answers this with a 400 if it has not loaded the model."""
+    return f"/props?model={quote(card.id)}&autoload=false"
 
 
 def _tokenize_body(card: ModelCard, text: str) -> Json:

@@ -5,11 +5,22 @@ Every route that names a model starts that model, so only a client's request may
 
 from urllib.parse import quote
 
+from msgspec import Struct
+
 from toolcall_proxy.backends.base import Asleep, Backend, ModelCard
 from toolcall_proxy.backends.engines.llamacpp import LlamaCpp
 from toolcall_proxy.backends.engines.openai import OpenAI
 from toolcall_proxy.backends.http import Http
 from toolcall_proxy.core.errors import RequestError
+
+
+class _Process(Struct):
+    model: str = ""
+    state: str = ""
+
+
+class _Processes(Struct):
+    running: list[_Process] = []
 
 
 class LlamaSwap(LlamaCpp):
@@ -29,6 +40,15 @@ class LlamaSwap(LlamaCpp):
                 raise
             return await OpenAI.connect(http, card, wake=True)
         return await super().connect(http, card, wake=True)
+
+    @classmethod
+    def swaps_models(cls, card: ModelCard) -> bool:
+        return True
+
+    @classmethod
+    async def is_loaded(cls, http: Http, card: ModelCard) -> bool:
+        processes: _Processes = await http.json("/running", kind=_Processes)
+        return _Process(card.id, "ready") in processes.running
 
     @classmethod
     def metrics_path(cls, card: ModelCard) -> str:

@@ -94,17 +94,19 @@ class Ollama(Backend):
         return await (await cls.connect(http, card, wake=False)).probe()
 
     @classmethod
-    def gains_models(cls, card: ModelCard) -> bool:
+    def swaps_models(cls, card: ModelCard) -> bool:
         return True
+
+    @classmethod
+    async def is_loaded(cls, http: Http, card: ModelCard) -> bool:
+        return await _running(http, card) is not None
 
     async def probe(self) -> BackendInfo:
         """Unless the Modelfile sets the context length, Ollama reports it only while the model is loaded."""
-        running: _Processes | None = await self.http.json_if_offered("/api/ps", kind=_Processes)
-        models = (running and running.models) or ()
-        ours = [model for model in models if model.name == self.card.id and model.context_length]
-        if not ours or self.info.fixed_context:
+        running = await _running(self.http, self.card)
+        if not running or not running.context_length or self.info.fixed_context:
             return self.info
-        return replace(self.info, context=ours[0].context_length)
+        return replace(self.info, context=running.context_length)
 
     async def markers(self, completion: CompletionRequest) -> Iterable[str]:
         return (f"[img-{index}]" for index in range(len(completion.images)))
@@ -140,3 +142,8 @@ class Ollama(Backend):
             return Delta(decoded.response, decoded.logprobs or ())
         usage = Usage(decoded.prompt_eval_count, decoded.eval_count)
         return Delta(decoded.response, decoded.logprobs or (), self.finish(decoded.done_reason), usage)
+
+
+async def _running(http: Http, card: ModelCard) -> _Running | None:
+    processes: _Processes | None = await http.json_if_offered("/api/ps", kind=_Processes)
+    return next((model for model in (processes and processes.models) or () if model.name == card.id), None)
