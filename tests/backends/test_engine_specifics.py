@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 
 from tests.support import templates
-from tests.support.backend import TGI_ROUND, FakeBackend, tokens
+from tests.support.backend import EOS, TGI_ROUND, FakeBackend, tokens
 from tests.support.prompting import result, say
 from tests.support.proxy import HELLO, TOOLS, WEATHER, call, eventually, serving
 
@@ -185,6 +185,12 @@ def test_tgi_is_constrained_to_strings_that_may_hold_any_escape(tgi, text):
     assert "grammar" in backend.requests[-1]["parameters"]
 
 
+def test_on_tgi_a_key_with_an_umlaut_keeps_no_character_out_of_a_string(tgi):
+    backend, proxy = tgi
+    backend.say(written := '{"größe": "für"}')
+    assert forced_arguments(proxy, {"properties": {"größe": {"type": "string"}}}) == written
+
+
 @pytest.mark.parametrize(
     "parameters", [{"type": "object"}, {"properties": {"any": {}}}, {"properties": {"any": {"$ref": "#"}}}]
 )
@@ -271,6 +277,15 @@ def test_tgis_overshoot_is_cut(tgi):
     (choice,) = answer["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("a" * 1100, "length")
     assert answer["usage"]["completion_tokens"] == 1100
+
+
+@pytest.mark.parametrize("limit", [TGI_ROUND, None])
+def test_tgis_answer_ends_at_an_eos_that_is_the_last_token_of_a_round(tmp_path, limit):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": templates.TOOLS, "eos_token": EOS}))
+    with FakeBackend("tgi") as backend, serving(backend, chat_template=str(tmp_path)) as proxy:
+        backend.say([*["a"] * (TGI_ROUND - 1), EOS, "The next round."])
+        choice = proxy.choice(max_tokens=limit)
+        assert (choice["message"]["content"], choice["finish_reason"]) == ("a" * (TGI_ROUND - 1), "stop")
 
 
 def test_tgis_payload_limit_is_named(tgi):

@@ -47,6 +47,16 @@ def test_the_expression_allows_valid_values_and_keeps_their_shape(schema, valid,
     assert not any(matches(schema, value) for value in invalid)
 
 
+def test_no_character_of_several_bytes_is_named_beside_a_free_string():
+    """With `龘` in the expression, outlines-core 0.1.26 keeps `龙` out of the string."""
+    names = {"enum": ["Tromsø", "龘", "🦜"]}
+    schema = object_of(größe=names, note=TEXT)
+    assert schema_regex(schema).isascii()
+    assert all(matches(schema, {"größe": name, "note": "龙"}) for name in names["enum"])
+    assert not matches(schema, {"größe": "Tromso"})
+    assert not matches(names, "龙")
+
+
 def doubling(levels):
     definitions = {f"d{at}": object_of(**{key: {"$ref": f"#/$defs/d{at + 1}"} for key in "ab"}) for at in range(levels)}
     return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{levels}": TEXT}}
@@ -61,7 +71,7 @@ def doubling(levels):
         object_of(a={"$ref": "#"}),
         object_of(a={"$ref": "other.json"}),
         doubling(14),
-        object_of(**{f"key{at}": TEXT for at in range(100)}),
+        object_of(**{f"key{at}": TEXT for at in range(20)}),
     ],
 )
 def test_there_is_no_expression_for_unlimited_nesting_or_a_large_schema(schema):

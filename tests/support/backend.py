@@ -18,7 +18,7 @@ from aiohttp import web
 from tests.support import templates
 
 SPECIAL = ("<tool_call>", "</tool_call>", "<think>", "</think>")
-BOS = "<s>"
+BOS, EOS = "<s>", "<|im_end|>"
 END_TOKEN = "\3"  # It has a token id, but no text.
 IMAGE_TOKENS = 100
 PLACEHOLDER = "<|image|>"
@@ -194,7 +194,7 @@ class FakeBackend:
         return min(self.context, self.server.get("max_total_tokens", self.context)) - self.server.get("draft_tokens", 0)
 
     def _pages(self, body):
-        described = {"chat_template": self.template, "bos_token": BOS, "eos_token": "<|im_end|>"}
+        described = {"chat_template": self.template, "bos_token": BOS, "eos_token": EOS}
 
         def count(text, special):
             return [0] * (self.adds_bos and special) + [*map(ord, text)]
@@ -264,7 +264,7 @@ class FakeBackend:
                     "max_input_tokens": self.server.get("max_input_tokens", self.context - 1),
                     "max_total_tokens": self.context,
                     "max_stop_sequences": self.server.get("max_stop_sequences", 4),
-                    "version": "3.3.6",
+                    "version": "3.3.7",
                 },
                 "/tokenize": spans,
                 "/chat_tokenize": lambda: {"templated_text": rendered_by_tgi()},
@@ -358,7 +358,10 @@ class FakeBackend:
             hides_special = self.server.get("version", "0.36.0") >= "0.33" and not self.server.get("guidance")
             return plain and hides_special and any(piece in SPECIAL for piece in pieces)
         if self.engine == "tgi" and (grammar := body["parameters"].get("grammar")):
-            return not regex.fullmatch(grammar["value"], "".join(pieces), partial=True)
+            text, named = "".join(pieces), {character for character in grammar["value"] if not character.isascii()}
+            first_bytes = {character.encode()[0] for character in named}
+            shadowed = any(character.encode()[0] in first_bytes for character in set(text) - named)
+            return shadowed or not regex.fullmatch(grammar["value"], text, partial=True)
         return False
 
     def _check_tgi_grammar(self, parameters):
@@ -458,7 +461,7 @@ class FakeBackend:
             case "tgi":
                 tops = [{"text": entry["token"], "logprob": entry["logprob"]} for entry in top]
                 return {
-                    "token": tops[0],
+                    "token": tops[0] | {"special": text in (*SPECIAL, EOS)},
                     "top_tokens": tops if body["parameters"].get("top_n_tokens") else [],
                     "details": None,
                 }

@@ -20,13 +20,14 @@ from toolcall_proxy.core.cpu_budget import checkpoint
 from toolcall_proxy.formats.writing import write_json
 from toolcall_proxy.schema.alternatives import TooComplex, properties_of, required_of
 
-_MAX_CHARACTERS = 20_000
+_MAX_CHARACTERS = 2500  # With a vocabulary of 49,000 tokens, TGI needs up to about 10 s for this many.
 _MAX_VALUES = 1000
 _MAX_DEPTH = 16
 
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _STRING = r'"([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
 _SCALARS = {"string": _STRING, "integer": _INTEGER, "number": _INTEGER + r"(\.[0-9]+)?([eE][+-]?[0-9]+)?"}
+_NOT_ASCII = r"[^\x00-\x7f]"
 _COMMA = ", ?"
 _METACHARACTER = re.compile(r"[\\^$.|?*+()\[\]{}]")
 
@@ -38,9 +39,12 @@ def schema_regex(schema: Schema) -> str:
     """
     root = without_rebased_references(schema)
     try:
-        return _Compiler(root).value(root, 0) or ""
+        expression = _Compiler(root).value(root, 0) or ""
     except TooComplex:
         return ""
+    # Once an expression names a character of several bytes, outlines-core keeps others that begin with the same byte
+    # out of every free string. Any such character may therefore stand for another, and validation checks which it is.
+    return re.sub(_NOT_ASCII, lambda _: _NOT_ASCII, expression) if _STRING in expression else expression
 
 
 class _Compiler:

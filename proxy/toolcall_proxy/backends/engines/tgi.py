@@ -23,6 +23,7 @@ _STATUS_OF_ERROR = {"validation": 400, "overloaded": 429}
 class _Token(Struct, gc=False):
     text: str
     logprob: float | None = None
+    special: bool = False
 
 
 class _Details(Struct):
@@ -129,18 +130,23 @@ class Tgi(Backend):
         return "/generate_stream", {"inputs": prompt, "parameters": parameters}
 
     def reader(self, completion: CompletionRequest) -> Callable[[bytes], Delta]:
-        """Return a reader that also stops at the stop strings that exceed TGI's --max-stop-sequences."""
-        if self.info.max_stops is None or not (stops := completion.stops[self.info.max_stops :]):
-            return self.read
-        tail, longest = "", max(map(len, stops))
+        """Return a reader that ends the answer where TGI would go on.
+
+        TGI takes only so many stop strings, and overlooks both a stop string and EOS in the last token of a round.
+        """
+        stops, tail, ended = completion.stops, "", False
+        longest = max(map(len, stops), default=1)
 
         def read(event: bytes) -> Delta:
-            nonlocal tail
-            if tail.endswith(stops):  # After the finish reason, an error just ends the stream.
+            nonlocal tail, ended
+            if ended:  # After the finish reason, an error just ends the stream.
                 raise RequestError("The answer has ended")
             delta = self.read(event)
             tail = (tail + delta.text)[-longest:]
-            return replace(delta, finish="stop") if tail.endswith(stops) else delta
+            if tail.endswith(stops):
+                delta = replace(delta, finish="stop")
+            ended = bool(delta.finish)
+            return delta
 
         return read
 
@@ -149,14 +155,16 @@ class Tgi(Backend):
         if decoded.error:
             raise self.http.refusal(decoded.error, _STATUS_OF_ERROR.get(decoded.error_type))
         token, details = decoded.token, decoded.details
-        text, logprobs = "", tuple[Logprob, ...]()
-        if token and not (details and details.finish_reason == "eos_token"):
+        text, logprobs, reason = "", tuple[Logprob, ...](), details.finish_reason if details else None
+        if token and token.special and token.text == self.template.tokens.get("eos_token"):
+            reason = "eos_token"  # TGI checks the token limit first, and then reports `length` or nothing.
+        if token and reason != "eos_token":
             top = tuple(Logprob(other.text, other.logprob) for other in decoded.top_tokens)
             text, logprobs = token.text, (Logprob(token.text, token.logprob, top_logprobs=top),)
-        if not details:
+        if reason is None:
             return Delta(text, logprobs)
-        usage = Usage(details.input_length, details.generated_tokens)
-        return Delta(text, logprobs, self.finish(details.finish_reason), usage)
+        usage = Usage(details.input_length, details.generated_tokens) if details else None
+        return Delta(text, logprobs, self.finish(reason), usage)
 
     async def tokenize(self, text: str) -> int | None:
         return await _count_tokens(self.http, text)
