@@ -138,7 +138,7 @@ def test_each_further_generation_is_in_the_metrics_the_log_and_the_capture(backe
         assert "again=malformed_call,malformed_call" in server.log
         assert 'extra_generations_total{cause="malformed_call",model="fake"} 2' in proxy.http.get("/metrics").text
     saved = json.loads(capture.read_text())
-    assert (saved["version"], saved["model"], saved["raw"]) == (2, "fake", ABANDONED)
+    assert (saved["version"], saved["model"], saved["raw"]) == (3, "fake", ABANDONED)
     assert saved["time"]
     assert saved["prompt"] + ABANDONED[: saved["rewinds"][1]["keep"]] == backend.requests[2]["prompt"]
     assert main(["parse", str(capture), "--json"]) == 0

@@ -1,17 +1,19 @@
 """A capture agrees with the answer and the interventions that the client received."""
 
 import json
+import re
 from pathlib import Path
 
 import msgspec
 import pytest
 
 from tests.support.backend import Script, tokens
-from tests.support.proxy import HELLO, TOOLS, call, eventually, serving
-from toolcall_proxy.captures import capture_file, cases
+from tests.support.captures import load, write, write_fixed
+from tests.support.proxy import HELLO, TOOLS, WEATHER, call, eventually, serving
+from toolcall_proxy import __version__
+from toolcall_proxy.captures import capture_file
 from toolcall_proxy.captures.capture_file import RecordedFault, Sent, SentCall
 from toolcall_proxy.cli.main import main
-from toolcall_proxy.formats.catalogue import Catalogue
 
 AGENT, PLAIN = "/agent/v1/chat/completions", "/v1/chat/completions"
 OSLO = SentCall("weather", '{"city": "Oslo"}')
@@ -122,9 +124,9 @@ def test_each_kind_of_intervention_replays_to_what_was_sent(backend, ask, tmp_pa
     backend.scripts = [Script(one) if isinstance(one, list) else one for one in scripts]
     response, capture = ask(**body)
     (file := tmp_path / "a.json").write_bytes(msgspec.json.encode(capture))
-    (fault,) = cases.load(file, Catalogue()).faults
+    (fault,) = load(file).faults
     assert (fault.cause, fault.tool, capture.sent.calls) == (cause, tool, [OSLO])
-    intervention = {"cause": cause, "outcome": fault.outcome, "tokens": fault.tokens}
+    intervention = {"cause": cause, "outcome": fault.outcome, "tokens": fault.tokens - fault.runaway_tokens}
     assert response.json()["toolcall_proxy"]["interventions"] == [intervention]
     assert main(["parse", str(file), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["tool_calls"] == [{"name": OSLO.name, "arguments": OSLO.arguments}]
@@ -149,3 +151,123 @@ def test_a_capture_that_cannot_be_saved_is_named_in_the_log(backend, tmp_path, c
         assert proxy.choice(tools=TOOLS)["finish_reason"] == "tool_calls"
         eventually(lambda: "cannot save the capture" in caplog.text)
     assert str(folder) in caplog.text
+
+
+REQUESTS = {
+    "/v1/chat/completions": {"messages": HELLO, "tools": TOOLS},
+    "/agent/v1/responses": {"input": HELLO, "tools": [{"type": "function", **TOOLS[0]["function"]}]},
+    "/v1/messages": {"messages": HELLO, "max_tokens": 99, "tools": [{"name": "weather", "input_schema": WEATHER}]},
+}
+
+
+@pytest.mark.parametrize("route", REQUESTS)
+def test_a_capture_is_found_by_any_id_and_can_be_rendered_and_sent_again(backend, capturing, capsys, route):
+    (proxy, folder), body = capturing, {"model": "fake", "temperature": 0.25} | REQUESTS[route]
+    backend.say(call())
+    response = proxy.http.post(route, json=body)
+    request_id, call_id = response.headers["x-request-id"], re.search(r'"((call|toolu)_\w{24})"', response.text)[1]
+    (file,) = eventually(lambda: [*folder.glob(f"{request_id}-*.json")])
+    capture, first = json.loads(file.read_text()), backend.requests[-1]
+    assert (capture["proxy_version"], capture["sampling"]["temperature"]) == (__version__, 0.25)
+    assert (capture["route"], capture["request"]) == (route, body)
+    assert proxy.http.post(capture["route"], json=capture["request"]).status_code == 200
+    assert backend.requests[-1] == first
+
+    quoting = proxy.post(messages=[{"role": "user", "content": call_id}]).headers["x-request-id"]
+    eventually(lambda: [*folder.glob(f"{quoting}-*.json")])
+    for id in (response.json()["id"], call_id, request_id):
+        capsys.readouterr()
+        assert main(["parse", str(folder), "--id", id, "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["file"] == str(file)
+    assert main(["render", str(folder), "--id", call_id, "--backend-url", backend.url]) == 0
+    assert capsys.readouterr().out == capture["prompt"]
+
+
+def test_an_id_that_names_no_capture_or_several_is_an_error(backend, ask, capturing, capsys):
+    response, *_ = ask(n=2)
+    for flags, message in [
+        ([], "--id"),
+        (["--id", "x"], "no capture"),
+        (["--id", response.json()["id"]], "2 captures"),
+    ]:
+        assert main(["parse", str(capturing[1]), *flags]) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_a_capture_holds_no_key(backend, tmp_path):
+    login = {"type": "object", "properties": {"api_key": {"type": "string"}}}
+    mcp = {
+        "type": "mcp",
+        "server_label": "a",
+        "server_url": "SECRET",
+        "authorization": "SECRET",
+        "headers": {"a": "SECRET"},
+    }
+    body = {"input": "Hello", "tools": [{"type": "function", "name": "login", "parameters": login}, mcp]}
+    keys = {"api_key": "SECRET-ours", "backend_api_key": "SECRET-theirs", "backend_extra_body": '{"user": "SECRET"}'}
+    with serving(backend, capture_dir=str(tmp_path), **keys) as proxy:
+        proxy.http.headers["Authorization"] = "Bearer SECRET-ours"
+        assert proxy.http.post("/v1/responses?key=SECRET", json=body).status_code == 200
+        assert proxy.post(cache_salt="SECRET", api_key="SECRET", metadata={"access_token": "SECRET"}).status_code == 200
+        eventually(lambda: len([*tmp_path.glob("*.json")]) == 2)
+    texts = [file.read_text() for file in tmp_path.glob("*.json")]
+    assert "SECRET" not in "".join(texts)
+    kept = [tool for text in texts for tool in json.loads(text)["request"].get("tools", ())]
+    assert kept == [body["tools"][0], {"type": "mcp", "server_label": "a"}]
+
+
+def test_a_capture_sheds_its_request_to_stay_within_the_limit(backend, tmp_path, capsys, caplog):
+    with serving(backend, capture_dir=str(tmp_path), max_capture_bytes=10_000) as proxy:
+        proxy.choice(messages=[{"role": "user", "content": "a" * 6000}])
+        (file,) = eventually(lambda: [*tmp_path.glob("*.json")])
+        proxy.choice(messages=[{"role": "user", "content": "a" * 12_000}])
+        eventually(lambda: "larger than max_capture_bytes" in caplog.text)
+    assert [*tmp_path.iterdir()] == [file]
+    assert file.stat().st_size <= 10_000
+    assert main(["parse", str(file)]) == 0
+    assert "Fine." in capsys.readouterr().out
+    assert main(["render", str(file), "--backend-url", backend.url]) == 2
+    assert "holds no request" in capsys.readouterr().err
+
+
+def test_a_capture_of_version_2_is_parsed_and_shows_what_its_client_got(tmp_path, capsys):
+    assert main(["parse", str(write_fixed(tmp_path, "a")), "--json", "--finish", "stop"]) == 0
+    shown = json.loads(capsys.readouterr().out)
+    assert (shown["tool_calls"], "sent" in shown) == ([{"name": OSLO.name, "arguments": OSLO.arguments}], False)
+    failed = write(tmp_path, "b", finish="stop", sent={"error": {"code": "backend_timeout", "message": "Too slow"}})
+    assert main(["parse", str(failed)]) == 0
+    assert capsys.readouterr().out.endswith("got at the time:\nerror       backend_timeout Too slow\n")
+
+
+@pytest.mark.parametrize("delivery", ["incremental", "atomic", "verified"])
+def test_the_report_checks_each_call_against_the_tools_whatever_the_delivery(backend, ask, tmp_path, delivery):
+    backend.say(call() + call(name="search") + call(7) + call(8))
+    _, capture = ask(PLAIN, stream=True, tool_call_delivery=delivery)
+    (file := tmp_path / "a.json").write_bytes(msgspec.json.encode(capture))
+    found = {
+        (one.cause, one.tool, one.count, one.before.text[slice(*one.before.span)].strip()) for one in load(file).faults
+    }
+    (search,) = (marked for cause, *_, marked in found if cause == "unknown_tool")
+    assert found == {("unknown_tool", "search", 1, search), ("invalid_arguments", "weather", 2, "7")}
+    assert "search" in search
+    assert "weather" not in search
+
+
+@pytest.mark.parametrize(
+    ("text", "stream"), [("Again. " * 10_000, True), (call("ab" * 40_000), False)], ids=["text", "value"]
+)
+def test_a_runaway_costs_the_tokens_of_its_repeats(backend, ask, tmp_path, text, stream):
+    backend.say([text[at : at + 100] for at in range(0, len(text), 100)])
+    _, capture = ask(stream=stream)
+    (file := tmp_path / "a.json").write_bytes(msgspec.json.encode(capture))
+    assert 630 <= load(file).faults[0].tokens <= capture.tokens
+
+
+def test_a_capture_says_where_and_why_the_prefix_broke(backend, ask):
+    messages = [{"role": "system", "content": "Rules. " * 400}, *HELLO, {"role": "assistant", "content": "Hi"}]
+    session = {"prompt_cache_key": "breaks"}
+    _, first = ask(messages=[*messages, {"role": "user", "content": "One " * 50}], **session)
+    response, second = ask(messages=[*messages, {"role": "user", "content": "Two " * 50}], **session)
+    assert (first.reading.prefix_break, second.reading.prefix_break) == (None, "history_edited")
+    assert 0 <= second.prompt.index("Two") - second.reading.prefix_break_at < 1000
+    assert second.reading.tokens == response.json()["usage"]["prompt_tokens"]

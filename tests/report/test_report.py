@@ -8,14 +8,13 @@ from typing import get_args
 
 import pytest
 
-from tests.support.captures import report, rewind, write, write_fixed, write_hostile
+from tests.support.captures import LONG_CALLS, load, report, rewind, serve_long_call, write, write_fixed, write_hostile
 from tests.support.proxy import HELLO, TOOLS, WEATHER, call, eventually, serving
-from toolcall_proxy.captures import cases, summary, wording
+from toolcall_proxy.captures import summary, wording
 from toolcall_proxy.captures.capture_file import RecordedCause
 from toolcall_proxy.cli.main import main
-from toolcall_proxy.formats.catalogue import Catalogue
+from toolcall_proxy.generation.prefix_breaks import BreakCause
 
-CATALOGUE = Catalogue()
 VERSION_1 = {"capture": "toolcall-proxy", "version": 1, "format": "hermes", "reasoning_parser": "auto"}
 VERSION_1 |= {
     "end_tokens": ["<|im_end|>"],
@@ -37,7 +36,7 @@ def marked(page, tag):
 
 
 def faults(file):
-    return [(one.cause, one.tool, one.outcome, one.count, one.tokens) for one in cases.load(file, CATALOGUE).faults]
+    return [(one.cause, one.tool, one.outcome, one.count, one.tokens) for one in load(file).faults]
 
 
 def test_a_served_answer_is_shown_from_its_fault_to_its_replay(backend, tmp_path, capsys):
@@ -119,7 +118,7 @@ def test_damaged_files_are_named_and_skipped(tmp_path, capsys):
     whole = write_fixed(tmp_path, "valid").read_text()
     (tmp_path / "windows.json").write_text(json.dumps(json.loads(whole), indent=1), "utf-8-sig", newline="\r\n")
     damaged = {"cut": whole[:90], "empty": "", "other": "[]", "typed": whole.replace('"tokens": 3', '"tokens": []')}
-    damaged |= {"newer": whole.replace('"version": 2', '"version": 3'), "deep": whole[:-1] + ', "x": ' + "[" * 100_000}
+    damaged |= {"newer": whole.replace('"version": 2', '"version": 4'), "deep": whole[:-1] + ', "x": ' + "[" * 100_000}
     for name, text in damaged.items():
         (tmp_path / f"{name}.json").write_text(text)
     (tmp_path / "binary.json").write_bytes(b"\xff\xfe")
@@ -175,7 +174,7 @@ def test_a_long_text_is_cut_round_its_fault(tmp_path):
 @pytest.mark.parametrize("seconds", [0, 1, 95, 3600, 10**6, 10**9])
 def test_the_timeline_has_few_bars_and_every_answer(tmp_path, seconds):
     times = (datetime(2001, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds * step / 6) for step in range(7))
-    loaded = [cases.load(write(tmp_path, "a", time=time.isoformat()), CATALOGUE) for time in times]
+    loaded = [load(write(tmp_path, "a", time=time.isoformat())) for time in times]
     bars = summary.timeline(loaded).bars
     assert len(bars) <= 48
     assert sum(bar.answers for _, bar in bars) == 7
@@ -185,3 +184,47 @@ def test_the_timeline_has_few_bars_and_every_answer(tmp_path, seconds):
 
 def test_every_cause_has_its_words():
     assert {*wording.INTERVENTIONS} == {cause for causes in get_args(RecordedCause) for cause in get_args(causes)}
+
+
+def test_every_prefix_break_has_its_words():
+    assert {*wording.PREFIX_BREAKS} == {"", *get_args(BreakCause)}
+
+
+def test_calls_in_captures_of_older_versions_are_checked_too(tmp_path):
+    (old := tmp_path / "old.json").write_text(json.dumps(VERSION_1 | {"raw": call(7)}))
+    invented = write(tmp_path, "a", raw=call(name="search"), sent={"calls": [{"name": "search", "arguments": "{}"}]})
+    assert faults(old) == [("invalid_arguments", "weather", "left", 1, 0)]
+    assert faults(invented) == [("unknown_tool", "search", "left", 1, 0)]
+
+
+def test_a_folder_of_damaged_captures_is_not_called_empty(tmp_path):
+    (tmp_path / "a.json").write_text('{"capture": "toolcall-proxy", ')
+    text = words(report(tmp_path))
+    assert "No file could be read" in text
+    assert "No captures" not in text
+
+
+@pytest.mark.parametrize("has_faults", [False, True])
+def test_the_page_shows_how_much_prompt_was_read_again_and_why(tmp_path, has_faults):
+    broken = {"tokens": 1000, "cached": 100, "prefix_break": "tools_changed", "prefix_break_at": 2000}
+    for choice in (0, 1):  # The choices of one request share its prompt.
+        write(tmp_path, f"a{choice}", version=3, choice=choice, reading=broken, prompt="." * 2000 + "Here")
+    write(tmp_path, "b", version=3, reading={"tokens": 2000, "cached": 1950})
+    (write_fixed if has_faults else write)(tmp_path, "c", version=3, reading={"tokens": 500})
+    text = words(report(tmp_path))
+    assert "tools_changed 1 1,000 900 90% No break" in text
+    assert "extended the last 2 2,000 50 2.5%" in text
+    assert "did not report its cache for 1 request," in text
+    assert "from character 2,000 Here" in text
+    assert ("Prompt read again 30% 900 of 3,000 tokens" in text) == has_faults
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", LONG_CALLS)
+def test_a_fault_in_the_middle_of_2000_lines_is_on_the_page(backend, tmp_path, cause):
+    page = report(serve_long_call(backend, tmp_path, cause))
+    place = re.search(f'data-cause="{cause}" data-status.*?<b class="place">(.*?)</b>', page.read_text(), re.S)[1]
+    assert LONG_CALLS[cause].wrong in html.unescape(place)
+    assert len(place) < 100
+    assert "line 999 " in marked(page, "mark")[0]
+    assert page.stat().st_size < 60_000

@@ -68,6 +68,7 @@ class Api:
     request: type[Struct]
     read: Callable[[Any], tuple[Chat, WriterFactory]]
     error: Callable[[RequestError], Json]
+    call_prefix: str = "call_"  # What its writer puts before a call's id.
 
 
 class Toolbox:

@@ -15,12 +15,17 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
-from toolcall_proxy.core.chat import Delivery
+from toolcall_proxy.core.chat import Delivery, InterventionName, ToolChoice
 from toolcall_proxy.core.client_json import Json, Schema
-from toolcall_proxy.core.completion import Start
-from toolcall_proxy.core.errors import SetupError
-from toolcall_proxy.core.events import Cause, FinishReason
-from toolcall_proxy.core.files import convert
+from toolcall_proxy.core.completion import Constraint, Start
+from toolcall_proxy.core.errors import RequestError, SetupError
+from toolcall_proxy.core.events import Cause, FinishReason, Usage
+from toolcall_proxy.core.files import convert, read_text
+from toolcall_proxy.formats.catalogue import Catalogue
+from toolcall_proxy.formats.definition import Format
+from toolcall_proxy.generation.prefix_breaks import BreakCause
+from toolcall_proxy.generation.state import Limits
+from toolcall_proxy.parsing.parser import FormatParser
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +78,10 @@ class Failure(Struct):
     code: str
     message: str = ""
 
+    @classmethod
+    def of(cls, error: RequestError) -> "Failure":
+        return cls(error.code or "invalid_request", error.message)
+
 
 class Sent(Struct):
     """What the client got."""
@@ -94,17 +103,87 @@ class TurnAttempt(Struct, kw_only=True):
     raw: str
 
 
+class RecordedDelta(Struct, omit_defaults=True):
+    """A delta that holds more than text. Logprobs and token ids are not recorded."""
+
+    text: str = ""
+    finish: FinishReason | None = None
+    usage: Usage | None = None
+
+
+class StreamError(Struct):
+    kind: Literal["broken", "outage", "refused"]
+    code: str | None
+    message: str
+
+
+class RecordedStream(Struct, kw_only=True):
+    """What the backend sent for one generation."""
+
+    cause: RecordedCause | None = None
+    keep: int = 0
+    escaped: bool = False
+    # The deltas that arrived together, since those decide what a stream had sent. An empty read is the stream's end.
+    reads: list[list[str | RecordedDelta]] = []
+    error: StreamError | None = None  # What came after the reads.
+
+
+class Options(Struct, kw_only=True):
+    """The fields of the resolved `Chat` that the turn loop reads, apart from the tools and the delivery."""
+
+    stream: bool = False
+    agent_mode: bool = False
+    interventions: frozenset[InterventionName] | None = None
+    choice: ToolChoice = ToolChoice()
+    parallel: bool = True
+    answer_schema: Schema | None = None
+    stop: list[str] = []
+    include_stop: bool = False
+    include_reasoning: bool = True
+    thinking_budget: int | None = None
+    continue_final_message: bool = False
+
+
+class Recording(Struct, kw_only=True):
+    """The inputs of the turn loop, with which it can be run again."""
+
+    options: Options
+    strict_tools: list[str] = []
+    limits: Limits
+    constraint: Constraint = Constraint()
+    escaped_tokens: list[str] = []  # The model's special tokens, if a prompt held one in its escaped form.
+    streams: list[RecordedStream]
+    interruption: Failure | None = None  # A failure from outside the loop, such as that of another choice.
+
+
+class PromptReading(Struct, kw_only=True):
+    """How much of the prompt the engine had cached, and why the prompt did not extend the previous one."""
+
+    tokens: int = 0
+    cached: int | None = None  # None if the engine did not say.
+    prefix_break: BreakCause | None = None
+    prefix_break_at: int | None = None
+
+
 class Capture(Struct, kw_only=True):
     """The stored document. Its field names are a file format, which docs/report.md describes."""
 
     capture: Literal["toolcall-proxy"] = "toolcall-proxy"
-    version: Literal[1, 2] = 1
+    version: Literal[1, 2, 3] = 1
+    proxy_version: str = ""
     time: datetime | None = None
     request_id: str = ""
+    response_id: str = ""
+    call_ids: list[str] = []
+    choice: int = 0
+    route: str = ""
+    api: str = ""
+    backend: str = ""  # The kind of engine.
     model: str = ""
+    sampling: Json = {}  # As the first generation got them, with the defaults of the settings and the model.
     delivery: Delivery | None = None
     format: str
-    definition: Json | None = None  # The format itself, unless it is built in.
+    definition: Json | None = None  # The format itself, unless it is a built-in format as it stands.
     reasoning_parser: str = "auto"
     end_tokens: tuple[str, ...] = ()
     start: Start = Start.TURN
@@ -116,7 +195,30 @@ class Capture(Struct, kw_only=True):
     tokens: int | None = None  # The tokens of all generations together.
     sent: Sent | None = None
     later: list[TurnAttempt] | UnsetType = UNSET  # Only version 1 has this.
+    reading: PromptReading | None = None
     prompt: str = ""
+    # Only version 3 has these two, and a capture that would be too large with them lacks them.
+    request: Json | None = None
+    recording: Recording | None = None
+
+    @property
+    def ids(self) -> list[str]:
+        return [id for id in (self.request_id, self.response_id, *self.call_ids) if id]
+
+    def find_format(self, catalogue: Catalogue) -> Format:
+        """The format that the text was parsed with, unless the catalogue has a user's own file of that name."""
+        if self.definition and not any(self.format in own.names for own in catalogue.own_formats):
+            return convert(self.definition, Format, "the capture's definition")
+        return self.adapted(catalogue.find(self.format), catalogue)
+
+    def adapted(self, format: Format, catalogue: Catalogue) -> Format:
+        """A format with the reasoning markers and the end tokens of the capture's model."""
+        return replace(catalogue.with_reasoning(format, self.reasoning_parser), end=self.end_tokens or format.end)
+
+    def parser(self, format: Format, start: Start | None = None) -> FormatParser:
+        """A parser for one of the capture's texts."""
+        respelled = any(fault.kind == "respelled_name" for fault in self.faults)
+        return FormatParser(format, self.tools, start or self.start, respell_names=respelled)
 
     def attempts(self) -> list[TurnAttempt]:
         """Return the turn's final text. In version 1 each retry was a new turn, so the retries' texts follow."""
@@ -145,9 +247,13 @@ def save(folder: str, capture: Capture, max_bytes: int) -> None:
     # Clients choose request ids, and may repeat one.
     path = Path(folder, f"{capture.request_id}-{secrets.token_hex(3)}.json")
     part = path.with_suffix(".part")  # The file is renamed when it is complete, so no reader sees a part of it.
+    versions = capture, replace(capture, request=None), replace(capture, request=None, recording=None)
+    if not (data := next((data for data in map(_encoded, versions) if len(data) <= max_bytes), None)):
+        log.warning("cannot save the capture %s: it is larger than max_capture_bytes", path)
+        return
     try:
         part.touch(mode=0o600, exist_ok=False)
-        part.write_bytes(msgspec.json.format(msgspec.json.encode(capture)))
+        part.write_bytes(data)
         part.rename(path)
     except OSError as error:
         log.warning("cannot save the capture %s: %s", path, error.strerror)
@@ -155,6 +261,12 @@ def save(folder: str, capture: Capture, max_bytes: int) -> None:
             part.unlink()
     else:
         _delete_oldest(path, max_bytes)
+
+
+def _encoded(capture: Capture) -> bytes:
+    """Each key gets one line. Full indentation would take several lines for each recorded token."""
+    fields = msgspec.json.decode(msgspec.json.encode(capture), type=dict[str, msgspec.Raw])
+    return b"{\n%b\n}\n" % b",\n".join(b'  "%b": %b' % (key.encode(), value) for key, value in fields.items())
 
 
 def _delete_oldest(path: Path, max_bytes: int) -> None:
@@ -187,6 +299,31 @@ def read(text: str, source: object) -> Capture | None:
         return None
     if data.get("capture") != "toolcall-proxy":
         return None
-    if data.get("version", 1) not in (1, 2):
-        raise SetupError(f"{source}: version {data['version']!r} is unknown to this release, which reads 1 and 2")
+    if data.get("version", 1) not in (1, 2, 3):
+        raise SetupError(f"{source}: version {data['version']!r} is unknown to this release, which reads 1 to 3")
     return convert(data, Capture, source)
+
+
+def files_at(path: Path) -> list[Path]:
+    """List the captures at a path. Hidden files are skipped, since macOS and editors create such files."""
+    try:
+        files = sorted(path.iterdir())
+    except NotADirectoryError:
+        return [path]
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}; give the folder that --capture-dir names") from error
+    return [file for file in files if file.suffix == ".json" and not file.name.startswith(".")]
+
+
+def find(folder: Path, id: str) -> Path:
+    """Find the capture of the request, response or call with this id. Later requests quote a call's id too."""
+    found = []
+    for file in files_at(folder):
+        with contextlib.suppress(SetupError):  # The file is damaged, or a running proxy has just deleted it.
+            if id in (text := read_text(file)) and (capture := read(text, file)) and id in capture.ids:
+                found.append(file)
+    if not found:
+        raise SetupError(f"{folder}: no capture has the id {id!r}")
+    if found[1:]:
+        raise SetupError(f"{len(found)} captures have the id {id!r}; name one: {', '.join(map(str, found))}")
+    return found[0]

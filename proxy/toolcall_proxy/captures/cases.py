@@ -1,23 +1,31 @@
 """Reads a capture as a case: the faults of one answer, what was done about each, and what the client got."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from toolcall_proxy.captures import capture_file
-from toolcall_proxy.captures.capture_file import Capture, RecordedFault, Rewind, Sent, TurnAttempt
+from toolcall_proxy.captures.capture_file import Capture, PromptReading, RecordedFault, Rewind, Sent, TurnAttempt
+from toolcall_proxy.captures.locating import Span, find_place, value_span
 from toolcall_proxy.captures.recording import repairs_in, what_was_sent
 from toolcall_proxy.captures.wording import UNREPAIRED
-from toolcall_proxy.core.completion import Start
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.core.files import read_text
 from toolcall_proxy.formats.catalogue import Catalogue
+from toolcall_proxy.formats.definition import Format
 from toolcall_proxy.formats.writing import write_json
-from toolcall_proxy.parsing.parser import FormatParser
+from toolcall_proxy.generation.prefix_breaks import BLOCK_CHARACTERS
+from toolcall_proxy.generation.rules.repetition import RUNAWAY_CHARACTERS, find_run
+from toolcall_proxy.parsing.parsed_call import ParsedCall
+from toolcall_proxy.schema.validation import find_violations
+
+SHORTEST_EXCERPT = 200  # The page never cuts a text of this many characters.
+_RUNAWAYS = ("value_loop", "content_loop", "call_flood")
 
 # An intervention `helped` or `failed`. Any other fault was `repaired` by the parser, or `left` as the model wrote it.
 Outcome = Literal["helped", "failed", "repaired", "left", "unknown"]
@@ -25,10 +33,11 @@ Status = Literal["clean", "fixed", "unfixed", "unknown", "error"]
 
 
 class Marked(NamedTuple):
-    """A text, and the part of it to point out."""
+    """A text, the part of it to point out, and the place within a long part that must not be cut from the page."""
 
     text: str
-    span: tuple[int, int] | None = None
+    span: Span | None = None
+    place: Span | None = None
 
 
 @dataclass
@@ -42,10 +51,15 @@ class Fault:
     argument: str = ""
     detail: str = ""  # The schema that the value had to match, or how the value violates it.
     count: int = 1  # Equal faults in one answer are shown once.
+    runaway_tokens: int = 0  # What the model spent on repeating itself before it was stopped.
 
     @property
     def tokens(self) -> int:
-        return sum(attempt.tokens for attempt in self.attempts)
+        return self.runaway_tokens + sum(attempt.tokens for attempt in self.attempts)
+
+    @property
+    def status(self) -> Status:
+        return "unknown" if self.outcome == "unknown" else "unfixed" if self.outcome in ("failed", "left") else "fixed"
 
 
 @dataclass
@@ -58,6 +72,9 @@ class Case:
     raw: str
     tokens: int
     sent: Sent | None  # Version 1 lacks this, so the parse of its last attempt is used, if the format is known.
+    ids: list[str]
+    reading: PromptReading | None  # Only an answer's first choice has this, since the choices share one prompt.
+    prompt_at_break: str
 
     @property
     def error(self) -> str:
@@ -67,15 +84,12 @@ class Case:
 
     @property
     def status(self) -> Status:
-        outcomes = {fault.outcome for fault in self.faults}
-        if self.error:
-            return "error"
-        if "unknown" in outcomes:
-            return "unknown"
-        return "unfixed" if outcomes & {"failed", "left"} else "fixed" if outcomes else "clean"
+        statuses = {fault.status for fault in self.faults}
+        worst_first: tuple[Status, ...] = ("unknown", "unfixed", "fixed")
+        return "error" if self.error else next((status for status in worst_first if status in statuses), "clean")
 
 
-def load(file: Path, catalogue: Catalogue) -> Case:
+async def load(file: Path, catalogue: Catalogue) -> Case:
     """Raise SetupError, with the file's name, if the file is not a valid capture."""
     capture = capture_file.read(read_text(file), file)
     if not capture:
@@ -84,12 +98,70 @@ def load(file: Path, catalogue: Catalogue) -> Case:
         time = (capture.time or datetime.fromtimestamp(file.stat().st_mtime, UTC)).astimezone(UTC)
     except (OSError, OverflowError, ValueError) as error:
         raise SetupError(f"{file}: cannot be dated: {error}") from error
+    try:
+        format = capture.find_format(catalogue)
+    except SetupError:
+        format = None
+    final = capture.attempts()[-1]
     if capture.version == 1:
-        faults, sent = _of_version_1(capture, catalogue)
+        faults, (recorded, sent) = [*_later_turns(capture, format)], _parsed(capture, final, format)
     else:
-        faults = _with_final_faults([*_interventions(capture)], capture.faults, capture.attempts()[0].raw)
-        sent = capture.sent
-    return Case(file, time, capture.model, capture.version, faults, capture.raw, capture.tokens or 0, sent)
+        faults, recorded, sent = [*_interventions(capture)], capture.faults, capture.sent
+    if sent:
+        recorded = recorded + [fault async for fault in _invalid_calls(capture, sent, format)]
+    faults = _with_final_faults(faults, recorded, final.raw)
+    if format:
+        for fault in faults:
+            await _locate(capture, format, fault)
+    reading = None if capture.choice else capture.reading
+    at = reading.prefix_break_at if reading else None
+    at_break = "" if at is None else capture.prompt[at : at + BLOCK_CHARACTERS]
+    tokens = capture.tokens or 0
+    return Case(
+        file, time, capture.model, capture.version, faults, capture.raw, tokens, sent, capture.ids, reading, at_break
+    )
+
+
+async def _invalid_calls(capture: Capture, sent: Sent, format: Format | None) -> AsyncIterator[RecordedFault]:
+    """Check the calls that the client got against the captured tools, as the server does only in some requests."""
+    known = {fault.tool for fault in capture.faults if fault.kind in ("invalid_arguments", "unknown_tool")}
+    parsed: list[ParsedCall] | None = None
+    for index, call in enumerate(sent.calls):
+        if not call.complete or call.name in known:
+            continue
+        schema = capture.tools.get(call.name)
+        violations = [] if schema is None else await find_violations(call.arguments, schema, partial=True)
+        if schema is not None and not violations:
+            continue
+        parsed = _complete_calls(capture, format) if parsed is None else parsed
+        span = next(((one.start, one.end or 0) for one in parsed[index : index + 1]), None)
+        if violations:
+            span = span and (value_span(parsed[index], violations[0].path) or span)
+            yield RecordedFault("invalid_arguments", call.name, violations[0].message, span)
+        else:
+            yield RecordedFault("unknown_tool", call.name, span=span)
+
+
+def _complete_calls(capture: Capture, format: Format | None) -> list[ParsedCall]:
+    if not format:
+        return []
+    final = capture.attempts()[-1]
+    parser = capture.parser(format, final.start)
+    parser.feed(final.raw)
+    parser.finish(final.finish or "length")
+    return [call for call in parser.calls if call.status == "complete"]
+
+
+async def _locate(capture: Capture, format: Format, fault: Fault) -> None:
+    """Give a long marked text the place of its fault, and the text that replaced it the place where the two part."""
+    text, span, _ = fault.before
+    if not span or span[1] - span[0] <= SHORTEST_EXCERPT or fault.cause in _RUNAWAYS:
+        return
+    fault.before = Marked(text, span, await find_place(capture, format, text, fault.cause, span))
+    if (after := fault.after) and after.span:
+        at = len(commonprefix([text, after.text]))  # noqa: RUF071
+        if after.span[0] <= at < after.span[1]:
+            fault.after = after._replace(place=(at, at + 1))
 
 
 def _interventions(capture: Capture) -> Iterator[Fault]:
@@ -102,11 +174,23 @@ def _interventions(capture: Capture) -> Iterator[Fault]:
             fault = faults[rewind.fault] = Fault(rewind.cause, rewind.tool, rewind.outcome, marked)
             fault.argument = ".".join(map(str, rewind.argument))
             fault.detail = _expected(capture, rewind) if rewind.cause == "invalid_arguments" else ""
+            if rewind.cause in _RUNAWAYS:
+                _charge_runaway(capture, fault, rewind)
         fault.attempts.append(rewind)
         fault.tool, fault.outcome = rewind.tool, rewind.outcome
         if rewind.applied:
             fault.after = Marked(text, (rewind.keep, rewind.keep + len(rewind.written)))
     yield from faults.values()
+
+
+def _charge_runaway(capture: Capture, fault: Fault, stop: Rewind) -> None:
+    """Stopping costs nothing, but the repeats did. They get their share, by length, of the tokens of their text."""
+    text = fault.before.text
+    run = find_run(text, RUNAWAY_CHARACTERS)  # A stream keeps the repeats that it has sent, so `keep` may be later.
+    start = min(stop.keep, run.start + len(run.unit)) if run else stop.keep
+    tokens = (capture.tokens or 0) - sum(rewind.tokens for rewind in capture.rewinds if not rewind.applied)
+    fault.before = Marked(text, (start, len(text)))
+    fault.runaway_tokens = tokens * max(0, len(text) - start) // max(1, len(text))
 
 
 def _expected(capture: Capture, rewind: Rewind) -> str:
@@ -135,32 +219,24 @@ def _with_final_faults(faults: list[Fault], final: list[RecordedFault], text: st
     return [*faults, *added.values()]
 
 
-def _of_version_1(capture: Capture, catalogue: Catalogue) -> tuple[list[Fault], Sent | None]:
+def _later_turns(capture: Capture, format: Format | None) -> Iterator[Fault]:
     """Version 1 holds only the texts and the cause of each further generation, so the texts are parsed again."""
-    faults, current = (
-        list[Fault](),
-        TurnAttempt(cause=None, start=capture.start, finish=capture.finish, raw=capture.raw),
-    )
+    current = TurnAttempt(cause=None, start=capture.start, finish=capture.finish, raw=capture.raw)
     for later in capture.later or ():
         old, kept = current.raw, "" if later.start else current.raw
         span, tool = (len(old), len(old)), ""
         if later.start:  # This was a new turn. The faulty tool is known only if the old turn called one tool.
-            recorded, sent = _parsed(capture, current, catalogue)
+            recorded, sent = _parsed(capture, current, format)
             tools = {fault.tool for fault in recorded} | {call.name for call in (sent.calls if sent else ())}
             span, tool = (0, len(old)), "".join(tools) if len(tools - {""}) == 1 else ""
         current = replace(later, start=later.start or current.start, raw=kept + later.raw)
         after = Marked(current.raw, (len(kept), len(current.raw)))
-        faults.append(Fault(later.cause or "resume", tool, "unknown", Marked(old, span), after))
-    recorded, sent = _parsed(capture, current, catalogue)
-    return _with_final_faults(faults, recorded, current.raw), sent
+        yield Fault(later.cause or "resume", tool, "unknown", Marked(old, span), after)
 
 
-def _parsed(capture: Capture, turn: TurnAttempt, catalogue: Catalogue) -> tuple[list[RecordedFault], Sent | None]:
-    try:
-        format = catalogue.with_reasoning(catalogue.find(capture.format), capture.reasoning_parser)
-    except SetupError:
+def _parsed(capture: Capture, turn: TurnAttempt, format: Format | None) -> tuple[list[RecordedFault], Sent | None]:
+    if not format:
         return [], None
-    format = replace(format, end=capture.end_tokens or format.end)
-    parser = FormatParser(format, capture.tools, turn.start or Start.TURN)
+    parser = capture.parser(format, turn.start)
     events = parser.feed(turn.raw) + parser.finish(turn.finish or "length")
     return [*repairs_in(events, parser.calls, len(turn.raw))], what_was_sent(events)

@@ -11,50 +11,96 @@ function textOf(element) {
   return texts.get(element);
 }
 
-function matches(element, wanted) {
-  const has = (node, keys) => keys.every((key) => !wanted[key] || node.dataset[key] === wanted[key]);
-  if (!has(element, ["status", "model"])) return false;
-  if (wanted.text && !textOf(element).includes(wanted.text)) return false;
-  // The tool and the cause must belong to the same fault.
-  if (!wanted.tool && !wanted.cause) return true;
-  return [...element.querySelectorAll(".fault")].some((fault) => has(fault, ["tool", "cause"]));
+// Returns the number of the case's faults that the filters choose, or null if they do not choose the case.
+function chosenFaults(element, { text, model, ...wanted }) {
+  if (model && element.dataset.model !== model) return null;
+  if (text.trim() && !textOf(element).includes(text.trim().toLowerCase())) return null;
+  if (wanted.status === "error") {
+    if (element.dataset.status !== "error") return null;
+    delete wanted.status;
+  }
+  // The tool, the cause and any other result must belong to the same fault, as they do in the table.
+  const demands = Object.entries(wanted).filter(([, value]) => value);
+  const faults = [...element.querySelectorAll(".fault")];
+  const chosen = faults.filter((fault) => demands.every(([key, value]) => fault.dataset[key] === value));
+  return demands.length && !chosen.length ? null : chosen.reduce((sum, fault) => sum + Number(fault.dataset.count), 0);
 }
 
 function show(count) {
   const wanted = Object.fromEntries(new FormData(form));
-  wanted.text = wanted.text.trim().toLowerCase();
-  const found = cases.filter((element) => matches(element, wanted));
+  const counts = cases.map((element) => chosenFaults(element, wanted));
+  const found = cases.filter((_, index) => counts[index] !== null);
   const visible = new Set(found.slice(0, (limit = count)));
   for (const element of cases) element.toggleAttribute("hidden", !visible.has(element));
-  const [some, all] = [found.length, cases.length].map((number) => number.toLocaleString("en"));
-  document.getElementById("count").textContent = `${some} of ${all}, newest first`;
+  const total = counts.reduce((sum, one) => sum + one, 0);
+  const [faults, some, all] = [total, found.length, cases.length].map((number) => number.toLocaleString("en"));
+  const text = `${faults} fault${total === 1 ? "" : "s"} in ${some} of ${all} cases, newest first`;
+  document.getElementById("count").textContent = text;
   document.getElementById("none").hidden = found.length > 0;
   more.hidden = found.length <= limit;
   return found;
 }
 
-// A long excerpt scrolls, so bring its marked part into view.
+// The address holds the filters, so Back, a reload and a bookmark all restore them together with their list.
+function address() {
+  return "#" + new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
+}
+
+function setFilters(values) {
+  for (const field of form.querySelectorAll("[name]")) {
+    field.value = values[field.name] ?? "";
+    if (field.selectedIndex < 0) field.value = ""; // The address is that of another report.
+  }
+  return show(PAGE);
+}
+
+function followAddress() {
+  setFilters(Object.fromEntries(new URLSearchParams(location.hash.slice(1))));
+}
+
+function followForm() {
+  show(PAGE);
+  history.replaceState(null, "", address());
+}
+
+// A long excerpt scrolls, so bring its fault into view.
 function centerMarks(element) {
-  for (const mark of element.querySelectorAll("mark, ins")) {
-    const box = mark.closest("pre");
-    box.scrollTop = mark.offsetTop - box.clientHeight / 2;
+  for (const box of element.querySelectorAll("pre")) {
+    const place = box.querySelector(".place");
+    const mark = place ?? box.querySelector("mark, ins");
+    // The parser reports a fault at the end of its place.
+    if (mark) box.scrollTop = mark.offsetTop + (place?.offsetHeight ?? 0) - box.clientHeight / 2;
   }
 }
 
-form.addEventListener("input", () => show(PAGE));
+async function copyCommand(button) {
+  const command = button.previousElementSibling;
+  try {
+    await navigator.clipboard.writeText(command.textContent);
+    button.textContent = "Copied";
+  } catch {
+    // A page that is served over plain HTTP has no clipboard.
+    getSelection().selectAllChildren(command);
+    button.textContent = "Selected; copy it with your keyboard";
+  }
+  button.addEventListener("blur", () => (button.textContent = "Copy"), { once: true });
+}
+
+form.addEventListener("input", followForm);
 form.addEventListener("submit", (event) => event.preventDefault());
-form.addEventListener("reset", () => setTimeout(() => show(PAGE))); // The fields are cleared after this event.
+form.addEventListener("reset", () => setTimeout(followForm)); // The fields are cleared after this event.
 more.addEventListener("click", () => show(limit + PAGE)[limit - PAGE].querySelector("summary").focus());
 document.addEventListener("toggle", (event) => event.target.open && centerMarks(event.target), true);
+document.addEventListener("click", (event) => event.target.matches(".copy") && copyCommand(event.target));
 document.getElementById("causes")?.addEventListener("click", (event) => {
-  const row = event.target.closest("button");
-  if (!row) return;
-  form.reset();
-  for (const key of ["tool", "cause"]) form.elements[key].value = row.dataset[key];
-  const [first] = show(PAGE);
+  const button = event.target.closest("button");
+  if (!button) return;
+  const [first] = setFilters({ ...button.closest("tr").dataset, ...button.dataset });
+  history.pushState(null, "", address());
   first.open = true;
   first.querySelector("summary").focus({ preventScroll: true });
   document.getElementById("cases").scrollIntoView();
 });
-show(PAGE);
+addEventListener("popstate", followAddress);
+followAddress();
 centerMarks(cases[0]);

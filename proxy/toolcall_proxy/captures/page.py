@@ -11,11 +11,11 @@ import jinja2
 from markupsafe import Markup
 
 from toolcall_proxy.captures import summary, wording
-from toolcall_proxy.captures.cases import Case
+from toolcall_proxy.captures.cases import SHORTEST_EXCERPT, Case
 
 _FOLDER = Path(__file__).parent
-# Each excerpt gets an equal share of the page's text, within these bounds, so that a large report still opens.
-_PAGE_CHARACTERS, _SHORTEST_EXCERPT, _LONGEST_EXCERPT = 2_000_000, 200, 4000
+# Each excerpt gets an equal share of the page's text, within bounds, so that a large report still opens.
+_PAGE_CHARACTERS, _LONGEST_EXCERPT = 2_000_000, 4000
 # Control characters, those that reorder or hide text, and the surrogates of a file name that is not UTF-8.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060\u2066-\u2069\ufeff\ud800-\udfff]")
 
@@ -52,8 +52,11 @@ def render(cases: Sequence[Case], skipped: Sequence[str], format_files: Sequence
         totals=summary.Totals(cases),
         models=summary.by_model(cases),
         rows=summary.by_tool_and_cause(cases),
+        results={fault.status for case in shown for fault in case.faults} | {"error" for case in shown if case.error},
+        prompts=summary.PromptTotals(cases),
+        prefix_breaks=summary.by_prefix_break(cases),
         timeline=summary.timeline(cases) if cases else None,
-        width=max(_SHORTEST_EXCERPT, min(_LONGEST_EXCERPT, _PAGE_CHARACTERS // (excerpts or 1))),
+        width=max(SHORTEST_EXCERPT, min(_LONGEST_EXCERPT, _PAGE_CHARACTERS // (excerpts or 1))),
         wording=wording,
         replay=replay,
     )

@@ -1,4 +1,4 @@
-"""Adds cases up: in all, by model, by tool and cause, and over time."""
+"""Adds cases up: in all, by model, by tool and cause, by prefix break, and over time."""
 
 import math
 from collections import Counter, defaultdict
@@ -34,6 +34,10 @@ class FaultTotals:
         return self.outcomes["helped"] + self.outcomes["repaired"]
 
     @property
+    def unfixed(self) -> int:
+        return self.known - self.fixed
+
+    @property
     def known(self) -> int:
         """The faults whose outcome was recorded."""
         return self.outcomes.total() - self.outcomes["unknown"]
@@ -50,6 +54,18 @@ class Totals:
         for case in cases:
             for fault in case.faults:
                 self.faults.add(fault)
+
+
+class PromptTotals:
+    """The prompts of some requests, newest first. Tokens count only where the engine said how many it had cached."""
+
+    def __init__(self, cases: Iterable[Case]) -> None:
+        self.cases = [case for case in cases if case.reading]
+        readings = [case.reading for case in self.cases if case.reading and case.reading.cached is not None]
+        self.measured = len(readings)
+        self.tokens = sum(reading.tokens for reading in readings)
+        self.uncached = self.tokens - sum(reading.cached or 0 for reading in readings)
+        self.read_again = sum(reading.tokens - (reading.cached or 0) for reading in readings if reading.prefix_break)
 
 
 @dataclass
@@ -72,6 +88,16 @@ def by_tool_and_cause(cases: Iterable[Case]) -> dict[tuple[str, str], FaultTotal
         for fault in case.faults:
             rows[fault.tool, fault.cause].add(fault)
     return dict(sorted(rows.items(), key=lambda row: (-row[1].outcomes.total(), row[0])))
+
+
+def by_prefix_break(cases: Iterable[Case]) -> dict[str, PromptTotals]:
+    """The costliest cause comes first. The requests with no break come last, under an empty name."""
+    groups = defaultdict[str, list[Case]](list)
+    for case in cases:
+        if case.reading:
+            groups[case.reading.prefix_break or ""].append(case)
+    rows = ((cause, PromptTotals(group)) for cause, group in groups.items())
+    return dict(sorted(rows, key=lambda row: (not row[0], -row[1].uncached, row[0])))
 
 
 def timeline(cases: Sequence[Case]) -> Timeline:

@@ -46,6 +46,15 @@ _COMMON_REPAIRS = {
     "call_in_reasoning": "The call stands in unclosed reasoning",
 }
 
+PREFIX_BREAKS = {
+    "tools_changed": "The client changed the tools, or their order",
+    "system_changed": "The system message or the date changed",
+    "history_edited": "The client edited or dropped an earlier message",
+    "options_changed": "An option that the template reads changed",
+    "reasoning_dropped": "Earlier reasoning was left out of the prompt",
+    "": "No break: the prompt was a conversation's first, or extended the last",
+}
+
 OUTCOMES = {
     "helped": "Helped",
     "failed": "Did not help",

@@ -15,20 +15,21 @@ from toolcall_proxy.apis.chat.reader import CHAT
 from toolcall_proxy.apis.messages.reader import MESSAGES
 from toolcall_proxy.apis.responses.reader import RESPONSES
 from toolcall_proxy.captures import capture_file
-from toolcall_proxy.captures.capture_file import Capture, TurnAttempt
+from toolcall_proxy.captures.capture_file import Capture, Sent, TurnAttempt
+from toolcall_proxy.captures.recording import what_was_sent
+from toolcall_proxy.captures.replay import replay
 from toolcall_proxy.cli.terminal import print_json, print_row
 from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.chat import Chat
 from toolcall_proxy.core.client_json import Json, Schema, decode_json, read_body
 from toolcall_proxy.core.completion import Start
 from toolcall_proxy.core.errors import SetupError
-from toolcall_proxy.core.files import convert, read_text
+from toolcall_proxy.core.files import read_text
 from toolcall_proxy.formats.catalogue import Catalogue, format_file
 from toolcall_proxy.formats.definition import Format
 from toolcall_proxy.library.prompt import Prompt
 from toolcall_proxy.models import loading
 from toolcall_proxy.models.registry import ServedModels
-from toolcall_proxy.parsing.parser import FormatParser
 from toolcall_proxy.settings import Settings
 from toolcall_proxy.templates import sources
 from toolcall_proxy.templates.detection import derived_format
@@ -41,58 +42,88 @@ def run(flags: Namespace) -> int:
 
 
 def _parse(flags: Namespace) -> int:
-    """Show how a model's raw output, or each generation in a capture, is parsed."""
-    settings = config.load(vars(flags), needs_backend=False)
-    catalogue, text = Catalogue(settings.format_file), read_text(Path(flags.file), newline="")
+    """Show how a model's raw output is parsed, or what the client got of the answer in a capture."""
+    settings, file = config.load(vars(flags), needs_backend=False), _input_file(flags)
+    catalogue, text = Catalogue(settings.format_file), read_text(file, newline="")
     # If every line ends in CRLF, the file was saved on Windows. Otherwise any CR is the model's own.
     if not flags.keep_crlf and text.count("\n") == text.count("\r\n"):
         text = text.replace("\r\n", "\n")
-    capture = capture_file.read(text, flags.file) or _capture_of_text(text, settings, catalogue)
+    capture = capture_file.read(text, file) or _capture_of_text(text, settings, catalogue)
     named = None if flags.tool_call_parser == "auto" else flags.tool_call_parser
-    if capture.definition and not (named or settings.format_file):
-        format = catalogue.with_reasoning(
-            convert(capture.definition, Format, flags.file), flags.reasoning_parser or "auto"
-        )
+    format = capture.adapted(catalogue.find(named), catalogue) if named else capture.find_format(catalogue)
+    format = catalogue.with_reasoning(format, flags.reasoning_parser or "auto")
+    # The recorded generations answered one reading of the text. Another reading can be tried only on the final text.
+    reads_anew = any((named, flags.reasoning_parser, flags.tools, flags.in_reasoning, flags.finish))
+    if capture.recording and not reads_anew:
+        sent, repairs = asyncio.run(replay(capture, capture.recording, format))
+        first, later = _answer_fields(sent) | {"repairs": repairs}, []
     else:
-        format = catalogue.find(named or capture.format)
-        format = catalogue.with_reasoning(format, flags.reasoning_parser or capture.reasoning_parser)
-    tools = _read_tools(flags.tools) if flags.tools else capture.tools
-    format = replace(format, end=capture.end_tokens or format.end)
-    respelled = any(repair.kind == "respelled_name" for repair in capture.faults)
-    first, *later = (
-        _parse_generation(format, tools, generation, flags, respell_names=respelled)
-        for generation in capture.attempts()
-    )
+        capture = replace(capture, tools=_read_tools(flags.tools)) if flags.tools else capture
+        first, *later = (_parse_generation(capture, format, generation, flags) for generation in capture.attempts())
+    recorded = _answer_fields(capture.sent) if capture.sent else {}
+    differs = any(first.get(key) != value for key, value in recorded.items())
+    extras = {
+        "file": flags.id and str(file),
+        "proxy_version": capture.proxy_version,
+        "rewinds": to_builtins(capture.rewinds),
+        "tries": later,
+        "sent": differs and recorded,
+    }
+    shown = {"format": format.name} | first | {key: value for key, value in extras.items() if value}
     if flags.json:
-        earlier = {"tries": later, "rewinds": to_builtins(capture.rewinds)}
-        print_json({"format": format.name} | first | {key: value for key, value in earlier.items() if value})
-        return 0
-    print_row("format", format.name)
-    for rewind in capture.rewinds:
-        print_row("rewind", f"{rewind.cause} at {rewind.keep}, {rewind.outcome}: {rewind.written!r}")
-    for shown in (first, *later):
-        rows = [("again", shown.get("cause")), ("reasoning", shown["reasoning"]), ("content", shown["content"])]
-        rows += [("call", f"{call['name']} {call['arguments']}") for call in shown["tool_calls"]]
-        rows += [*(("repair", kind) for kind in shown["repairs"]), ("finish", shown["finish_reason"])]
-        for label, value in rows:
-            if value:
-                print_row(label, value)
+        print_json(shown)
+    else:
+        _print_parsed(shown)
     return 0
 
 
-def _parse_generation(
-    format: Format, tools: dict[str, Schema], generation: TurnAttempt, flags: Namespace, *, respell_names: bool
-) -> Json:
-    start = Start.REASONING if flags.in_reasoning else generation.start or Start.TURN
-    parser = FormatParser(format, tools, start, respell_names=respell_names)
-    answer = fold(parser.feed(generation.raw) + parser.finish(flags.finish or generation.finish or "length"))
-    return ({"cause": generation.cause} if generation.cause else {}) | {
-        "reasoning": answer.reasoning,
-        "content": answer.content,
-        "tool_calls": [{"name": call.name, "arguments": call.arguments} for call in answer.calls],
-        "repairs": answer.repairs,
-        "finish_reason": answer.finish.reason,
-    }
+def _input_file(flags: Namespace) -> Path:
+    if flags.id:
+        return capture_file.find(Path(flags.file), flags.id)
+    if Path(flags.file).is_dir():
+        raise SetupError(f"{flags.file} is a folder; name a file, or choose one of its captures with --id")
+    return Path(flags.file)
+
+
+def _parse_generation(capture: Capture, format: Format, generation: TurnAttempt, flags: Namespace) -> Json:
+    parser = capture.parser(format, Start.REASONING if flags.in_reasoning else generation.start)
+    events = parser.feed(generation.raw) + parser.finish(flags.finish or generation.finish or "length")
+    cause = {"cause": generation.cause} if generation.cause else {}
+    return cause | _answer_fields(what_was_sent(events)) | {"repairs": fold(events).repairs}
+
+
+def _answer_fields(sent: Sent) -> Json:
+    calls = [
+        {"name": call.name, "arguments": call.arguments} | ({} if call.complete else {"complete": False})
+        for call in sent.calls
+    ]
+    fields = {"reasoning": sent.reasoning, "content": sent.content, "tool_calls": calls, "finish_reason": sent.finish}
+    return fields | ({"error": to_builtins(sent.error)} if sent.error else {})
+
+
+def _print_parsed(shown: Json) -> None:
+    for label, key in (("file", "file"), ("recorded by", "proxy_version"), ("format", "format")):
+        if key in shown:
+            print_row(label, shown[key])
+    for rewind in shown.get("rewinds", ()):
+        print_row("rewind", "{cause} at {keep}, {outcome}: {written!r}".format_map(rewind))
+    for answer in (shown, *shown.get("tries", ())):
+        _print_answer(answer)
+    if "sent" in shown:
+        print("\nThat differs from what the client got at the time:")
+        _print_answer(shown["sent"])
+
+
+def _print_answer(answer: Json) -> None:
+    rows = [("again", answer.get("cause")), ("reasoning", answer["reasoning"]), ("content", answer["content"])]
+    for call in answer["tool_calls"]:
+        rows.append(("call" if call.get("complete", True) else "half a call", f"{call['name']} {call['arguments']}"))
+    rows += [*(("repair", kind) for kind in answer.get("repairs", ())), ("finish", answer["finish_reason"])]
+    if error := answer.get("error"):
+        rows.append(("error", f"{error['code']} {error['message']}".rstrip()))
+    for label, value in rows:
+        if value:
+            print_row(label, value)
 
 
 def _capture_of_text(text: str, settings: Settings, catalogue: Catalogue) -> Capture:
@@ -129,11 +160,15 @@ class _AnyTool(dict[str, Schema]):
 
 
 def _render(flags: Namespace) -> int:
-    """Print the exact prompt for a request."""
+    """Print the exact prompt for a request, or for the request in a capture."""
     models = ServedModels(config.load(vars(flags), needs_backend=False))
-    api = next(api for api in (CHAT, RESPONSES, MESSAGES) if api.name == flags.api)
-    chat, _ = read_request(api, read_body(read_text(Path(flags.file)).encode()))
-    prompt = asyncio.run(_render_prompt(models, chat))
+    text = read_text(file := _input_file(flags))
+    if (capture := capture_file.read(text, file)) and capture.request is None:
+        raise SetupError(f"{file}: this capture holds no request, but its key `prompt` holds the prompt")
+    api = {api.name: api for api in (CHAT, RESPONSES, MESSAGES)}.get(capture.api if capture else flags.api, CHAT)
+    chat, _ = read_request(api, capture.request if capture else read_body(text.encode()))
+    agent_mode = bool(capture and capture.recording and capture.recording.options.agent_mode)
+    prompt = asyncio.run(_render_prompt(models, chat, agent_mode=agent_mode))
     if flags.json:
         print_json(
             {
@@ -149,10 +184,10 @@ def _render(flags: Namespace) -> int:
     return 0
 
 
-async def _render_prompt(models: ServedModels, chat: Chat) -> Prompt:
+async def _render_prompt(models: ServedModels, chat: Chat, *, agent_mode: bool) -> Prompt:
     """Render for the model's backend or, if none is set, with the named template alone."""
     model = await models.select(chat.model)
-    host, chat = model.host, model.with_defaults(chat)
+    host, chat = model.host, model.with_defaults(chat, agent_mode=agent_mode)
     if not host.settings.backend_url:
         if not host.named_template:
             raise SetupError("there is no template to render; give --chat-template or --backend-url")

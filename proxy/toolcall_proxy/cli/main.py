@@ -103,8 +103,10 @@ def _parser() -> argparse.ArgumentParser:
     parse.add_argument("--finish", choices=["stop", "length"], help="why the text ended (default: stop)")
 
     render = command("render", "print the exact prompt for a request", model_options)
-    render.add_argument("file", nargs="?", default="-", help="the request's JSON body (default: standard input)")
+    render.add_argument("file", nargs="?", default="-", help="a JSON request, or a capture (default: standard input)")
     render.add_argument("--api", choices=["chat", "responses", "messages"], default="chat", help="the request's API")
+    for reader in (parse, render):
+        reader.add_argument("--id", help="the file is a folder: take the capture of this response, call or request")
 
     formats = command("formats", "list the formats, with their names and models", ("format_file",))
     formats.add_argument("--derive", metavar="TEMPLATE", help="print the format that this chat template implies")

@@ -1,5 +1,6 @@
 """The command `report`, which turns a folder of captures into one HTML page."""
 
+import asyncio
 import os
 from argparse import Namespace
 from collections.abc import Iterable
@@ -7,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from toolcall_proxy import config
-from toolcall_proxy.captures import cases, page
+from toolcall_proxy.captures import capture_file, cases, page
 from toolcall_proxy.cli.terminal import print_row
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.formats.catalogue import Catalogue
@@ -16,31 +17,27 @@ from toolcall_proxy.formats.catalogue import Catalogue
 def run(flags: Namespace) -> int:
     format_files = config.load(vars(flags), needs_backend=False).format_file
     catalogue, output = Catalogue(format_files), Path(flags.output).expanduser()
-    files = {file.resolve(): file for given in flags.captures for file in _files(Path(given).expanduser())}
+    paths = (Path(given).expanduser() for given in flags.captures)
+    files = {file.resolve(): file for path in paths for file in capture_file.files_at(path)}
     if output.resolve() in files:
         raise SetupError(f"{output}: the report would overwrite one of its captures; choose another --output")
-    loaded, skipped = list[cases.Case](), list[str]()
-    for file in files.values():
-        try:
-            loaded.append(cases.load(file, catalogue))
-        except SetupError as error:
-            skipped.append(str(error))
-            print_row("skipped", str(error))
+    loaded, skipped = asyncio.run(_load(files.values(), catalogue))
     _write_privately(output, page.render(loaded, skipped, format_files))
     print_row("answers", f"{len(loaded):,}, of which {sum(bool(case.faults) for case in loaded):,} with a fault")
     print_row("report", str(output))
     return 0
 
 
-def _files(path: Path) -> list[Path]:
-    """List the captures at a path. Hidden files are skipped, since macOS and editors create such files."""
-    try:
-        files = sorted(path.iterdir())
-    except NotADirectoryError:
-        return [path]
-    except OSError as error:
-        raise SetupError(f"{path}: {error.strerror}; give the folder that --capture-dir names") from error
-    return [file for file in files if file.suffix == ".json" and not file.name.startswith(".")]
+async def _load(files: Iterable[Path], catalogue: Catalogue) -> tuple[list[cases.Case], list[str]]:
+    """Return the cases, and the reason for each file that was skipped."""
+    loaded, skipped = list[cases.Case](), list[str]()
+    for file in files:
+        try:
+            loaded.append(await cases.load(file, catalogue))
+        except SetupError as error:
+            skipped.append(str(error))
+            print_row("skipped", str(error))
+    return loaded, skipped
 
 
 def _write_privately(path: Path, pieces: Iterable[str]) -> None:

@@ -32,6 +32,7 @@ class Catalogue:
         own = {file: _read(file) for path in paths for file in _files(Path(path).expanduser())}
         tables = own | _builtin_tables()
         self.formats = [_build(file, tables) for file in tables]
+        self.own_formats = self.formats[: len(own)]
 
     @property
     def tool_formats(self) -> list[Format]:

@@ -12,6 +12,7 @@ Read the modules in this order:
     holdback       which events go to the client at once, and which wait for the end of the turn
     validation     schema validation, and the demands of `tool_choice`, `strict` and `response_format`
     logprobs       the logprobs and token ids that have not been sent yet
+    recorder       keeps a loop's deltas and events for a capture
     warming        has the engine read the next prompt ahead, after a final answer
     prefix_breaks  explains why a prompt did not extend the previous prompt
 """

@@ -19,6 +19,7 @@ from toolcall_proxy.generation.state import TurnState
 from toolcall_proxy.prompting.prompt import build_completion_request, render
 from toolcall_proxy.prompting.rendering import internal_chat
 from toolcall_proxy.prompting.replay import own_markers
+from toolcall_proxy.templates.escaping import JOINER
 from toolcall_proxy.templates.probes import ANSWER, QUESTION
 
 _GREEDY = 0.1  # Up to this temperature, a new seed would change next to nothing.
@@ -39,7 +40,7 @@ def completion_for(state: TurnState, action: Continue | Retry, generation: Gener
     else:
         text = quote(text + prefix)
     prompt = first.prompt.removesuffix(first.constraint.assistant_prefix) + text
-    return replace(first, prompt=prompt, constraint=action.constraint, sampling=sampling)
+    return replace(first, prompt=prompt, escaped=JOINER in prompt, constraint=action.constraint, sampling=sampling)
 
 
 def _without_tools(state: TurnState) -> CompletionRequest:

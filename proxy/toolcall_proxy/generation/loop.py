@@ -20,7 +20,6 @@ from toolcall_proxy.generation.rules import after_generation
 from toolcall_proxy.generation.state import Limits, TurnState
 from toolcall_proxy.generation.validation import Validator, report_calls
 from toolcall_proxy.library.prompt import Prompt
-from toolcall_proxy.templates.escaping import JOINER
 
 # A choice's index, and the events from one read of the backend. The backend is not read again until they are taken.
 ChoiceEvents = tuple[int, list[Event]]
@@ -38,10 +37,20 @@ class DeltaStream(Protocol):
 
 
 class Turn:
-    def __init__(self, prompt: Prompt, limits: Limits, stats: RequestStats, compute: Compute, choice: int = 0) -> None:
+    """`build` makes each generation's request. The replay of a capture passes its own, since it has no template."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        limits: Limits,
+        stats: RequestStats,
+        compute: Compute,
+        choice: int = 0,
+        build: Callable[[TurnState, Continue | Retry, Generation], CompletionRequest] = completion_for,
+    ) -> None:
         chat, output = prompt.chat, TurnOutput(prompt, escaped=prompt.completion.escaped)
         self.state = TurnState(prompt, limits, output, Transcript(), Holdback(chat, output))
-        self._stats, self._compute, self._choice = stats, compute, choice
+        self._stats, self._compute, self._choice, self._build = stats, compute, choice, build
         self._validator = Validator(chat, stats.request_id, stats.repairs)
         self._logprobs = PendingLogprobs(
             prompt.completion.top_logprobs, hide_reasoning=not chat.include_reasoning, hide_calls=chat.forbids_calls
@@ -97,11 +106,11 @@ class Turn:
         return self._feeder
 
     async def _completion_request(self, feeder: Feeder) -> CompletionRequest:
-        build = partial(completion_for, self.state, feeder.action, feeder.generation)
+        build = partial(self._build, self.state, feeder.action, feeder.generation)
         if not feeder.action.cause:
             return build()
         completion = await self._compute(build)
-        if JOINER in completion.prompt:
+        if completion.escaped:
             self.state.output.restore_tokens()
             feeder.output.restore_tokens()
         return completion

@@ -16,7 +16,7 @@ from toolcall_proxy.core.chat import Chat, Message
 
 BreakCause = Literal["tools_changed", "system_changed", "history_edited", "options_changed", "reasoning_dropped"]
 
-_BLOCK_CHARACTERS = 1000  # A break's position is known to within one block.
+BLOCK_CHARACTERS = 1000  # A break's position is known to within one block.
 # A prompt ends with the opening of the answer, which many templates spell differently once the answer is history.
 _IGNORED_END_CHARACTERS = 48
 _CACHE_BYTES = 8 << 20
@@ -42,9 +42,9 @@ class Conversation(NamedTuple):
 class _PromptHashes:
     def __init__(self, prompt: str) -> None:
         self._length = max(0, len(prompt) - _IGNORED_END_CHARACTERS)
-        self._tail_start = self._length - self._length % _BLOCK_CHARACTERS
-        starts = range(0, self._tail_start, _BLOCK_CHARACTERS)
-        self.blocks = array("q", [hash(prompt[start : start + _BLOCK_CHARACTERS]) for start in starts])
+        self._tail_start = self._length - self._length % BLOCK_CHARACTERS
+        starts = range(0, self._tail_start, BLOCK_CHARACTERS)
+        self.blocks = array("q", [hash(prompt[start : start + BLOCK_CHARACTERS]) for start in starts])
         self._tail = hash(prompt[self._tail_start : self._length])
 
     def first_difference(self, prompt: str, hashes: "_PromptHashes") -> int | None:
@@ -52,7 +52,7 @@ class _PromptHashes:
         if hashes.blocks[: len(self.blocks)] == self.blocks:
             return None if hash(prompt[self._tail_start : self._length]) == self._tail else self._tail_start
         differing = (at for at, (old, new) in enumerate(zip(self.blocks, hashes.blocks, strict=False)) if old != new)
-        return next(differing, len(hashes.blocks)) * _BLOCK_CHARACTERS
+        return next(differing, len(hashes.blocks)) * BLOCK_CHARACTERS
 
 
 @dataclass(slots=True)

@@ -22,6 +22,7 @@ from toolcall_proxy.core.errors import OVERFLOW, Outage, RequestError
 from toolcall_proxy.core.events import Event, Finish
 from toolcall_proxy.generation.actions import Generation, RequestStats, Stop, Transcript
 from toolcall_proxy.generation.loop import DeltaStream, EventSource, Turn
+from toolcall_proxy.generation.recorder import Recorder
 from toolcall_proxy.generation.state import Limits, TurnState
 from toolcall_proxy.library.prompt import Prompt
 from toolcall_proxy.memory.turns import Turns
@@ -60,7 +61,7 @@ class RequestRunner:
 
     `wait` is the number of seconds for which each outage of the backend is waited out. `max_held` limits the
     characters that the parser holds back. `large` says that the request is too large to render on the event loop.
-    `record` keeps each choice's state and events for a capture.
+    `record` keeps each choice's deltas and events for a capture.
     """
 
     # `prepare` sets these two, and replaces `chat` with the resolved request.
@@ -86,7 +87,7 @@ class RequestRunner:
             self.headers |= {"X-Session-Id": caller.session, **caller.trace_headers}
         self._wait, self._max_held, self._large = wait, max_held, large
         self._record = record
-        self.recorded: list[tuple[TurnState, list[Event]]] = []  # Filled only if `record` is set.
+        self.recorded: list[Recorder] = []  # One for each choice, if `record` is set.
         self.slot: int | None = None  # The llama.cpp slot on which this conversation is being warmed.
         self.final_answer: TurnState | None = None  # The finished turn, if it made no call and so awaits the user.
 
@@ -129,16 +130,11 @@ class RequestRunner:
         backend = self.loaded.backend
         limits = Limits(backend.support, self._max_held, backend.info.constrained_tokens)
         turn = Turn(self._prompt_for(index), limits, self.stats, self._compute, index)
-        source = turn.run(lambda completion: self._wait_out_outage(partial(self._open, turn, completion)), self._finish)
-        return self._recording(turn.state, source) if self._record else source
-
-    async def _recording(self, state: TurnState, source: EventSource) -> EventSource:
-        yielded: list[Event] = []
-        self.recorded.append((state, yielded))
-        async with aclosing(source):
-            async for index, events in source:
-                yielded += events
-                yield index, events
+        run = turn.run
+        if self._record:
+            self.recorded.append(recorder := Recorder(turn))
+            run = recorder.run
+        return run(lambda completion: self._wait_out_outage(partial(self._open, turn, completion)), self._finish)
 
     async def _finish(self, state: TurnState) -> Finish:
         """Build a turn's last event. Its calls are stored first, since the client may send them back at once."""

@@ -50,7 +50,7 @@ async def answer_conversation(
     reading = _read(route.api, record, request.headers, owner, storage)
     if record.body.large:  # It is read in a thread, which should stop if the client leaves.
         reading = cancel_on_disconnect(request.receive, reading)
-    chat, make_writer, session = await reading
+    body, chat, make_writer, session = await reading
 
     model = await service.models.select(chat.model)
     record.served_model, record.model = model, model.name
@@ -65,7 +65,9 @@ async def answer_conversation(
         large=record.body.large,
         record=bool(service.settings.capture_dir),
     )
-    record.after_response = partial(_save_capture, service, runner)
+    if service.settings.capture_dir:
+        record.after_response = partial(_save_capture, service, request.scope["path"], route.api, body, runner)
+    del body  # Without a capture, nothing needs it while the answer is generated.
     record.resources.enter_context(service.reserve_streams(chat.n))
     if route.count_fields is None:
         record.resources.enter_context(service.warmer.serving(runner, session))
@@ -206,7 +208,7 @@ class EventStream(EventSourceResponse):
 
 async def _read(
     api: Api, record: RequestRecord, headers: Headers, owner: str, storage: ResponseStorage | None
-) -> tuple[Chat, WriterFactory, str]:
+) -> tuple[Json, Chat, WriterFactory, str]:
     """Read the received body, with any stored items that it refers to. The string returned is the session's id."""
     body = await record.body.decode()
     record.note_user(body)
@@ -214,15 +216,18 @@ async def _read(
         body = await storage.load(body)
         record.body.large |= is_large(storage.encoded_history)
 
-    def read() -> tuple[Chat, WriterFactory, str]:
+    def read() -> tuple[Json, Chat, WriterFactory, str]:
         chat, make_writer = read_request(api, body, storage.decode_history() if storage else ())
-        return chat, make_writer, session_id(owner, headers, body.get("prompt_cache_key"), chat)
+        return body, chat, make_writer, session_id(owner, headers, body.get("prompt_cache_key"), chat)
 
     return await record.body.compute(read)
 
 
-async def _save_capture(service: Service, runner: RequestRunner, record: RequestRecord) -> None:
+async def _save_capture(
+    service: Service, path: str, api: Api, body: Json, runner: RequestRunner, record: RequestRecord
+) -> None:
     settings = service.settings
     if runner.recorded and settings.capture_dir:
         failure = None if record.outcome == record.stats.finish else Failure(record.outcome, record.error_message or "")
-        await asyncio.to_thread(recording.save, settings.capture_dir, runner, failure, settings.max_capture_bytes)
+        exchange = recording.Exchange(path, api, body, record.response_id, failure)
+        await asyncio.to_thread(recording.save, settings.capture_dir, runner, exchange, settings.max_capture_bytes)

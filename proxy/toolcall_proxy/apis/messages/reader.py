@@ -315,4 +315,4 @@ def _parts(content: str | list[Block] | Block | None) -> list[Block]:
     return [content] if isinstance(content, Block) else content or []
 
 
-MESSAGES = Api("messages", MessagesRequest, read, anthropic_error)
+MESSAGES = Api("messages", MessagesRequest, read, anthropic_error, call_prefix="toolu_")

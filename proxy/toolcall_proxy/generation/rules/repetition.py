@@ -11,7 +11,7 @@ from toolcall_proxy.generation.actions import Stop
 from toolcall_proxy.generation.output import TurnOutput
 from toolcall_proxy.generation.state import TurnState
 
-_RUNAWAY_CHARACTERS = 64_000  # Real files hold long runs too, as in a table of equal rows.
+RUNAWAY_CHARACTERS = 64_000  # Real files hold long runs too, as in a table of equal rows.
 _MIN_COPIES = 4
 _NUMBER = "\ue001"
 
@@ -39,10 +39,10 @@ def find_run(text: str, length: int) -> Run | None:
 
 
 def runs_away(state: TurnState, output: TurnOutput) -> bool:
-    if not (state.verified and state.chat.allows("loop")) or output.length < _RUNAWAY_CHARACTERS:
+    if not (state.verified and state.chat.allows("loop")) or output.length < RUNAWAY_CHARACTERS:
         return False
-    tail = _call_numbers(state.format).sub("", output.tail(2 * _RUNAWAY_CHARACTERS))
-    return find_run(tail, _RUNAWAY_CHARACTERS) is not None
+    tail = _call_numbers(state.format).sub("", output.tail(2 * RUNAWAY_CHARACTERS))
+    return find_run(tail, RUNAWAY_CHARACTERS) is not None
 
 
 def runaway(state: TurnState) -> Stop | None:
@@ -53,7 +53,7 @@ def runaway(state: TurnState) -> Stop | None:
     ended = state.output.finished_version(raw, "length")  # The parser may be holding calls back, as in reasoning.
     if (end := _end_of_first_calls(ended)) is not None:
         return Stop(cause="call_flood", keep=end, reason="stop")
-    run = find_run(raw, _RUNAWAY_CHARACTERS)
+    run = find_run(raw, RUNAWAY_CHARACTERS)
     keep = run.start + len(run.unit) if run else len(raw)
     if state.holdback.unsent(state.output.finished_version(raw[:keep], "length")) is None:
         keep = len(raw)  # Text that was already sent stays.
@@ -65,7 +65,7 @@ def _end_of_first_calls(output: TurnOutput) -> int | None:
     """Where the first copy ends, if it is complete calls that repeat. Each distinct call stands as one character."""
     calls, letters = [call for call in output.calls if call.complete], dict[tuple[str, str], str]()
     spelled = "".join(letters.setdefault((call.name, call.arguments), chr(len(letters))) for call in calls)
-    recent = sum(call.parsed.start > output.length - _RUNAWAY_CHARACTERS for call in calls)
+    recent = sum(call.parsed.start > output.length - RUNAWAY_CHARACTERS for call in calls)
     run = find_run(spelled, max(recent, 2)) if recent else None
     return calls[run.start + len(run.unit) - 1].parsed.end if run else None
 
