@@ -106,7 +106,7 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
 
     log_format: Annotated[Literal["text", "json"], _about("the shape of a log line")] = "text"
     log_level: Annotated[Literal["info", "warning", "error"], _about("info logs a line for each request")] = "info"
-    capture_dir: Annotated[str | None, _about("save each prompt and raw output in this folder, or off")] = None
+    capture_dir: Annotated[str | None, _about("save each request and raw output in this folder, or off")] = None
 
     max_body_bytes: Annotated[int, _about("the largest request body", ge=1)] = 32 << 20
     max_nesting: Annotated[int, _about("the deepest nesting in a request", ge=8, le=256)] = MAX_NESTING

@@ -204,7 +204,7 @@ def test_a_capture_holds_no_key(backend, tmp_path):
         "headers": {"a": "SECRET"},
     }
     body = {"input": "Hello", "tools": [{"type": "function", "name": "login", "parameters": login}, mcp]}
-    keys = {"api_key": "SECRET-ours", "backend_api_key": "SECRET-theirs", "backend_extra_body": '{"user": "SECRET"}'}
+    keys = {"api_key": ["SECRET-ours"], "backend_api_key": "SECRET-theirs", "backend_extra_body": '{"user": "SECRET"}'}
     with serving(backend, capture_dir=str(tmp_path), **keys) as proxy:
         proxy.http.headers["Authorization"] = "Bearer SECRET-ours"
         assert proxy.http.post("/v1/responses?key=SECRET", json=body).status_code == 200

@@ -1,6 +1,7 @@
 """Capture files for the tests of the report."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tests.support.proxy import WEATHER, call, eventually, serving
@@ -84,5 +85,7 @@ def load(file):
 
 
 def report(folder, *flags):
-    assert main(["report", str(folder), "--output", str(folder / "report.html"), *map(str, flags)]) == 0
+    arguments = ["report", str(folder), "--output", str(folder / "report.html"), *map(str, flags)]
+    with ThreadPoolExecutor() as pool:  # The command starts an event loop, and Playwright has one in this thread.
+        assert pool.submit(main, arguments).result() == 0
     return folder / "report.html"

@@ -66,10 +66,8 @@ function followForm() {
 // A long excerpt scrolls, so bring its fault into view.
 function centerMarks(element) {
   for (const box of element.querySelectorAll("pre")) {
-    const place = box.querySelector(".place");
-    const mark = place ?? box.querySelector("mark, ins");
-    // The parser reports a fault at the end of its place.
-    if (mark) box.scrollTop = mark.offsetTop + (place?.offsetHeight ?? 0) - box.clientHeight / 2;
+    const mark = box.querySelector(".place") ?? box.querySelector("mark, ins");
+    if (mark) box.scrollTop = mark.offsetTop - box.clientHeight / 2;
   }
 }
 

@@ -90,10 +90,7 @@ def test_filters_narrow_the_cases(browser, file):
 
 def test_the_keyboard_leads_from_the_table_to_a_case(browser, file):
     with opened(browser, file) as page:
-        for _ in range(10):
-            page.keyboard.press("Tab")
-            if page.locator("button:focus", has_text="trailing_comma").count():
-                break
+        tab_to(page, '[data-cause="trailing_comma"] button')
         page.keyboard.press("Enter")
         expect(page.locator(".case:visible")).to_have_count(1)
         expect(page.locator("ins:visible")).to_have_text('"Oslo"')
@@ -213,7 +210,8 @@ def test_a_fault_in_the_middle_of_2000_lines_is_in_view(browser, backend, tmp_pa
     with opened(browser, file, viewport={"width": width, "height": 800}) as page:
         place = page.locator(f'.fault[data-cause="{cause}"] mark .place')
         assert LONG_CALLS[cause].wrong in place.text_content()
-        inner, outer = place.bounding_box(), place.locator("xpath=ancestor::pre").bounding_box()
+        inner = place.evaluate("(place) => place.getClientRects()[0].toJSON()")  # This is its first line.
+        outer = place.locator("xpath=ancestor::pre").bounding_box()
         assert outer["y"] <= inner["y"] <= inner["y"] + inner["height"] <= outer["y"] + outer["height"]
         assert page.locator(".sent dl").bounding_box()["height"] <= 300
 
