@@ -197,6 +197,13 @@ def test_calls_in_captures_of_older_versions_are_checked_too(tmp_path):
     assert faults(invented) == [("unknown_tool", "search", "left", 1, 0)]
 
 
+@pytest.mark.slow
+def test_a_call_that_cannot_be_checked_is_not_passed_off_as_clean(tmp_path):
+    deep = '{"city": ' + "[" * 5000 + "]" * 5000 + "}"
+    file = write(tmp_path, "a", sent={"calls": [{"name": "weather", "arguments": deep}]})
+    assert faults(file) == [("unchecked_arguments", "weather", "left", 1, 0)]
+
+
 def test_a_folder_of_damaged_captures_is_not_called_empty(tmp_path):
     (tmp_path / "a.json").write_text('{"capture": "toolcall-proxy", ')
     text = words(report(tmp_path))

@@ -10,10 +10,19 @@ from typing import Any, Literal, NamedTuple
 from msgspec.structs import replace
 
 from toolcall_proxy.captures import capture_file
-from toolcall_proxy.captures.capture_file import Capture, PromptReading, RecordedFault, Rewind, Sent, TurnAttempt
+from toolcall_proxy.captures.capture_file import (
+    Capture,
+    PromptReading,
+    RecordedFault,
+    Rewind,
+    Sent,
+    SentCall,
+    TurnAttempt,
+)
 from toolcall_proxy.captures.locating import Span, find_place, value_span
 from toolcall_proxy.captures.recording import repairs_in, what_was_sent
 from toolcall_proxy.captures.wording import UNREPAIRED
+from toolcall_proxy.core.client_json import Schema
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.core.files import read_text
 from toolcall_proxy.formats.catalogue import Catalogue
@@ -22,7 +31,8 @@ from toolcall_proxy.formats.writing import write_json
 from toolcall_proxy.generation.prefix_breaks import BLOCK_CHARACTERS
 from toolcall_proxy.generation.rules.repetition import RUNAWAY_CHARACTERS, find_run
 from toolcall_proxy.parsing.parsed_call import ParsedCall
-from toolcall_proxy.schema.validation import find_violations
+from toolcall_proxy.schema.validation import Uncheckable, find_violations
+from toolcall_proxy.schema.violations import Path as ValuePath
 
 SHORTEST_EXCERPT = 200  # The page never cuts a text of this many characters.
 _RUNAWAYS = ("value_loop", "content_loop", "call_flood")
@@ -127,19 +137,28 @@ async def _invalid_calls(capture: Capture, sent: Sent, format: Format | None) ->
     known = {fault.tool for fault in capture.faults if fault.kind in ("invalid_arguments", "unknown_tool")}
     parsed: list[ParsedCall] | None = None
     for index, call in enumerate(sent.calls):
-        if not call.complete or call.name in known:
-            continue
-        schema = capture.tools.get(call.name)
-        violations = [] if schema is None else await find_violations(call.arguments, schema, partial=True)
-        if schema is not None and not violations:
-            continue
-        parsed = _complete_calls(capture, format) if parsed is None else parsed
-        span = next(((one.start, one.end or 0) for one in parsed[index : index + 1]), None)
-        if violations:
-            span = span and (value_span(parsed[index], violations[0].path) or span)
-            yield RecordedFault("invalid_arguments", call.name, violations[0].message, span)
-        else:
-            yield RecordedFault("unknown_tool", call.name, span=span)
+        if call.complete and call.name not in known and (found := await _check(call, capture.tools.get(call.name))):
+            fault, path = found
+            parsed = _complete_calls(capture, format) if parsed is None else parsed
+            for written in parsed[index : index + 1]:
+                fault.span = value_span(written, path) or (written.start, written.end or 0)
+            yield fault
+
+
+async def _check(call: SentCall, schema: Schema | None) -> tuple[RecordedFault, ValuePath] | None:
+    """Return the call's first fault, and the path of the value that has it."""
+    if schema is None:
+        return RecordedFault("unknown_tool", call.name), ()
+    try:
+        violations = await find_violations(call.arguments, schema)
+    except Uncheckable as error:
+        violations = await find_violations(call.arguments, schema, partial=True)
+        # A flaw in the schema says nothing about the call, but a check that failed must not pass for a clean one.
+        if not violations and not error.schema_at_fault:
+            return RecordedFault("unchecked_arguments", call.name, error.message), ()
+    if not violations:
+        return None
+    return RecordedFault("invalid_arguments", call.name, violations[0].message), violations[0].path
 
 
 def _complete_calls(capture: Capture, format: Format | None) -> list[ParsedCall]:
