@@ -99,7 +99,7 @@ def test_a_client_that_does_not_read_leaves_no_error_at_the_exit(backend):
 def test_the_oldest_captures_are_deleted_and_a_failed_one_leaves_nothing(backend, tmp_path):
     (tmp_path / "mine-abcdef.json").write_text("{}")
     with processes.proxy(
-        "--backend-url", backend.url, "--capture-dir", tmp_path, "--max-capture-bytes", 25_000
+        "--backend-url", backend.url, "--capture-dir", tmp_path, "--max-capture-bytes", 50_000
     ) as server:
         proxy = Clients(server.url)
         for number in range(4):
