@@ -16,9 +16,9 @@ from typing import Any
 import jsonschema
 
 from examples.local.downloads import CACHE
+from toolcall_proxy.comparison.conversations import Call
 
 Json = dict[str, Any]
-Call = tuple[str, Any]  # a name, and the decoded arguments
 
 VERSION = "2026.3.23"
 CATEGORIES = ("simple_python", "multiple", "parallel", "parallel_multiple")

@@ -1,27 +1,22 @@
 """Single questions of the Berkeley Function Calling Leaderboard."""
 
-import json
 import sys
 from collections import Counter
 
-import openai
-
 from benchmarks.evaluation import leaderboard
-from benchmarks.evaluation.routes import Route
 from benchmarks.tables import table
+from toolcall_proxy.comparison.routes import Route
 
 COLUMNS = ("Valid", "Right", "Errors", "Tokens written")
 
 
-def run(routes: dict[str, Route], options) -> None:
+async def run(routes: dict[str, Route], options) -> None:
     questions = leaderboard.sample(options.sample, options.seed)
     totals = {(temperature, name): Counter() for temperature in options.temperature for name in routes}
     for number, question in enumerate(questions):
-        for (temperature, name), total in totals.items():  # in turns, so that the engine has the prompt cached
+        for (temperature, name), total in totals.items():  # The routes alternate, so the engine has the prompt cached.
             sampling = {"temperature": temperature, "seed": options.seed + number, "max_tokens": options.max_tokens}
-            before = routes[name].tokens
-            total.update(outcome := _ask(routes[name], question, sampling))
-            total["Tokens written"] += routes[name].tokens - before
+            total.update(outcome := await _ask(routes[name], question, sampling))
             print(f"{number + 1}/{len(questions)} {question.id} at {temperature:g}, {name}: {outcome}", file=sys.stderr)
     table(
         f"{len(questions)} questions of the Berkeley Function Calling Leaderboard, seed {options.seed}",
@@ -30,15 +25,14 @@ def run(routes: dict[str, Route], options) -> None:
     )
 
 
-def _ask(route: Route, question: leaderboard.Question, sampling: dict) -> dict[str, int]:
+async def _ask(route: Route, question: leaderboard.Question, sampling: dict) -> dict[str, int]:
     tools = [{"type": "function", "function": function} for function in question.functions]
-    try:
-        message = route.ask(messages=question.messages, tools=tools, **sampling)
-    except openai.APIError as error:
-        print(f"{question.id}: {error.message[:300]}", file=sys.stderr)
+    reply = await route.ask({"messages": question.messages, "tools": tools} | sampling)
+    if reply.error:
+        print(f"{question.id}: {reply.error[:300]}", file=sys.stderr)
         return {"Errors": 1}
-    try:
-        calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
-    except ValueError:
-        calls = []
-    return {"Valid": int(question.is_valid(calls)), "Right": int(question.is_right(calls))}
+    return {
+        "Valid": int(question.is_valid(reply.decoded_calls)),
+        "Right": int(question.is_right(reply.decoded_calls)),
+        "Tokens written": reply.usage.completion if reply.usage else 0,
+    }

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 import jsonschema
 
+from toolcall_proxy.comparison.conversations import tool
+
 Json = dict[str, Any]
 Verdict = Literal["right", "wrong", "invalid"]
 
@@ -18,21 +20,16 @@ _STATE = {"type": "string", "enum": ["new", "packed", "shipped", "cancelled"]}
 _SHIPPING = {"type": "string", "enum": ["standard", "express"]}
 
 
-def _tool(name: str, description: str, /, **properties: Json) -> Json:
-    parameters = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
-
-
 KITS = {
     "files": [
-        _tool("open_file", "Return the text of a file.", name=_TEXT),
-        _tool("save_file", "Write a file, replacing any text that it has.", name=_TEXT, text=_TEXT),
-        _tool("replace_text", "Replace one passage of a file.", name=_TEXT, before=_TEXT, after=_TEXT),
+        tool("open_file", "Return the text of a file.", name=_TEXT),
+        tool("save_file", "Write a file, replacing any text that it has.", name=_TEXT, text=_TEXT),
+        tool("replace_text", "Replace one passage of a file.", name=_TEXT, before=_TEXT, after=_TEXT),
     ],
     "orders": [
-        _tool("get_order", "Return an order.", number=_NUMBER),
-        _tool("place_order", "Place a new order.", item=_TEXT, quantity=_NUMBER, shipping=_SHIPPING),
-        _tool("set_order_state", "Change the state of an order.", number=_NUMBER, state=_STATE),
+        tool("get_order", "Return an order.", number=_NUMBER),
+        tool("place_order", "Place a new order.", item=_TEXT, quantity=_NUMBER, shipping=_SHIPPING),
+        tool("set_order_state", "Change the state of an order.", number=_NUMBER, state=_STATE),
     ],
 }
 
@@ -71,7 +68,7 @@ class World:
 
     def run(self, name: str, arguments: str) -> tuple[Verdict, str]:
         """A valid call is wrong if its tool refuses it, or if it changes something to other than its wanted end."""
-        schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in self._task.tools}
+        schemas = {one["function"]["name"]: one["function"]["parameters"] for one in self._task.tools}
         if name not in schemas:
             return "invalid", f"Error: no tool is named {name}."
         try:

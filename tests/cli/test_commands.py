@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from examples.local.processes import free_port
+from tests.support.backend import FakeBackend
 from tests.support.proxy import HELLO, TOOLS, call
 from toolcall_proxy import __version__
 from toolcall_proxy.cli.main import main
+from toolcall_proxy.config import OPTIONS
 
 
 @pytest.fixture
@@ -29,7 +31,7 @@ def command(capsys, monkeypatch):
 def test_check_walks_up_to_a_real_call(command, backend):
     backend.say(call("Paris", "get_weather"))
     status, printed = command("check", "--backend-url", backend.url, "--json")
-    steps = json.loads(printed)["steps"]
+    steps = json.JSONDecoder().raw_decode(printed)[0]["steps"]  # The progress follows, from standard error.
     assert status == 0
     assert [step["step"] for step in steps] == ["backend", "template", "format", "call"]
     assert steps[-1]["detail"] == 'get_weather {"city": "Paris"}'
@@ -45,6 +47,47 @@ def test_check_fails_and_suggests_a_fix(command, backend):
     assert status == 1
     assert "failed  backend" in printed
     assert "correct --backend-url" in printed
+
+
+def test_check_gives_up_early_on_a_model_that_rambles(command, backend):
+    script = backend.say([f"word{number} " for number in range(2000)], pause=0.001)
+    status, printed = command("check", "--backend-url", backend.url)
+    assert status == 1
+    assert "waiting for the model" in printed
+    assert "stopped after 200 tokens" in printed
+    assert "thinking" not in printed
+    assert script.abandoned.wait(20)
+
+
+def test_check_lets_a_model_reason_and_blames_reasoning_only_at_the_limit(command, backend):
+    thought = ["<think>", *(f"word{number} " for number in range(500))]
+    backend.say([*thought, "</think>", call("Paris", "get_weather")])
+    assert command("check", "--backend-url", backend.url)[0] == 0
+    backend.say(thought, finish="length")
+    assert "--thinking off" in command("check", "--backend-url", backend.url)[1]
+
+
+@pytest.mark.parametrize(
+    ("url", "flags", "message"),
+    [
+        ("http://{}", [], "needs a key, and none was given"),
+        ("http://{}", ["--backend-api-key", "wrong"], "refused the proxy's key"),
+        ("https://{}", [], "begin --backend-url with http://\n"),
+        ("http://{}/v1/chat/completions", [], "leave out the route /chat/completions"),
+    ],
+)
+def test_a_backend_that_is_named_wrongly_gets_the_real_cause(command, url, flags, message):
+    with FakeBackend(key="right") as backend:
+        assert message in command("check", "--backend-url", url.format(f"127.0.0.1:{backend.port}"), *flags)[1]
+
+
+def test_the_help_of_serve_has_an_example_and_every_setting_under_a_heading(capsys):
+    with pytest.raises(SystemExit):
+        main(["serve", "--help"])
+    top, _, groups = capsys.readouterr().out.partition("\nbackend:\n")
+    assert "  toolcall-proxy serve --backend-url http://" in top
+    assert [option.flag for option in OPTIONS.values() if f"\n  {option.flag}" not in f"\n{groups}"] == []
+    assert "\n  --api-key" in groups.partition("\nserver and access:")[2].partition("\n\n")[0]
 
 
 def test_parse_shows_the_parts_and_names_each_repair(command, tmp_path):

@@ -10,7 +10,8 @@ PACKAGE = Path(__file__).parents[2] / "proxy" / "toolcall_proxy"
 # Each layer may import only those before it.
 LAYERS = [
     *("core", "settings", "schema", "formats", "parsing", "constraints", "templates", "prompting", "memory"),
-    *("apis", "library", "backends", "models", "generation", "captures", "agents", "config", "server", "asgi", "cli"),
+    *("apis", "library", "backends", "models", "generation", "captures", "agents", "config", "server", "asgi"),
+    *("comparison", "cli"),
 ]
 WEB = {"fastapi", "starlette", "sse_starlette", "uvicorn", "aiohttp", "httpx", "redis"}
 

@@ -25,7 +25,7 @@ def test_the_evaluation_asks_each_route():
 
 
 def test_the_evaluation_replays_malformed_calls_and_runs_tasks():
-    shown = run("benchmarks.accuracy", "--parts", "slips", "tasks", "--slips", "1", "--tasks", "1")
+    shown = run("benchmarks.accuracy", "--parts", "retries", "tasks", "--malformed-calls", "1", "--tasks", "1")
     bodies = [table.partition("--- |\n")[2] for table in shown.split("\n### ")[1:]]
     assert [len(body.splitlines()) for body in bodies] == [3, 3]
 

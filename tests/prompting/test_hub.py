@@ -78,6 +78,13 @@ def test_a_failure_names_the_file_and_the_remedy(hub, name, status, hint):
         sources.load(MODEL)
 
 
+@pytest.mark.parametrize("status", [401, HANG_UP])
+def test_a_mistyped_path_that_looks_like_an_id_is_called_a_missing_file(hub, status):
+    hub.failures["*"] = status
+    with pytest.raises(SetupError, match=r"^templates/qwen: no such file"):
+        sources.load("templates/qwen")
+
+
 def test_a_model_that_was_fetched_once_loads_while_the_hub_is_down(hub):
     fetched = sources.load(MODEL)
     hub.failures["*"] = 503

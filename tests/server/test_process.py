@@ -1,6 +1,7 @@
 """Behaviour that needs a process of its own: signals, workers, the log and captures."""
 
 import json
+import re
 import resource
 import signal
 import socket
@@ -11,6 +12,7 @@ import pytest
 from examples.local import processes
 from tests.support.backend import Script
 from tests.support.proxy import HELLO, TOOLS, Clients, call, eventually
+from toolcall_proxy import __version__
 from toolcall_proxy.cli.main import main
 
 
@@ -31,6 +33,16 @@ def test_a_signal_lets_streams_finish_and_ends_the_rest_with_an_error(backend, n
         assert long.result()[-1]["error"]["code"] == "shutting_down"
         assert server.process.wait(10) == 0
         assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_the_start_logs_the_version_the_model_and_base_urls_that_work(backend):
+    with processes.proxy("--backend-url", backend.url) as server:
+        assert f"toolcall-proxy {__version__} is listening" in server.log
+        assert "fake is ready" in server.log
+        for client, route in (("OpenAI", "/models"), ("Anthropic", "/v1/models")):
+            urls = re.search(rf"base URL for {client} clients: (\S+) \(for coding agents: (\S+)\)", server.log).groups()
+            assert [Clients(url).http.get(route).status_code for url in urls] == [200, 200]
 
 
 @pytest.mark.slow

@@ -187,6 +187,9 @@ class Http:
         original = str(error)[:_MAX_QUOTED_CHARACTERS]
         redacted = self._secrets.sub("[key]", str(error))[:_MAX_QUOTED_CHARACTERS]  # Cutting first could split a key.
         refusal = _client_error(status, redacted, overflow=bool(_OVERFLOW_WORDING.search(original)))
+        if refusal.code == "backend_unauthorized" and "Authorization" not in self._headers:
+            message = "The backend needs a key, and none was given; set --backend-api-key"
+            refusal = RequestError(message, status=refusal.status, code=refusal.code)
         refusal.backend_text = original
         return refusal
 
@@ -205,6 +208,8 @@ class Http:
             message = "The backend cannot be reached"
             if isinstance(error.__cause__, aiohttp.ClientConnectorCertificateError):
                 message += ": its certificate is not trusted; SSL_CERT_FILE may name the authority that signed it"
+            elif isinstance(error.__cause__, aiohttp.ClientConnectorSSLError):
+                message += ": the TLS handshake failed; if it serves plain HTTP, begin --backend-url with http://"
             return Outage(message, status=503, code="backend_unreachable")
         return StreamBroken("The backend's answer broke off", status=502, code="backend_stream_broken")
 

@@ -3,15 +3,17 @@
 import asyncio
 from argparse import Namespace
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import Literal, NamedTuple
 
 from toolcall_proxy import config
-from toolcall_proxy.cli.terminal import print_json, print_row
+from toolcall_proxy.cli.terminal import Progress, print_json, print_row
 from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.chat import Chat, Message, Tool
 from toolcall_proxy.core.errors import RequestError, SetupError
+from toolcall_proxy.core.events import Event
 from toolcall_proxy.formats.catalogue import Catalogue
-from toolcall_proxy.generation.actions import RequestStats
+from toolcall_proxy.generation.actions import RequestStats, Transcript
 from toolcall_proxy.generation.request import RequestRunner
 from toolcall_proxy.models import loading
 from toolcall_proxy.models.render_pool import RenderPool
@@ -25,6 +27,7 @@ _TOOL = Tool(
     {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
 )
 _MAX_TOKENS = 2048
+_MAX_ANSWER_TOKENS = 200  # Outside reasoning. The call takes about 25, so a model that writes more is rambling.
 _MAX_MODELS = 10  # Each check loads a model and generates, and a hosted API may list hundreds.
 
 
@@ -109,7 +112,8 @@ async def _check_model(model: ServedModel, server: Settings) -> AsyncIterator[St
 
 
 def _failure(step: str, error: SetupError | RequestError, prefix: str = "") -> Step:
-    unreachable = isinstance(error, RequestError) and error.code == "backend_unreachable"
+    # A message with a semicolon already has its own remedy.
+    unreachable = isinstance(error, RequestError) and error.code == "backend_unreachable" and ";" not in error.message
     return Step(step, "failed", f"{prefix}{error}{'; start it, or correct --backend-url' if unreachable else ''}")
 
 
@@ -122,15 +126,39 @@ async def _call(model: ServedModel, server: Settings) -> Step:
     stats = RequestStats("check")
     runner = RequestRunner(model, chat, stats, wait=0, max_held=server.max_call_characters, large=False)
     await runner.prepare()
-    answer = fold((await runner.collect())[0])
+    answer = fold(await _generate(runner))
     if answer.calls:
         repairs = f" (repairs: {', '.join(stats.repairs)})" if stats.repairs else ""
         return Step("call", "ok", f"{answer.calls[0].name} {answer.calls[0].arguments}{repairs}")
-    raw = stats.turns[0].raw
-    if answer.finish.reason == "length":
-        remedy = "It ran into the length limit; try with thinking turned off in --chat-template-kwargs."
+    raw, rambled = stats.turns[0].raw, _rambles(stats.turns[0])
+    if answer.finish.reason == "length" and answer.reasoning and not answer.content:
+        remedy = "It was still reasoning at the length limit; try --thinking off, or a --thinking-budget."
+    elif rambled:
+        remedy = (
+            f"It was stopped after {_MAX_ANSWER_TOKENS} tokens. If that text is reasoning, set --reasoning-parser.\n"
+            "If it holds a call, --tool-call-parser is wrong. Otherwise the model may be too weak to call tools."
+        )
     elif _TOOL.name in raw:
         remedy = "If that is a call, --tool-call-parser is wrong, or the backend dropped its special tokens."
     else:
         remedy = 'The model may be too weak to call tools unaided; tool_choice: "required" forces a call.'
-    return Step("call", "failed", f"the model made no call. It wrote: {raw[-600:]!r}\n{remedy}")
+    shown = raw[:600] if rambled and not answer.reasoning else raw[-600:]
+    return Step("call", "failed", f"the model made no call. It wrote: {shown!r}\n{remedy}")
+
+
+async def _generate(runner: RequestRunner) -> list[Event]:
+    """Run the request while showing its progress, and stop the engine if the model rambles."""
+    events: list[Event] = []
+    with Progress() as progress:
+        progress.show(step := "waiting for the model to call a tool")
+        async with aclosing(runner.run()) as source:
+            async for _, batch in source:
+                events += batch
+                progress.show(step, runner.stats.turns[0].tokens)
+                if _rambles(runner.stats.turns[0]):
+                    break
+    return events
+
+
+def _rambles(turn: Transcript) -> bool:
+    return sum(generation.streamed_tokens - generation.reasoning_tokens for generation in turn) > _MAX_ANSWER_TOKENS

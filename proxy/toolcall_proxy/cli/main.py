@@ -13,6 +13,13 @@ from toolcall_proxy.core.errors import RequestError, SetupError, suggest
 
 log = logging.getLogger(__name__)
 
+_EXAMPLE = "example:\n  %(prog)s --backend-url http://127.0.0.1:8000"
+_SERVE_EXAMPLES = f"""{_EXAMPLE}
+
+Clients then use the base URL http://127.0.0.1:8090/v1. The engine, the model,
+its chat template and its tool call format are detected, so the other flags
+are rarely needed."""
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return the exit status."""
@@ -42,6 +49,8 @@ def _run_command(flags: argparse.Namespace) -> int:
             return _serve(flags)
         case "check":
             from toolcall_proxy.cli.check import run
+        case "compare":
+            from toolcall_proxy.cli.compare import run
         case "connect":
             from toolcall_proxy.cli.connect import run
         case "report":
@@ -75,17 +84,35 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, help: str, options: tuple[str, ...]) -> argparse.ArgumentParser:
-        epilog = f"Each setting is also an environment variable: --format-file is {config.PREFIX}FORMAT_FILE."
-        added = commands.add_parser(name, help=help, description=help, epilog=epilog, allow_abbrev=False)
+    def command(name: str, help: str, options: tuple[str, ...], examples: str = "") -> argparse.ArgumentParser:
+        """A command that needs a backend has examples, and a usage line that leaves out its dozens of flags."""
+        added = commands.add_parser(
+            name,
+            help=help,
+            usage="%(prog)s --backend-url URL [options]" if examples else None,
+            description=f"{help}\n\n{examples}",
+            epilog=f"Each setting is also an environment variable:\n--format-file is {config.PREFIX}FORMAT_FILE.",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
         config.add_flags(added, options)
         if name != "serve":
             added.add_argument("--json", action="store_true", help="print JSON")
         return added
 
     model_options = (*config.MODEL_OPTIONS, "format_file")
-    command("serve", "run the proxy", tuple(config.OPTIONS))
-    command("check", "test a backend step by step, up to a real tool call", model_options)
+    command("serve", "run the proxy", tuple(config.OPTIONS), _SERVE_EXAMPLES)
+    command("check", "test a backend step by step, up to a real tool call", model_options, _EXAMPLE)
+
+    about = "compare the engine's own chat route with the proxy, on your model"
+    compare = command("compare", about, (*model_options, "capture_dir"), _EXAMPLE)
+    compare.add_argument(
+        "--pause",
+        type=float,
+        default=10,
+        metavar="SECONDS",
+        help="how long the user takes to ask the second question (default: %(default)s)",
+    )
 
     parse = command(
         "parse",

@@ -29,6 +29,20 @@ _MAY_BE_SECRET = ("api_key", "backend_api_key", "backend_url", "store")  # In a 
 _WITH_COMMAS = ("interventions", "pass_routes")  # These take comma-separated lists in flags and files too.
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
 _OFF = ("off", "none", "false", "no", "null", "disabled", "0")
+# The headings in --help. Each applies from the named setting on, in the order of the fields of Settings.
+_HEADINGS = {
+    "backend_url": "backend",
+    "chat_template": "template and format",
+    "tool_call_delivery": "generation",
+    "served_model_name": "model names and request defaults",
+    "host": "server and access",
+    "format_file": "template and format",
+    "keep_alive_interval": "limits and timeouts",
+    "store": "store",
+    "log_format": "logs and captures",
+    "max_body_bytes": "limits and timeouts",
+}
+_ROUTE = re.compile(r"/(chat/completions|completions?|responses|messages|v1/models|api/(chat|generate))/*$")
 
 Values = dict[str, Any]
 
@@ -40,6 +54,7 @@ class Option(NamedTuple):
     type: inspect.Type
     default: Any
     help: str
+    heading: str
 
     @property
     def flag(self) -> str:
@@ -54,9 +69,11 @@ def _options() -> Iterator[Option]:
     """Yield every field of Settings that has a description."""
     described = inspect.type_info(Settings)
     assert isinstance(described, inspect.StructType)
+    heading = ""
     for field in described.fields:
-        if isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema:
-            yield Option(field.name, field.type.type, field.default, field.type.extra_json_schema["description"])
+        heading = _HEADINGS.get(field.name, heading)
+        if isinstance(field.type, inspect.Metadata) and (about := field.type.extra_json_schema):
+            yield Option(field.name, field.type.type, field.default, about["description"], heading)
 
 
 OPTIONS = {option.name: option for option in _options()}
@@ -65,13 +82,15 @@ OPTIONS = {option.name: option for option in _options()}
 def add_flags(parser: argparse.ArgumentParser, names: tuple[str, ...]) -> None:
     """Add --config, and a flag for each of the named settings."""
     parser.add_argument("--config", metavar="FILE", help="a YAML file with the same settings, and several models")
+    groups = {heading: parser.add_argument_group(heading) for heading in dict.fromkeys(_HEADINGS.values())}
     for option in (OPTIONS[name] for name in names):
+        group = groups[option.heading]
         if isinstance(option.type, inspect.BoolType):
-            parser.add_argument(option.flag, action=argparse.BooleanOptionalAction, help=option.help)
+            group.add_argument(option.flag, action=argparse.BooleanOptionalAction, help=option.help)
             continue
         words = "|".join(map(str, option.type.values)) if isinstance(option.type, inspect.LiteralType) else None
         default = f" (default: {option.default})" if isinstance(option.default, str | int | float) else ""
-        parser.add_argument(
+        group.add_argument(
             option.flag,
             action="append" if option.repeats else "store",
             metavar=words or option.name.rpartition("_")[2].upper(),
@@ -324,6 +343,8 @@ def _check_models(settings: Settings, needs_backend: bool) -> None:
             raise SetupError(f"{place}no backend is set; give --backend-url, such as http://127.0.0.1:8000")
         if model.backend_url and not _is_url(model.backend_url):
             raise SetupError(f"{place}backend_url: expected an address such as http://127.0.0.1:8000")
+        if route := _ROUTE.search(urlsplit(model.backend_url or "").path):
+            raise SetupError(f"{place}backend_url: expected the server's base URL, so leave out the route {route[0]}")
         if model.backend_api_key and not model.backend_api_key.isascii():
             raise SetupError(f"{place}backend_api_key: holds a character that an HTTP header cannot")
         if model.backend_api_key and urlsplit(model.backend_url or "").username is not None:

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 import uvicorn
 from starlette.types import ASGIApp
 
+from toolcall_proxy import __version__
 from toolcall_proxy.captures import capture_file
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.server import workers
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 _OPEN_FILES = 65536
 _HAS_UVLOOP = find_spec("uvloop") is not None  # It does not run on Windows.
 _ACCEPTS_PER_ITERATION = 32
+_REACHED_AT = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}  # A client cannot connect to a wildcard address.
 UVICORN_OPTIONS: dict[str, Any] = {
     "http": Connection,
     "loop": "uvloop" if _HAS_UVLOOP else "asyncio",
@@ -53,8 +55,7 @@ def serve(settings: Settings, reread: ReadSettings) -> None:
         capture_file.prepare(settings.capture_dir)
     _check_address(settings)
     _raise_open_file_limit()
-    log.info("the store is %s; API keys: %s", _without_login(settings.store), service.keys)
-    log.info("listening on http://%s:%d", settings.host, settings.port)
+    _log_start(service)
     options: dict[str, Any] = UVICORN_OPTIONS | {"host": settings.host, "port": settings.port}
     # uvicorn raises the signal again when it has stopped. Having drained, the process should exit with 0.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
@@ -131,6 +132,23 @@ def _drain_on_signals(service: Service) -> None:
 def _on_signal(number: int, handler: Callable[[], Coroutine[Any, Any, None]]) -> None:
     loop = asyncio.get_running_loop()
     signal.signal(number, lambda *_: asyncio.run_coroutine_threadsafe(handler(), loop))
+
+
+def _log_start(service: Service) -> None:
+    """Log what a user needs to set up a client. Each model is logged again once its backend has answered."""
+    settings = service.settings
+    log.info("toolcall-proxy %s is listening on %s", __version__, _url(settings.host, settings.port))
+    log.info("the store is %s; API keys: %s", _without_login(settings.store), service.keys)
+    for backend in service.models.backends:
+        names = backend.settings.name or ", ".join(backend.settings.backend_model)
+        log.info("serving %s from %s", names or "the models", backend.http.address)
+    url = _url(_REACHED_AT.get(settings.host, settings.host), settings.port)
+    log.info("base URL for OpenAI clients: %s/v1 (for coding agents: %s/agent/v1)", url, url)
+    log.info("base URL for Anthropic clients: %s (for coding agents: %s/agent)", url, url)
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _without_login(store: str) -> str:

@@ -150,7 +150,9 @@ def _from_hub(model: str, revision: str | None, name: str) -> Path | None:
 
 def _hub_error(model: str, name: str, cause: BaseException) -> SetupError:
     status, summary = _status_of(cause), str(cause).strip().partition("\n")[0]
-    problem = f"{model}: {name} could not be fetched from the Hugging Face Hub: {summary}"
+    # Until the Hub has served a file, the name may as well be a mistyped path.
+    not_a_path = "no such file or folder, and " if name == _CONFIG else ""
+    problem = f"{model}: {not_a_path}{name} could not be fetched from the Hugging Face Hub: {summary}"
     if status in (401, 403, 404):
         message = f"{problem}; check the path or id, and set HF_TOKEN for a gated or private model"
     else:
