@@ -136,18 +136,21 @@ def test_a_faultless_engine_ties_and_both_sides_are_treated_alike(compare):
     assert len(re.findall(r"Right calls: .* 2 of 2 +2 of 2\n", printed.out)) == 4
     assert "20/20 proxy: parallel calls, not streamed" in printed.err
     assert engine.pauses == [7, 7]
-    assert {(body["temperature"], body["max_tokens"]) for body in engine.chats + engine.requests} == {(0, 99)}
+    sampling = [
+        [(body.get("temperature"), body["max_tokens"]) for body in side] for side in (engine.chats, engine.requests)
+    ]
+    assert sampling[0] == sampling[1] == [(0, 99)] * 4 + [(None, 1), (0, 99), (0, 99)] * 3
     assert all(body["chat_template_kwargs"] == {"a": 1} for body in engine.chats)
     # The second loop found only the few words before its own mark in the cache.
     assert engine.first_reads[0] == 0
-    assert engine.first_reads[1] < engine.requests[0]["prompt"].index("of session") + len("of session 123456")
+    assert engine.first_reads[1] < engine.requests[0]["prompt"].index("Version") + len("Version 123456")
 
 
 @pytest.mark.parametrize(
     ("parse", "expected"),
     [
         (editing("tuesday.log", "tuesday"), {"Right calls: tool loop": (1, 2, "proxy")}),
-        (editing("\\\\new", "\\new"), {"Right calls: awkward strings": (0, 2, "proxy")}),
+        (editing("\\\\dir", "dir"), {"Right calls: awkward strings": (0, 2, "proxy")}),
         (editing('"10115"', "10115"), {"Right calls: types": (0, 2, "proxy")}),
         (editing("false", "0"), {"Right calls: types": (0, 2, "proxy")}),
         (lambda text, calls, _: (text, calls[:1]), {"Right calls: parallel calls": (0, 2, "proxy")}),

@@ -38,7 +38,7 @@ class Progress:
             self._rewrite("")
 
     def show(self, step: str, tokens: int = 0) -> None:
-        line, now = f"{step} (about {tokens} tokens so far)" if tokens else step, time.monotonic()
+        line, now = f"{step} (tokens so far: {tokens})" if tokens else step, time.monotonic()
         if self._in_place:
             self._rewrite(line)
         elif step != self._step or now - self._shown_at > _LOG_SECONDS:

@@ -28,11 +28,11 @@ class Question(NamedTuple):
     wanted: list[Call]
 
 
-_AWKWARD = '<a title="Zoë\'s">C:\\new</a>'
+_AWKWARD = 'if a < b: print("Zoë", r"C:\\dir")'
 QUESTIONS = (
     Question(
         "awkward strings",
-        f"Save a note whose text is exactly the next line.\n{_AWKWARD}",
+        f"Save a note with exactly this text, without the backticks: `{_AWKWARD}`",
         tool("save_note", "Save a note.", text=_STRING),
         [("save_note", {"text": _AWKWARD})],
     ),
@@ -82,7 +82,7 @@ def loop_opening(mark: str) -> tuple[list[Json], list[Json]]:
     Some templates begin with the tools and some with the system message, so both hold the mark.
     """
     messages = [{"role": "system", "content": f"Session {mark}. {SYSTEM}"}, {"role": "user", "content": LOOP_QUESTION}]
-    return messages, [tool("read_file", f"Read a file of session {mark}.", path=_STRING)]
+    return messages, [tool("read_file", f"Return the text of any file. Version {mark}.", path=_STRING)]
 
 
 def same_calls(calls: list[Call], others: list[Call]) -> bool:

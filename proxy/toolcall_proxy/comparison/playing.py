@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from toolcall_proxy.comparison import conversations
-from toolcall_proxy.comparison.conversations import LOOP_FILES, QUESTIONS, Call, same_calls
+from toolcall_proxy.comparison.conversations import LOOP_FILES, QUESTIONS, Call, Question, same_calls
 from toolcall_proxy.comparison.routes import Reply, Route, Routes
 from toolcall_proxy.core.answers import CompleteCall
 from toolcall_proxy.core.client_json import Json
@@ -62,12 +62,21 @@ class Player:
         # Only the loops are timed. The engine's comes first, so no cache warming of the proxy can run beside it.
         for side in sides:
             await self._play_loop(side)
-        # Here both sides send the very same request, since any difference could change what a small model writes.
-        for question, stream, side in itertools.product(QUESTIONS, (True, False), sides):
-            messages = [{"role": "system", "content": conversations.SYSTEM}, {"role": "user", "content": question.text}]
-            step = "streamed" if stream else "not streamed"
-            await self._ask(side, question.name, step, messages, [question.tool], question.wanted, stream=stream)
+        for question, side in itertools.product(QUESTIONS, sides):
+            await self._play_question(side, question)
         return sides
+
+    async def _play_question(self, side: Side, question: Question) -> None:
+        """Both sides send the very same request, since any difference could change what a small model writes.
+
+        Even at temperature 0, an engine's rounding depends on how much of the prompt it has cached. So the prompt is
+        read once beforehand, or the side that asked first would seem to answer differently when it streams.
+        """
+        messages = [{"role": "system", "content": conversations.SYSTEM}, {"role": "user", "content": question.text}]
+        self._progress(f"{side.name}: {question.name}, reading the prompt", 0)
+        await side.route.ask({"messages": messages, "tools": [question.tool], "max_tokens": 1})
+        for step, stream in (("streamed", True), ("not streamed", False)):
+            await self._ask(side, question.name, step, messages, [question.tool], question.wanted, stream=stream)
 
     async def _play_loop(self, side: Side) -> None:
         """A wrong answer is replaced by the right one, so that both sides go through the same steps and results."""
