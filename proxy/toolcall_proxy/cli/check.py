@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import Literal, NamedTuple
 
 from toolcall_proxy import config
-from toolcall_proxy.cli.terminal import Progress, print_json, print_row
+from toolcall_proxy.cli.terminal import Progress, explain, print_json, print_row
 from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.chat import Chat, Message, Tool
 from toolcall_proxy.core.errors import RequestError, SetupError
@@ -72,7 +72,7 @@ async def _check(settings: ModelSettings, server: Settings, catalogue: Catalogue
             async for result in _check_model(model, server):
                 yield result
     except (SetupError, RequestError) as error:
-        yield _failure(step, error)
+        yield Step(step, "failed", explain(error))
     finally:
         if host:
             await host.http.close()
@@ -108,13 +108,7 @@ async def _check_model(model: ServedModel, server: Settings) -> AsyncIterator[St
         step = "call"
         yield await _call(model, server)
     except (SetupError, RequestError) as error:
-        yield _failure(step, error, f"{model.name}: " if model.host.others else "")
-
-
-def _failure(step: str, error: SetupError | RequestError, prefix: str = "") -> Step:
-    # A message with a semicolon already has its own remedy.
-    unreachable = isinstance(error, RequestError) and error.code == "backend_unreachable" and ";" not in error.message
-    return Step(step, "failed", f"{prefix}{error}{'; start it, or correct --backend-url' if unreachable else ''}")
+        yield Step(step, "failed", (f"{model.name}: " if model.host.others else "") + explain(error))
 
 
 async def _call(model: ServedModel, server: Settings) -> Step:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from toolcall_proxy import __version__, config
+from toolcall_proxy.cli.terminal import explain
 from toolcall_proxy.core.errors import RequestError, SetupError, suggest
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise SetupError(f"unknown argument {word}{hint or f'; see `toolcall-proxy {flags.command} --help`'}")
         return _run_command(flags)
     except (SetupError, RequestError) as error:
-        print(f"toolcall-proxy: {error}", file=sys.stderr)
+        print(f"toolcall-proxy: {explain(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -6,7 +6,15 @@ import sys
 import time
 from typing import Self
 
+from toolcall_proxy.core.errors import RequestError, SetupError
+
 _LOG_SECONDS = 10.0
+
+
+def explain(error: SetupError | RequestError) -> str:
+    """Return the error's message. An unreachable backend gets a remedy, unless one already follows a semicolon."""
+    unreachable = isinstance(error, RequestError) and error.code == "backend_unreachable" and ";" not in error.message
+    return f"{error}; start it, or correct --backend-url" if unreachable else str(error)
 
 
 def print_json(value: object) -> None:
