@@ -12,6 +12,9 @@ RUN /opt/venv/bin/pip install --no-cache-dir --constraint requirements.lock ".${
     && /opt/venv/bin/pip uninstall --yes pip setuptools
 
 FROM ${BASE}
+LABEL org.opencontainers.image.title="toolcall-proxy" \
+      org.opencontainers.image.version="0.2.0" \
+      org.opencontainers.image.licenses="Apache-2.0"
 COPY --from=build /opt/venv /opt/venv
 # Only /tmp is written to, so the root file system may be read-only.
 # The server listens on every address, so it starts only with a key or --allow-anonymous.

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: demo test test-all lint test-install test-live test-ollama test-vllm test-vision test-clients test-agents test-deploy test-image test-report faults mutate fuzz fuzz-api bench eval fleet docs lock
+.PHONY: demo test test-all lint test-install test-live test-ollama test-vllm test-vision test-clients test-agents test-deploy test-image test-report faults mutate fuzz fuzz-api bench eval fleet docs lock wheel
 
 ## A real model makes a tool call through the proxy. SERVE=1 keeps serving; GGUF=file takes your own model.
 demo: .venv/.demo
@@ -20,13 +20,17 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+## Builds the wheel in build/wheel.
+wheel: $(BIN)/uv
+	rm -rf build/wheel
+	$(BIN)/uv build --quiet --wheel --out-dir build/wheel
+
 ## Installs the wheel as a user gets it, with no lock, in build/fresh. RESOLUTION=lowest-direct tries the lower bounds.
 ## CHECK is a command to run with that environment first on the PATH.
 RESOLUTION ?= highest
 CHECK ?= toolcall-proxy formats > /dev/null
-test-install: $(BIN)/uv
-	rm -rf build/fresh build/wheel
-	$(BIN)/uv build --quiet --wheel --out-dir build/wheel
+test-install: wheel
+	rm -rf build/fresh
 	$(BIN)/uv venv --quiet --python $(BIN)/python build/fresh
 	$(BIN)/uv pip install --quiet --compile-bytecode --python build/fresh --resolution $(RESOLUTION) \
 		$(if $(filter highest,$(RESOLUTION)),,--requirements pyproject.toml) build/wheel/*.whl

@@ -1,10 +1,14 @@
+import os
 import re
 from pathlib import Path
 from typing import get_args
+from urllib.parse import unquote, urlsplit
 
 from tests.support.format_table import page
 from toolcall_proxy.config import OPTIONS
 from toolcall_proxy.core.events import Cause, RepairKind
+
+NOT_OURS = re.compile(r"\..*|build|dist|node_modules|venv")
 
 
 def test_the_table_of_formats_is_current():
@@ -17,15 +21,43 @@ def test_every_setting_repair_and_cause_is_documented():
     assert [name for name in names if f"`{name}`" not in docs] == []
 
 
-def test_every_link_between_the_docs_leads_somewhere():
-    def anchors(doc):
-        headings = re.findall(r"^#+ (.*)", doc.read_text(encoding="utf-8"), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+def markdown_files():
+    for folder, subfolders, names in os.walk("."):
+        subfolders[:] = [name for name in subfolders if name == ".github" or not NOT_OURS.fullmatch(name)]
+        yield from (Path(folder, name) for name in names if name.endswith(".md"))
 
-    broken = []
-    for doc in [Path("README.md"), Path("CHANGELOG.md"), *Path("docs").glob("*.md")]:
-        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", doc.read_text(encoding="utf-8")):
-            target = doc.parent / file if file else doc
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append((doc.name, file, anchor))
-    assert broken == []
+
+def outside_code_blocks(doc):
+    return re.sub(r"(?ms)^ *(`{3,}).*?^ *\1$", "", doc.read_text(encoding="utf-8"))
+
+
+def anchors(doc):
+    """The anchors that GitHub gives the headings. A repeated heading gets a number."""
+    headings = re.findall(r"(?m)^#+ (.*)", outside_code_blocks(doc))
+    slugs = [re.sub(r"\]\(.*?\)|[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return {f"{slug}-{earlier}" if (earlier := slugs[:i].count(slug)) else slug for i, slug in enumerate(slugs)}
+
+
+def broken_links(doc):
+    """The links and images whose file or heading is missing. Links to other sites are not followed."""
+    prose = re.sub(r"(`+).+?\1", "", outside_code_blocks(doc))
+    for link in re.findall(r"""(?m)(?:\]\(|\b(?:src|href)="|^\[[^]^]+\]: +)([^\s)"]+)""", prose):
+        url = urlsplit(link)
+        target = doc.parent / unquote(url.path) if url.path else doc
+        if not url.scheme and not (target.exists() and (not url.fragment or url.fragment in anchors(target))):
+            yield link
+
+
+def test_every_link_in_every_markdown_file_leads_somewhere():
+    docs = [*markdown_files()]
+    assert {Path("README.md"), Path("docs/development.md"), Path(".github/CONTRIBUTING.md")} <= set(docs)
+    assert [(str(doc), link) for doc in docs for link in broken_links(doc)] == []
+
+
+def test_the_link_check_finds_each_kind_of_broken_link(tmp_path):
+    (doc := tmp_path / "page.md").write_text(
+        "# A `--flag`, twice\n# A `--flag`, twice\n```sh\n# comment\n[code](gone.md)\n```\n`f[0](x)`\n"
+        "[a](#a---flag-twice) [b](page.md#a---flag-twice-1) [c](https://example.com/#x)\n"
+        '[d](#comment) [e](missing.md "title") <img src="missing.png">\n[f]: page.md#nowhere\n'
+    )
+    assert [*broken_links(doc)] == ["#comment", "missing.md", "missing.png", "page.md#nowhere"]

@@ -5,6 +5,9 @@ metadata:
   name: model
 spec:
   replicas: 1
+  strategy: # The old pod stops first. By default the new one would wait for a second GPU.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  progressDeadlineSeconds: 2000 # longer than the engine's startup probe, so a slow start is not a failed rollout
   selector:
     matchLabels: {app.kubernetes.io/name: model}
   template:
@@ -18,7 +21,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: proxy
-          image: registry.example.com/toolcall-proxy:0.1.0
+          image: registry.example.com/toolcall-proxy:0.2.0
           # Add "--pass-routes, all" for the engine's embeddings, completions, tokenizer and metrics.
           args: [--backend-url, "http://127.0.0.1:8000", --log-format, json]
           env:
@@ -88,8 +91,18 @@ spec:
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: tmp, emptyDir: {}}
-        - {name: models, emptyDir: {}} # a PersistentVolumeClaim saves the download at each start
+        - {name: models, persistentVolumeClaim: {claimName: model}}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
+---
+# Keeps the downloaded model from one pod to the next.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: model
+spec:
+  accessModes: [ReadWriteOnce] # Replicas on several nodes need ReadWriteMany.
+  resources:
+    requests: {storage: 20Gi} # more than the model's files
 ---
 apiVersion: v1
 kind: Service

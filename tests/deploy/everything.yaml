@@ -38,5 +38,6 @@ networkPolicy:
   egress: [{to: [{podSelector: {matchLabels: {app: vllm}}}]}]
 httpRoute: {enabled: true, parentRefs: [{name: public}], hostnames: [models.example.com]}
 valkey: {enabled: true, existingClaim: store}
+captures: {enabled: true, accessMode: ReadWriteMany, storageClass: nfs}
 ingress: {enabled: true, className: traefik, host: models.example.com, tlsSecret: models-tls}
 serviceMonitor: {enabled: true, labels: {release: prometheus}, backend: {enabled: true, keySecret: {name: keys, key: clients}}}

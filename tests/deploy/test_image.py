@@ -112,6 +112,11 @@ def test_a_published_port_reaches_the_server(image):
     assert list(image.config["ExposedPorts"]) == ["8090/tcp"]
 
 
+def test_the_label_gives_the_installed_version(image):
+    installed = subprocess.check_output(image.command("toolcall-proxy", "--version"), text=True).strip()
+    assert image.config["Labels"]["org.opencontainers.image.version"] == installed
+
+
 def test_flags_serve_a_tool_call_as_an_ordinary_user(image, backend):
     backend.say(call())
     port = free_port()

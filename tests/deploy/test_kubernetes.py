@@ -14,8 +14,11 @@ VALUES = Path(__file__).with_name("everything.yaml")
 LEAST = ["--set=config.backend_url=http://vllm:8000"]
 EVERYTHING = [f"--values={VALUES}", rf"--set-file=files.mine\.toml={ROOT}/config/my-format.toml"]
 SCRAPING = [*LEAST, "--set=serviceMonitor.enabled=true,serviceMonitor.backend.enabled=true,config.pass_routes=all"]
+CAPTURING = [*LEAST, "--set=captures.enabled=true,replicas=1"]
 ALWAYS = {"ConfigMap", "Deployment", "Secret", "Service"}
 OPTIONAL = {"HorizontalPodAutoscaler", "HTTPRoute", "Ingress", "NetworkPolicy", "PodDisruptionBudget", "ServiceMonitor"}
+OPTIONAL |= {"PersistentVolumeClaim"}
+STOP_FIRST = {"maxSurge": 0, "maxUnavailable": 1}
 
 
 @pytest.fixture
@@ -52,6 +55,15 @@ def pod(text):
 
 def sleep(container):
     return container["lifecycle"]["preStop"]["sleep"]["seconds"]
+
+
+def claim_at(text, container_name, path):
+    """The name of the volume claim that a container has mounted at this path."""
+    spec = pod(text)
+    (container,) = (one for one in spec["containers"] if one["name"] == container_name)
+    (mount,) = (one for one in container["volumeMounts"] if one["mountPath"] == path)
+    (volume,) = (one for one in spec["volumes"] if one["name"] == mount["name"])
+    return volume["persistentVolumeClaim"]["claimName"]
 
 
 @pytest.fixture
@@ -110,6 +122,28 @@ def test_the_sidecars_engine_outlasts_draining():
     assert sleep(proxy) + settings.drain_timeout < sleep(engine) < spec["terminationGracePeriodSeconds"]
 
 
+def test_the_sidecar_is_upgraded_on_one_gpu_and_keeps_its_model():
+    text = SIDECAR.read_text()
+    objects, (_, engine) = by_kind(text), pod(text)["containers"]
+    deployment = objects["Deployment"]["spec"]
+    assert deployment["strategy"]["rollingUpdate"] == STOP_FIRST
+    assert claim_at(text, "engine", "/root/.cache/huggingface") == objects["PersistentVolumeClaim"]["metadata"]["name"]
+    longest_start = engine["startupProbe"]["failureThreshold"] * engine["startupProbe"].get("periodSeconds", 10)
+    assert deployment["progressDeadlineSeconds"] > longest_start
+
+
+def test_captures_are_written_to_the_charts_claim_or_to_an_existing_one(chart, settings_of):
+    text = chart(*CAPTURING)
+    settings, claim = settings_of(text), by_kind(text)["PersistentVolumeClaim"]
+    assert claim_at(text, "proxy", settings.capture_dir) == claim["metadata"]["name"]
+    assert int(claim["spec"]["resources"]["requests"]["storage"].removesuffix("Gi")) << 30 > settings.max_capture_bytes
+    assert pod(text)["securityContext"]["fsGroup"] == pod(text)["securityContext"]["runAsGroup"]
+
+    text = chart(*CAPTURING, "--set=captures.existingClaim=mine")
+    assert claim_at(text, "proxy", settings.capture_dir) == "mine"
+    assert "PersistentVolumeClaim" not in by_kind(text)
+
+
 def test_the_proxy_loads_the_charts_config(chart, settings_of):
     settings = settings_of(chart(*EVERYTHING))
     coder, small = settings.models
@@ -162,6 +196,22 @@ def test_an_upgrade_keeps_the_random_key_and_password(helm, kubectl, home):
     installed = secret_after("install")
     assert installed.keys() == {"api-key", "valkey-password"}
     assert secret_after("upgrade", "--set=replicas=3") == installed
+
+
+def test_an_upgrade_that_adds_captures_can_be_rolled_back(helm, run, kubectl, home):
+    cluster = f"--kubeconfig={home}/kubeconfig"
+
+    def state_after(result):
+        assert result.returncode == 0, result.stderr
+        objects = kubectl("get", "deployment,secret", "rolled-toolcall-proxy", "--output=json")
+        deployment, secret = json.loads(objects.stdout)["items"]
+        return deployment["spec"], secret["data"]
+
+    installed, secret = state_after(helm(*LEAST, cluster, command="install", name="rolled"))
+    assert installed["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+    upgraded, _ = state_after(helm(*CAPTURING, cluster, command="upgrade", name="rolled"))
+    assert upgraded["strategy"]["rollingUpdate"] == STOP_FIRST
+    assert state_after(run("helm", "rollback", "rolled", "--namespace=restricted", cluster)) == (installed, secret)
 
 
 @pytest.mark.parametrize(
@@ -246,6 +296,10 @@ def test_a_network_policy_with_no_peers_admits_nobody(chart):
         ([*LEAST, "--set=config.api_key="], "api_key is empty"),
         ([*LEAST, "--set=valkey.enabled=false"], "a store of its own"),
         ([*LEAST, "--set=config.store=memory"], "a store of its own"),
+        ([*CAPTURING, "--set=replicas=2"], "set captures.accessMode to ReadWriteMany"),
+        ([*CAPTURING, "--set=autoscaling.enabled=true"], "set captures.accessMode to ReadWriteMany"),
+        ([*CAPTURING, "--set=config.capture_dir=/tmp/captures"], "exclude each other"),
+        ([*CAPTURING, "--set=captures.storage="], "set captures.storage"),
         ([*SCRAPING, "--set=config.pass_routes=/tokenize"], "needs /backend/metrics"),
         ([*SCRAPING, "--set=config.api_key=${KEY}"], "set serviceMonitor.backend.keySecret"),
         ([*LEAST, "--set=config.api_key.apps={plain}"], "api_key would be readable"),

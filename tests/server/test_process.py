@@ -41,6 +41,7 @@ def test_metrics_add_up_over_workers(backend):
             assert all(pool.map(lambda _: Clients(server.url).choice(), range(24)))
         for _ in range(4):
             eventually(lambda: 'outcome="stop"} 24.0' in Clients(server.url).http.get("/metrics").text)
+        assert Clients(server.url).http.get("/metrics").text.count("toolcall_proxy_build_info{") == 1
 
 
 @pytest.mark.slow

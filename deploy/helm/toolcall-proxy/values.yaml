@@ -94,6 +94,15 @@ valkey:
   storageClass: "" # the cluster's default if empty
   existingClaim: "" # a claim of your own instead
 
+# Saves each answer, with its prompt, on a volume at /captures, for `toolcall-proxy report`.
+captures:
+  enabled: false
+  # Several replicas need ReadWriteMany. With any other mode, an upgrade stops the old pod before it starts the new one.
+  accessMode: ReadWriteOnce
+  storage: 2Gi # more than config.max_capture_bytes, past which the oldest captures are deleted
+  storageClass: "" # the cluster's default if empty
+  existingClaim: "" # a claim of your own instead; set accessMode to its mode
+
 serviceMonitor:
   enabled: false
   interval: 30s

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client.core import InfoMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
 
+from toolcall_proxy import __version__
 from toolcall_proxy.core.events import Usage
 from toolcall_proxy.generation.actions import RequestStats
 
@@ -111,6 +113,8 @@ class _OwnSeries:
         self._registry = registry
 
     def collect(self) -> Iterator[Metric]:
+        # This is not in the registry, since an Info metric does not work with several workers.
+        yield InfoMetricFamily("toolcall_proxy_build", "The running release", {"version": __version__})
         for metric in self._registry.collect():
             if metric.name.startswith("toolcall_proxy_"):
                 metric.samples = [sample for sample in metric.samples if sample.name != f"{metric.name}_created"]

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import gc
 import logging
+import platform
 import signal
 import socket
 import sys
@@ -47,6 +48,7 @@ UVICORN_OPTIONS: dict[str, Any] = {
 
 def serve(settings: Settings, reread: ReadSettings) -> None:
     """Serve until a signal stops the proxy. On SIGHUP, `reread` is called to get the new settings."""
+    _check_system(settings.workers)
     configure_process(settings)
     service = Service(settings)  # The parent of several workers does this too, to find mistakes before they start.
     if settings.capture_dir:
@@ -139,6 +141,14 @@ def _without_login(store: str) -> str:
         return store
     url = urlsplit(store)
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+def _check_system(worker_count: int) -> None:
+    """Linux is the supported system. Others get a warning, or an error for what cannot work there."""
+    if worker_count > 1 and find_spec("fcntl") is None:
+        raise SetupError("several workers need a Unix system; set --workers 1, or run the proxy in WSL or a container")
+    if (system := platform.system()) != "Linux":
+        log.warning("toolcall-proxy is tested only on Linux, and this system is %s", system)
 
 
 def _check_address(settings: Settings) -> None:

@@ -92,7 +92,7 @@ labels:
 {{- toJson $paths }}
 {{- end }}
 
-{{/* These two give "true" or nothing. */}}
+{{/* These three give "true" or nothing. */}}
 {{- define "proxy.makesKey" -}}
 {{- $settings := include "proxy.settings" . | fromYaml }}
 {{- if not (or (hasKey $settings "api_key") (has (toString $settings.allow_anonymous | lower) (list "true" "1"))) }}true{{ end }}
@@ -101,4 +101,8 @@ labels:
 {{- define "valkey.enabled" -}}
 {{- $ownStore := hasKey (include "proxy.settings" . | fromYaml) "store" }}
 {{- if ternary (not $ownStore) .Values.valkey.enabled (kindIs "invalid" .Values.valkey.enabled) }}true{{ end }}
+{{- end }}
+
+{{- define "captures.needOnePod" -}}
+{{- if and .Values.captures.enabled (ne .Values.captures.accessMode "ReadWriteMany") }}true{{ end }}
 {{- end }}

@@ -18,6 +18,13 @@
   {{- fail "each replica would have a store of its own; use the chart's Valkey, a redis:// store, or one replica" }}
 {{- end }}
 
+{{- if and .Values.captures.enabled (hasKey $settings "capture_dir") }}
+  {{- fail "captures.enabled and a capture_dir of your own exclude each other" }}
+{{- end }}
+{{- if and (gt $replicas 1) (include "captures.needOnePod" .) }}
+  {{- fail "several replicas cannot share the captures' volume; set captures.accessMode to ReadWriteMany, or use one replica" }}
+{{- end }}
+
 {{- range $table := concat ($config.models | default list) (list $config $settings) }}
   {{- range $key, $value := $table }}
     {{- $name := replace "-" "_" $key }}

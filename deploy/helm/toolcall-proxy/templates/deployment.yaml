@@ -8,7 +8,11 @@ spec:
   replicas: {{ .Values.replicas }}
   {{- end }}
   strategy:
-    rollingUpdate: {maxUnavailable: 0}
+    {{- if include "captures.needOnePod" . }}
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # a new pod on another node cannot mount the volume beside the old one
+    {{- else }}
+    rollingUpdate: {maxSurge: 25%, maxUnavailable: 0}
+    {{- end }}
   selector:
     matchLabels:
       {{- include "proxy.selector" . | nindent 6 }}
@@ -30,6 +34,10 @@ spec:
         runAsNonRoot: true
         runAsUser: 10001
         runAsGroup: 10001
+        {{- if .Values.captures.enabled }}
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch # or each start would make every capture readable by the group
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       {{- with .Values.image.pullSecrets }}
       imagePullSecrets: {{ toJson . }}
@@ -56,6 +64,10 @@ spec:
                 secretKeyRef: {name: {{ include "proxy.secretName" . }}, key: valkey-password}
             - name: TOOLCALL_PROXY_STORE
               value: redis://:$(VALKEY_PASSWORD)@{{ include "valkey.name" . }}:6379
+            {{- end }}
+            {{- if .Values.captures.enabled }}
+            - name: TOOLCALL_PROXY_CAPTURE_DIR
+              value: /captures
             {{- end }}
             {{- range $name, $value := .Values.env }}
             - name: {{ $name }}
@@ -92,9 +104,17 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/toolcall-proxy, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.captures.enabled }}
+            - {name: captures, mountPath: /captures}
+            {{- end }}
       volumes:
         - name: config
           configMap:
             name: {{ include "proxy.name" . }}
         - name: tmp # for the workers' metrics and downloaded templates
           emptyDir: {}
+        {{- if .Values.captures.enabled }}
+        - name: captures
+          persistentVolumeClaim:
+            claimName: {{ .Values.captures.existingClaim | default (include "proxy.name" .) | quote }}
+        {{- end }}
