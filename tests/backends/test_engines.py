@@ -143,7 +143,7 @@ def test_the_backend_renders_when_asked_or_when_no_template_is_found(engine, fla
         ({"models": ()}, "lists no models"),
         ({"engine": "ollama"}, "set --chat-template"),
         ({"engine": "tgi"}, "cannot render tools with its own; set --chat-template"),
-        ({"key": "secret"}, "check --backend-api-key"),
+        ({"key": "secret"}, "none was given; set --backend-api-key"),
     ],
 )
 def test_ready_says_what_is_missing(options, problem):
