@@ -50,7 +50,7 @@ def broken_links(doc):
 
 def test_every_link_in_every_markdown_file_leads_somewhere():
     docs = [*markdown_files()]
-    assert {Path("README.md"), Path("docs/development.md"), Path(".github/CONTRIBUTING.md")} <= set(docs)
+    assert {Path("README.md"), Path("docs/internals/development.md"), Path(".github/CONTRIBUTING.md")} <= set(docs)
     assert [(str(doc), link) for doc in docs for link in broken_links(doc)] == []
 
 

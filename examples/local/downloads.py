@@ -47,7 +47,7 @@ def granite() -> Path:
 
 
 def smolvlm() -> list[Path]:
-    """A model that sees, and its projector."""
+    """A model that supports images, and its projector."""
     return _converted(SMOLVLM, "520 MB", {"": convert, "-projector": convert_projector})
 
 

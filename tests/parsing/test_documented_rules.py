@@ -1,4 +1,4 @@
-"""The rules of docs/parsing.md, one example or more each."""
+"""The rules of docs/internals/parser.md, one example or more each."""
 
 import pytest
 

@@ -166,7 +166,7 @@ class PromptReading(Struct, kw_only=True):
 
 
 class Capture(Struct, kw_only=True):
-    """The stored document. Its field names are a file format, which docs/report.md describes."""
+    """The stored document. Its field names are a file format, which docs/internals/captures.md describes."""
 
     capture: Literal["toolcall-proxy"] = "toolcall-proxy"
     version: Literal[1, 2, 3] = 1
