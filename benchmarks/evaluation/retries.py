@@ -18,9 +18,8 @@ from toolcall_proxy.comparison.routes import Reply
 from toolcall_proxy.core.answers import CompleteCall, fold
 from toolcall_proxy.core.completion import Delta
 from toolcall_proxy.core.errors import RequestError
-from toolcall_proxy.generation.actions import RequestStats
+from toolcall_proxy.generation.actions import Limits, RequestStats
 from toolcall_proxy.generation.loop import Turn
-from toolcall_proxy.generation.state import Limits
 from toolcall_proxy.models.served import ServedModel
 from toolcall_proxy.settings import Settings
 

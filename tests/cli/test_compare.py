@@ -12,7 +12,7 @@ from tests.support.backend import FakeBackend
 from tests.support.prefix_cache import PrefixCache
 from tests.support.proxy import eventually
 from toolcall_proxy.cli.main import main
-from toolcall_proxy.comparison import playing, routes
+from toolcall_proxy.comparison import conversations, routes
 from toolcall_proxy.comparison.conversations import LOOP_FILES, QUESTIONS, SECOND_QUESTION
 from toolcall_proxy.templates.sources import TemplateSource
 from toolcall_proxy.templates.template import JinjaTemplate
@@ -104,7 +104,7 @@ def compare(capsys, monkeypatch):
         warmings, warmer = [], routes.CacheWarmer
         monkeypatch.setattr(routes, "CacheWarmer", lambda report: warmer(lambda *a: (report(*a), warmings.append(a))))
         monkeypatch.setattr(routes, "monotonic", lambda: engine.clock)
-        monkeypatch.setattr(playing, "sleep", pause)
+        monkeypatch.setattr(conversations, "sleep", pause)
         with engine:
             status = main(["compare", "--backend-url", engine.url, *flags])
         printed = capsys.readouterr()

@@ -11,7 +11,7 @@ import pytest
 from tests.support.grammars import Grammar, grammar_for, without_release
 from tests.support.parsing import CATALOGUE, FORMATS, calls_of, parse
 from tests.support.schemas import record
-from toolcall_proxy.constraints.grammar import call_trigger
+from toolcall_proxy.constraints.constraint import call_trigger
 from toolcall_proxy.core import caches
 from toolcall_proxy.core.completion import Start
 from toolcall_proxy.core.errors import RequestError

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from tests.support import templates
 from tests.support.backend import FakeBackend
 from tests.support.proxy import HELLO, TOOLS, eventually, serving
+from toolcall_proxy.core import cpu_budget
 from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.events import Finish, Text
 from toolcall_proxy.generation.feeding import Feeder
 from toolcall_proxy.generation.output import StopStrings, TurnOutput
-from toolcall_proxy.models import render_pool
 from toolcall_proxy.templates import template
 
 CHAT = "/v1/chat/completions"
@@ -37,7 +37,7 @@ def test_a_template_that_loops_holds_up_no_one_and_stops_when_its_client_leaves(
             rendering.discard(threading.current_thread())
 
     monkeypatch.setattr(template.JinjaTemplate, "render", watched)
-    monkeypatch.setattr(render_pool, "_THREAD_SECONDS", (0.05, 600))
+    monkeypatch.setattr(cpu_budget, "_THREAD_SECONDS", (0.05, 600))
     with (
         FakeBackend(template=ENDLESS + templates.PLAIN) as backend,
         serving(backend) as proxy,
@@ -53,7 +53,7 @@ def test_a_template_that_loops_holds_up_no_one_and_stops_when_its_client_leaves(
 
 
 def test_a_template_has_a_time_limit(monkeypatch):
-    monkeypatch.setattr(render_pool, "_THREAD_SECONDS", (0.05, 0.1))
+    monkeypatch.setattr(cpu_budget, "_THREAD_SECONDS", (0.05, 0.1))
     with FakeBackend(template=ENDLESS + templates.PLAIN) as backend, serving(backend) as proxy:
         assert proxy.error(**LOOPS) == (400, "template_error")
 
@@ -78,7 +78,7 @@ def test_a_looping_turn_is_parsed_again_off_the_event_loop(monkeypatch, proxy, b
 
     monkeypatch.setattr(TurnOutput, "version", watched)
     monkeypatch.setattr(Feeder, "feed", fed)
-    monkeypatch.setattr(render_pool, "_INLINE_SECONDS", -1)
+    monkeypatch.setattr(cpu_budget, "_INLINE_SECONDS", -1)
     backend.say(BROKEN_CALLS)
     assert ask_for_a_loop(proxy) == ("length", "<tool_call>\n")
     assert on_the_loop
@@ -86,7 +86,7 @@ def test_a_looping_turn_is_parsed_again_off_the_event_loop(monkeypatch, proxy, b
 
 
 def test_a_turn_that_takes_too_long_to_parse_again_stays_as_it_was(monkeypatch, proxy, backend):
-    monkeypatch.setattr(render_pool, "_THREAD_SECONDS", (0.001,))
+    monkeypatch.setattr(cpu_budget, "_THREAD_SECONDS", (0.001,))
     backend.say(BROKEN_CALLS)
     assert ask_for_a_loop(proxy) == ("length", "<tool_call>\n")
 

@@ -13,9 +13,8 @@ from toolcall_proxy.core.answers import Answer, fold
 from toolcall_proxy.core.completion import Delta, Logprob
 from toolcall_proxy.core.errors import RequestError, StreamBroken
 from toolcall_proxy.core.events import Finish, Usage
-from toolcall_proxy.generation.actions import RequestStats
+from toolcall_proxy.generation.actions import Limits, RequestStats
 from toolcall_proxy.generation.loop import Turn
-from toolcall_proxy.generation.state import Limits
 from toolcall_proxy.library.prompt import Prompt
 from toolcall_proxy.prompting.prompt import build_completion_request
 

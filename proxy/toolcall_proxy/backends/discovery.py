@@ -4,8 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from toolcall_proxy.backends.base import Backend, ModelCard
-from toolcall_proxy.backends.engines.llamacpp import LlamaCpp
-from toolcall_proxy.backends.engines.llamaswap import LlamaSwap
+from toolcall_proxy.backends.engines.llamacpp import LlamaCpp, LlamaSwap
 from toolcall_proxy.backends.engines.ollama import Ollama
 from toolcall_proxy.backends.engines.openai import LlamaCppPython, OpenAI
 from toolcall_proxy.backends.engines.sglang import Sglang

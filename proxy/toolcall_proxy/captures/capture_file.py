@@ -23,8 +23,8 @@ from toolcall_proxy.core.events import Cause, FinishReason, Usage
 from toolcall_proxy.core.files import convert, read_text
 from toolcall_proxy.formats.catalogue import Catalogue
 from toolcall_proxy.formats.definition import Format
+from toolcall_proxy.generation.actions import Limits
 from toolcall_proxy.generation.prefix_breaks import BreakCause
-from toolcall_proxy.generation.state import Limits
 from toolcall_proxy.parsing.parser import FormatParser
 
 log = logging.getLogger(__name__)

@@ -29,8 +29,8 @@ from toolcall_proxy.formats.catalogue import Catalogue
 from toolcall_proxy.formats.definition import Format
 from toolcall_proxy.formats.writing import write_json
 from toolcall_proxy.generation.prefix_breaks import BLOCK_CHARACTERS
-from toolcall_proxy.generation.rules.repetition import RUNAWAY_CHARACTERS, find_run
-from toolcall_proxy.parsing.parsed_call import ParsedCall
+from toolcall_proxy.generation.rules.runaways import RUNAWAY_CHARACTERS, find_run
+from toolcall_proxy.parsing.emitter import ParsedCall
 from toolcall_proxy.schema.validation import Uncheckable, find_violations
 from toolcall_proxy.schema.violations import Path as ValuePath
 

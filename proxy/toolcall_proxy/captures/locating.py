@@ -9,7 +9,7 @@ from toolcall_proxy.captures.capture_file import Capture
 from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.events import Repair
 from toolcall_proxy.formats.definition import Format
-from toolcall_proxy.parsing.parsed_call import ParsedCall
+from toolcall_proxy.parsing.emitter import ParsedCall
 from toolcall_proxy.schema.validation import find_violations
 from toolcall_proxy.schema.violations import Path
 

@@ -35,11 +35,10 @@ from toolcall_proxy.core.errors import Outage, RequestError, SetupError, StreamB
 from toolcall_proxy.core.events import CallEnd, CallStart, Cause, Event, Finish, Reasoning, Repair, Text
 from toolcall_proxy.formats.catalogue import Catalogue
 from toolcall_proxy.formats.definition import Format
-from toolcall_proxy.generation.actions import Retry, Stop
+from toolcall_proxy.generation.actions import Retry, Stop, TurnState
 from toolcall_proxy.generation.recorder import Recorder
 from toolcall_proxy.generation.request import RequestRunner
-from toolcall_proxy.generation.state import TurnState
-from toolcall_proxy.parsing.parsed_call import ParsedCall
+from toolcall_proxy.parsing.emitter import ParsedCall
 
 _BROKEN_CALLS = (Repair("malformed_call"), Repair("cut_call"))
 _CALL_CAUSES: set[Cause] = {"malformed_call", "invalid_arguments", "doubtful_value", "value_loop", "call_flood"}

@@ -13,9 +13,8 @@ from toolcall_proxy.core.completion import CompletionRequest, Delta
 from toolcall_proxy.core.errors import Outage, RequestError, StreamBroken
 from toolcall_proxy.core.events import Event, Finish, Repair, RepairKind
 from toolcall_proxy.formats.definition import Format
-from toolcall_proxy.generation.actions import Continue, Generation, RequestStats, Retry
+from toolcall_proxy.generation.actions import Continue, Generation, RequestStats, Retry, TurnState
 from toolcall_proxy.generation.loop import Turn
-from toolcall_proxy.generation.state import TurnState
 from toolcall_proxy.library.prompt import Prompt
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
 from toolcall_proxy.templates.escaping import TokenEscaper

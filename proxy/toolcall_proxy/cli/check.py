@@ -10,13 +10,13 @@ from toolcall_proxy import config
 from toolcall_proxy.cli.terminal import Progress, explain, print_json, print_row
 from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.chat import Chat, Message, Tool
+from toolcall_proxy.core.cpu_budget import RenderPool
 from toolcall_proxy.core.errors import RequestError, SetupError
 from toolcall_proxy.core.events import Event
 from toolcall_proxy.formats.catalogue import Catalogue
 from toolcall_proxy.generation.actions import RequestStats, Transcript
 from toolcall_proxy.generation.request import RequestRunner
 from toolcall_proxy.models import loading
-from toolcall_proxy.models.render_pool import RenderPool
 from toolcall_proxy.models.served import ServedBackend, ServedModel
 from toolcall_proxy.prompting.rendering import hidden_schema_kinds
 from toolcall_proxy.settings import ModelSettings, Settings

@@ -7,7 +7,7 @@ from argparse import Namespace
 from toolcall_proxy import __version__, config
 from toolcall_proxy.cli.terminal import Progress, print_json, print_row
 from toolcall_proxy.comparison import scoring
-from toolcall_proxy.comparison.playing import Player
+from toolcall_proxy.comparison.conversations import Player
 from toolcall_proxy.comparison.routes import open_routes
 from toolcall_proxy.core.client_json import Json
 from toolcall_proxy.core.errors import SetupError

@@ -1,8 +1,11 @@
-"""The commands `parse`, `render` and `formats`, which show what the proxy would do without generating anything."""
+"""The commands `parse`, `render`, `formats` and `report`, which show what the proxy does without generating text."""
 
 import asyncio
+import os
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ from toolcall_proxy.agents.interruptions import read_request
 from toolcall_proxy.apis.chat.reader import CHAT
 from toolcall_proxy.apis.messages.reader import MESSAGES
 from toolcall_proxy.apis.responses.reader import RESPONSES
-from toolcall_proxy.captures import capture_file
+from toolcall_proxy.captures import capture_file, cases, page
 from toolcall_proxy.captures.capture_file import Capture, Sent, TurnAttempt
 from toolcall_proxy.captures.recording import what_was_sent
 from toolcall_proxy.captures.replay import replay
@@ -37,7 +40,7 @@ from toolcall_proxy.templates.template import JinjaTemplate
 
 
 def run(flags: Namespace) -> int:
-    commands = {"parse": _parse, "render": _render, "formats": _formats}
+    commands = {"parse": _parse, "render": _render, "formats": _formats, "report": _report}
     return commands[flags.command](flags)
 
 
@@ -224,3 +227,41 @@ def _derived_file(place: str) -> str:
     format = derived_format(JinjaTemplate(sources.load(place)))
     usage = f"--format-file FILE --tool-call-parser {format.name}"
     return f"# Derived from a chat template. Use it with {usage}\n{format_file(format)}"
+
+
+def _report(flags: Namespace) -> int:
+    format_files = config.load(vars(flags), needs_backend=False).format_file
+    catalogue, output = Catalogue(format_files), Path(flags.output).expanduser()
+    paths = (Path(given).expanduser() for given in flags.captures)
+    files = {file.resolve(): file for path in paths for file in capture_file.files_at(path)}
+    if output.resolve() in files:
+        raise SetupError(f"{output}: the report would overwrite one of its captures; choose another --output")
+    loaded, skipped = asyncio.run(_load(files.values(), catalogue))
+    _write_privately(output, page.render(loaded, skipped, format_files))
+    print_row("answers", f"{len(loaded):,}, of which {sum(bool(case.faults) for case in loaded):,} with a fault")
+    print_row("report", str(output))
+    return 0
+
+
+async def _load(files: Iterable[Path], catalogue: Catalogue) -> tuple[list[cases.Case], list[str]]:
+    """Return the cases, and the reason for each file that was skipped."""
+    loaded, skipped = list[cases.Case](), list[str]()
+    for file in files:
+        try:
+            loaded.append(await cases.load(file, catalogue))
+        except SetupError as error:
+            skipped.append(str(error))
+            print_row("skipped", str(error))
+    return loaded, skipped
+
+
+def _write_privately(path: Path, pieces: Iterable[str]) -> None:
+    """Write a file that only its owner can read, since the report quotes prompts."""
+    try:
+        with open(path, "w", encoding="utf-8", newline="\n", opener=partial(os.open, mode=0o600)) as file:
+            # An existing file would keep its old mode. A device, such as /dev/stdout, must not be changed.
+            if path.is_file():
+                path.chmod(0o600)
+            file.writelines(pieces)
+    except OSError as error:
+        raise SetupError(f"{path}: cannot write the report: {error.strerror}") from error

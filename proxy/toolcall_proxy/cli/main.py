@@ -54,8 +54,6 @@ def _run_command(flags: argparse.Namespace) -> int:
             from toolcall_proxy.cli.compare import run
         case "connect":
             from toolcall_proxy.cli.connect import run
-        case "report":
-            from toolcall_proxy.cli.report import run
         case _:
             from toolcall_proxy.cli.inspection import run
     return run(flags)

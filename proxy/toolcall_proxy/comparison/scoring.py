@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from toolcall_proxy.comparison.conversations import QUESTIONS, has_markup, same_calls
-from toolcall_proxy.comparison.playing import LOOP, Exchange, Side
+from toolcall_proxy.comparison.conversations import LOOP, QUESTIONS, Exchange, Side, has_markup, same_calls
 from toolcall_proxy.formats.definition import Format
 
 # Smaller differences count as a tie. Some engines cache whole blocks of tokens, and the wait is a single sample.

@@ -6,12 +6,11 @@ Read the modules in this order:
     loop           one choice's loop: generate, validate, accept or discard, and ask the rules what comes next
     feeding        passes one generation's deltas to the output, and stops the generation early if a rule says so
     output         one version of the text, with the events and calls that the parser reads from it
-    actions        what a rule may return (Continue, Retry or Stop), and the record of what each action cost
-    state, rules/  what a rule may look at, and the rules
+    actions        what a rule may look at and return (Continue, Retry or Stop), and what each action cost
+    rules/         the rules
     continuation   the prompt and the sampling options of each generation
-    holdback       which events go to the client at once, and which wait for the end of the turn
+    holdback       which events and logprobs go to the client at once, and which wait for the end of the turn
     validation     schema validation, and the demands of `tool_choice`, `strict` and `response_format`
-    logprobs       the logprobs and token ids that have not been sent yet
     recorder       keeps a loop's deltas and events for a capture
     warming        has the engine read the next prompt ahead, after a final answer
     prefix_breaks  explains why a prompt did not extend the previous prompt

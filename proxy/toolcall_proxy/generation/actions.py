@@ -1,4 +1,4 @@
-"""The three actions by which a rule changes the course of a turn, and the record of what each action cost.
+"""What a rule may look at, the three actions that it may return, and the record of what each action cost.
 
 Old text is only ever kept as a prefix. The answer's `interventions` field, the log line, the metrics and the capture
 are all views of one list of Generations.
@@ -8,13 +8,21 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from toolcall_proxy.core.completion import Constraint
+from toolcall_proxy.core.chat import Chat
+from toolcall_proxy.core.completion import Constraint, Support
 from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.core.events import Cause, FinishReason, InterventionRecord, Usage
+from toolcall_proxy.formats.definition import Format
+from toolcall_proxy.generation.holdback import Holdback
 from toolcall_proxy.generation.output import TurnOutput
 from toolcall_proxy.generation.prefix_breaks import PrefixBreak
+from toolcall_proxy.library.prompt import Prompt
+
+MAX_RETRIES = 2  # For each fault, after the generation that caused it.
+_NO_LIMIT = 2**63
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,3 +159,42 @@ class RequestStats:
         """The share of the prompt's tokens that the backend had cached, if it reports that."""
         usage = self.usage
         return usage.cached / usage.prompt if usage.cached is not None and usage.prompt else None
+
+
+class Limits(Struct, frozen=True):
+    support: Support
+    max_held: int  # The most characters that the parser may hold back.
+    constrained_tokens: int | None = None  # The backend enforces a schema only for this many tokens.
+
+
+@dataclass(slots=True)
+class TurnState:
+    prompt: Prompt
+    limits: Limits
+    output: TurnOutput
+    transcript: Transcript
+    holdback: Holdback
+    rejected: TurnOutput | None = None  # What the last retry wrote, if it was not accepted.
+
+    @property
+    def chat(self) -> Chat:
+        return self.prompt.chat
+
+    @property
+    def format(self) -> Format:
+        return self.prompt.capabilities.format
+
+    @property
+    def verified(self) -> bool:
+        return self.chat.delivery == "verified"
+
+    @property
+    def tokens_left(self) -> int:
+        return int(self.prompt.completion.sampling.get("max_tokens", _NO_LIMIT)) - self.transcript.tokens
+
+    def attempts(self, cause: Cause, fault: Hashable = None) -> int:
+        """How many actions have been taken for this fault."""
+        return sum((past.action.cause, past.action.fault) == (cause, fault) for past in self.transcript)
+
+
+Rule = Callable[[TurnState], Action | None]

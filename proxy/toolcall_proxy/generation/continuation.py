@@ -14,8 +14,7 @@ from toolcall_proxy.core.client_json import Json
 from toolcall_proxy.core.completion import CompletionRequest, Start
 from toolcall_proxy.formats.definition import Format, fill
 from toolcall_proxy.formats.writing import after_reasoning, answer_header
-from toolcall_proxy.generation.actions import Continue, Generation, Retry
-from toolcall_proxy.generation.state import TurnState
+from toolcall_proxy.generation.actions import Continue, Generation, Retry, TurnState
 from toolcall_proxy.prompting.prompt import build_completion_request, render
 from toolcall_proxy.prompting.rendering import internal_chat
 from toolcall_proxy.prompting.replay import own_markers

@@ -2,12 +2,10 @@
 
 from toolcall_proxy.core.completion import Delta
 from toolcall_proxy.core.events import FinishReason
-from toolcall_proxy.generation.actions import Continue, Generation, Retry
-from toolcall_proxy.generation.logprobs import PendingLogprobs
+from toolcall_proxy.generation.actions import Continue, Generation, Retry, TurnState
+from toolcall_proxy.generation.holdback import PendingLogprobs
 from toolcall_proxy.generation.output import TurnOutput
-from toolcall_proxy.generation.rules.repetition import runs_away
-from toolcall_proxy.generation.rules.thinking_budget import thinking_budget, thinking_loop
-from toolcall_proxy.generation.state import TurnState
+from toolcall_proxy.generation.rules.runaways import runs_away, thinking_budget, thinking_loop
 
 # A runaway is looked for at multiples of this length, so that the result does not depend on how the stream is cut.
 _RUNAWAY_INTERVAL = 2000

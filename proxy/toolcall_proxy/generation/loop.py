@@ -10,14 +10,22 @@ from toolcall_proxy.core.completion import CompletionRequest, Delta
 from toolcall_proxy.core.cpu_budget import Compute
 from toolcall_proxy.core.errors import OVERFLOW, Outage, RequestError, StreamBroken
 from toolcall_proxy.core.events import Event, Finish, Repair
-from toolcall_proxy.generation.actions import Action, Continue, Generation, RequestStats, Retry, Stop, Transcript
+from toolcall_proxy.generation.actions import (
+    Action,
+    Continue,
+    Generation,
+    Limits,
+    RequestStats,
+    Retry,
+    Stop,
+    Transcript,
+    TurnState,
+)
 from toolcall_proxy.generation.continuation import completion_for
 from toolcall_proxy.generation.feeding import Feeder
-from toolcall_proxy.generation.holdback import Holdback
-from toolcall_proxy.generation.logprobs import PendingLogprobs
+from toolcall_proxy.generation.holdback import Holdback, PendingLogprobs
 from toolcall_proxy.generation.output import TurnOutput
 from toolcall_proxy.generation.rules import after_generation
-from toolcall_proxy.generation.state import Limits, TurnState
 from toolcall_proxy.generation.validation import Validator, report_calls
 from toolcall_proxy.library.prompt import Prompt
 

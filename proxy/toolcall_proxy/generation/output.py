@@ -23,7 +23,7 @@ from toolcall_proxy.core.events import (
     Text,
 )
 from toolcall_proxy.library.prompt import Prompt, TurnParser
-from toolcall_proxy.parsing.parsed_call import ParsedCall
+from toolcall_proxy.parsing.emitter import ParsedCall
 from toolcall_proxy.schema.validation import SchemaViolation, Uncheckable
 
 _CHECKPOINT_CHARACTERS = 250  # A malformed call takes about a millisecond to read, and may be only an opener.

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from toolcall_proxy.core.completion import CompletionRequest, Delta
 from toolcall_proxy.core.events import Event, Finish
+from toolcall_proxy.generation.actions import TurnState
 from toolcall_proxy.generation.loop import DeltaStream, EventSource, Turn
-from toolcall_proxy.generation.state import TurnState
 
 
 @dataclass

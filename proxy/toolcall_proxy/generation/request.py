@@ -20,10 +20,9 @@ from toolcall_proxy.core.chat import Chat, RawTurn
 from toolcall_proxy.core.completion import CompletionRequest
 from toolcall_proxy.core.errors import OVERFLOW, Outage, RequestError
 from toolcall_proxy.core.events import Event, Finish
-from toolcall_proxy.generation.actions import Generation, RequestStats, Stop, Transcript
+from toolcall_proxy.generation.actions import Generation, Limits, RequestStats, Stop, Transcript, TurnState
 from toolcall_proxy.generation.loop import DeltaStream, EventSource, Turn
 from toolcall_proxy.generation.recorder import Recorder
-from toolcall_proxy.generation.state import Limits, TurnState
 from toolcall_proxy.library.prompt import Prompt
 from toolcall_proxy.memory.turns import Turns
 from toolcall_proxy.models.loading import ReadyModel

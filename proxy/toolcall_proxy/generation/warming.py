@@ -22,9 +22,9 @@ from toolcall_proxy.core.chat import Message
 from toolcall_proxy.core.completion import CompletionRequest, Constraint
 from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.core.events import Usage
+from toolcall_proxy.generation.actions import TurnState
 from toolcall_proxy.generation.prefix_breaks import Conversation, PrefixTracker
 from toolcall_proxy.generation.request import RequestRunner
-from toolcall_proxy.generation.state import TurnState
 from toolcall_proxy.prompting.incremental import NEXT_QUESTION
 
 log = logging.getLogger(__name__)

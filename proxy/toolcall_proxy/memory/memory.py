@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from toolcall_proxy.memory import shared
-from toolcall_proxy.memory.sqlite import IN_PROCESS, Sqlite
+from toolcall_proxy.memory.sqlite import IN_PROCESS, PARENT_SCHEME, ParentStoreClient, Sqlite
 from toolcall_proxy.memory.store import NoRoom, Store, StoreDown, pack, unpack
 
 log = logging.getLogger(__name__)
@@ -24,8 +23,8 @@ def open_store(location: str, lifetime: float, max_bytes: int) -> Store | None:
     """Open the store at `location`, which is the value of the setting `store`. Return None if that is "off"."""
     if location == "off":
         return None
-    if location.startswith(shared.SCHEME):
-        return shared.ParentStoreClient(location)
+    if location.startswith(PARENT_SCHEME):
+        return ParentStoreClient(location)
     if location.startswith(("redis://", "rediss://")):
         from toolcall_proxy.memory.valkey import Valkey  # Importing its client costs start-up time and memory.
 

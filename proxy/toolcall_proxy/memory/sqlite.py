@@ -1,4 +1,7 @@
-"""A store in SQLite, either in this process's memory or in a file that several processes may share."""
+"""A store in SQLite, either in memory or in a file that several processes may share.
+
+Workers share the `memory` store through their parent process, which holds it, so users' text never reaches a disk.
+"""
 
 import contextlib
 import json
@@ -7,13 +10,16 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
+from typing import Any
 
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.memory.store import (
     ENTRY_OVERHEAD,
     GRACE,
     NoRoom,
+    Store,
     StoreDown,
     response_group,
     response_keys,
@@ -80,6 +86,7 @@ _ADD_TO_GROUP = """
     ON CONFLICT (owner, name) DO UPDATE
     SET bytes = bytes + :size, used = max(used, :used), written_then = excluded.written_then
 """
+PARENT_SCHEME = "parent://"
 
 
 class Sqlite:
@@ -270,3 +277,63 @@ def _upgrade(database: sqlite3.Connection) -> None:
         _insert(database, owner, groups.get(key, key), {key: value}, len(value) + ENTRY_OVERHEAD, used)
     database.execute("DROP TABLE old_entries")
     database.execute("DROP TABLE uses")
+
+
+@contextlib.contextmanager
+def serve_to_workers(store: Store, socket_path: str) -> Iterator[str]:
+    """Serve the store on a Unix socket, and yield the `store` setting with which workers reach it.
+
+    The socket's folder must be private.
+    """
+
+    def accept() -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=serve_worker, args=[listener.accept()], daemon=True).start()
+
+    def serve_worker(worker: Connection) -> None:
+        with worker, contextlib.suppress(OSError, EOFError):
+            while True:
+                method, arguments = worker.recv()
+                try:
+                    worker.send(getattr(store, method)(*arguments))
+                except (NoRoom, StoreDown) as error:
+                    worker.send(error)
+
+    with Listener(socket_path, backlog=128) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield PARENT_SCHEME + socket_path
+
+
+class ParentStoreClient:
+    """A worker's Store, which forwards each call to the parent process over a pooled connection."""
+
+    def __init__(self, location: str) -> None:
+        self._path, self._idle = location.removeprefix(PARENT_SCHEME), list[Connection]()
+
+    def get(self, owner: str, keys: Sequence[str]) -> list[bytes | None]:
+        return list(self._call("get", owner, keys))
+
+    def put(self, owner: str, group: str, entries: Mapping[str, bytes]) -> int:
+        return int(self._call("put", owner, group, entries))
+
+    def delete(self, owner: str, keys: Sequence[str]) -> bool:
+        return bool(self._call("delete", owner, keys))
+
+    def close(self) -> None:
+        self._idle.clear()
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        try:
+            try:
+                parent = self._idle.pop()
+            except IndexError:
+                parent = Client(self._path)
+            parent.send((method, arguments))
+            result = parent.recv()
+        except (OSError, EOFError) as error:
+            raise StoreDown(type(error).__name__) from error
+        self._idle.append(parent)
+        if isinstance(result, Exception):
+            raise result
+        return result

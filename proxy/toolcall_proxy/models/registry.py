@@ -3,8 +3,8 @@
 import asyncio
 
 from toolcall_proxy.backends.base import ModelCard
+from toolcall_proxy.core.cpu_budget import RenderPool
 from toolcall_proxy.formats.catalogue import Catalogue
-from toolcall_proxy.models.render_pool import RenderPool
 from toolcall_proxy.models.served import ServedBackend, ServedModel, names_of, not_found, not_ready
 from toolcall_proxy.settings import Settings
 

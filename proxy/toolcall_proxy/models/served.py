@@ -13,12 +13,11 @@ from toolcall_proxy.backends.base import Asleep, Backend, BackendInfo, ModelCard
 from toolcall_proxy.backends.discovery import Listing
 from toolcall_proxy.backends.http import Http
 from toolcall_proxy.core.chat import Chat
-from toolcall_proxy.core.cpu_budget import Compute
+from toolcall_proxy.core.cpu_budget import Compute, RenderPool
 from toolcall_proxy.core.errors import Outage, RequestError, SetupError
 from toolcall_proxy.formats.catalogue import Catalogue
 from toolcall_proxy.models import loading
 from toolcall_proxy.models.loading import ReadyModel
-from toolcall_proxy.models.render_pool import RenderPool
 from toolcall_proxy.settings import ModelSettings, Settings
 from toolcall_proxy.templates.sources import HubOutage
 

@@ -10,9 +10,8 @@ Read the modules in this order:
     lexer.scanner         the buffer, and the contract that every reader follows
     parser                the entry point, and the structure of a turn
     context               the state that the readers share
-    emitter, parsed_call  the results: events, and one record for each call
+    emitter               the results: events, and one record for each call
     reasoning, content    the two kinds of prose, and whether a call in them is real
-    remains               closers that close nothing, and empty wrappers
     tool_calls            sections and wrappers, and what happens to a malformed call
     single_call           one call's header, and the choice of a reader for its body
     arguments             the bodies

@@ -16,12 +16,11 @@ from toolcall_proxy.core.client_json import Schema
 from toolcall_proxy.formats.definition import fill
 from toolcall_proxy.parsing.arguments.coercion import Shape, Shapes, UntypedValue
 from toolcall_proxy.parsing.arguments.literals import AT_END, LINE_END, Malformed
-from toolcall_proxy.parsing.emitter import Emitter
+from toolcall_proxy.parsing.emitter import Emitter, ParsedCall
 from toolcall_proxy.parsing.lexer.call_forms import STRAY_CLOSER, CallForm
 from toolcall_proxy.parsing.lexer.compiled_format import CallLead, CompiledFormat, call_lead_of
 from toolcall_proxy.parsing.lexer.patterns import Hit, Markers
 from toolcall_proxy.parsing.lexer.scanner import Reader, Scanner, Sink
-from toolcall_proxy.parsing.parsed_call import ParsedCall
 
 _MAX_NAME = 256  # The greatest length of a tool's name or an argument's key.
 _MAX_STRAYS = 8

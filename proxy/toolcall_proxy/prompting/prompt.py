@@ -17,8 +17,8 @@ from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.formats.writing import write_json
 from toolcall_proxy.parsing.parser import start_of
 from toolcall_proxy.prompting.attachments import ImageSlots, place_attachments
+from toolcall_proxy.prompting.history import keep_prefix
 from toolcall_proxy.prompting.incremental import render_incrementally
-from toolcall_proxy.prompting.prefix import keep_prefix
 from toolcall_proxy.templates.capabilities import TemplateCapabilities
 from toolcall_proxy.templates.escaping import JOINER, RequestEscaper
 from toolcall_proxy.templates.traits import VisionSupport

@@ -14,8 +14,8 @@ from toolcall_proxy.apis.base import Api, encode
 from toolcall_proxy.apis.chat.reader import CHAT
 from toolcall_proxy.apis.messages.reader import MESSAGES
 from toolcall_proxy.core.client_json import SMALL_BYTES, read_body, too_large, unzipped
+from toolcall_proxy.core.cpu_budget import RenderPool
 from toolcall_proxy.core.errors import RequestError
-from toolcall_proxy.models.render_pool import RenderPool
 from toolcall_proxy.settings import Settings
 
 T = TypeVar("T")

@@ -18,8 +18,7 @@ from msgspec.structs import replace
 from uvicorn.supervisors import Multiprocess
 
 from toolcall_proxy.core.errors import SetupError
-from toolcall_proxy.memory import shared
-from toolcall_proxy.memory.sqlite import IN_PROCESS, Sqlite
+from toolcall_proxy.memory.sqlite import IN_PROCESS, Sqlite, serve_to_workers
 from toolcall_proxy.server import logs
 from toolcall_proxy.server.metrics import SHARED_FOLDER
 from toolcall_proxy.server.service import ReadSettings, read_new_settings
@@ -111,7 +110,7 @@ def _shared_store(settings: Settings, folder: str) -> Iterator[str]:
         yield settings.store
         return
     store = Sqlite(IN_PROCESS, settings.store_lifetime, settings.store_bytes)
-    with shared.serve_to_workers(store, _socket_path(folder, _STORE_SOCKET)) as place:
+    with serve_to_workers(store, _socket_path(folder, _STORE_SOCKET)) as place:
         yield place
 
 

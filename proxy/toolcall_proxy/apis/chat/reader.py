@@ -18,11 +18,11 @@ from toolcall_proxy.apis.base import (
     encode,
     openai_error,
     other_fields,
+    refuse_foreign_fields,
     unsupported,
 )
 from toolcall_proxy.apis.chat.writer import ChatWriter
 from toolcall_proxy.apis.content import Part, compose, pieces_of
-from toolcall_proxy.apis.foreign_fields import refuse_foreign_fields
 from toolcall_proxy.core.chat import (
     MAX_CHOICES,
     Budget,

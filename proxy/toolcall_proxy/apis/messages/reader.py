@@ -14,10 +14,10 @@ from toolcall_proxy.apis.base import (
     encode,
     forget_reasoning,
     other_fields,
+    refuse_foreign_fields,
     unsupported,
 )
 from toolcall_proxy.apis.content import Piece, compose, labelled, paragraphs, unknown_part
-from toolcall_proxy.apis.foreign_fields import refuse_foreign_fields
 from toolcall_proxy.apis.messages.tools import AnthropicTool, MessagesToolbox
 from toolcall_proxy.apis.messages.writer import MessagesWriter, anthropic_error
 from toolcall_proxy.core.chat import (

@@ -17,9 +17,9 @@ from toolcall_proxy.apis.base import (
     forget_reasoning,
     openai_error,
     other_fields,
+    refuse_foreign_fields,
 )
 from toolcall_proxy.apis.content import Part, compose, labelled, paragraphs, pieces_of
-from toolcall_proxy.apis.foreign_fields import refuse_foreign_fields
 from toolcall_proxy.apis.responses.tools import BUILT_IN, ResponsesTool, ResponsesToolbox, ToolUpdate
 from toolcall_proxy.apis.responses.writer import ResponsesWriter
 from toolcall_proxy.core.chat import (

@@ -1,13 +1,10 @@
 """The rules that may intervene in a turn. Each is a pure function of the turn's state, and gives an action or None."""
 
 from toolcall_proxy.core.chat import InterventionName
-from toolcall_proxy.generation.actions import Action
-from toolcall_proxy.generation.rules.empty_turn import empty_turn
-from toolcall_proxy.generation.rules.forbidden_call import forbidden_call
-from toolcall_proxy.generation.rules.repetition import runaway
-from toolcall_proxy.generation.rules.resume import resume
+from toolcall_proxy.generation.actions import Action, Rule, TurnState
 from toolcall_proxy.generation.rules.retry import retry
-from toolcall_proxy.generation.state import Rule, TurnState
+from toolcall_proxy.generation.rules.runaways import runaway
+from toolcall_proxy.generation.rules.unanswered import empty_turn, forbidden_call, resume
 
 Rules = list[tuple[InterventionName, Rule]]
 

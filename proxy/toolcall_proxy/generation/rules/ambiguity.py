@@ -10,12 +10,11 @@ from difflib import get_close_matches
 from os.path import commonprefix
 
 from toolcall_proxy.formats.definition import HOLE, fill
-from toolcall_proxy.generation.actions import Retry
+from toolcall_proxy.generation.actions import Retry, TurnState
 from toolcall_proxy.generation.output import TurnOutput
 from toolcall_proxy.generation.rules.rewinding import skip_space
-from toolcall_proxy.generation.state import TurnState
 from toolcall_proxy.parsing.arguments.coercion import Shapes
-from toolcall_proxy.parsing.parsed_call import Ambiguity
+from toolcall_proxy.parsing.emitter import Ambiguity
 
 _TAG = re.compile(r"(<[^<>\n]{1,300}>?)")
 _PLAIN_KEY = re.compile(r"[\w$@.-]+")

@@ -9,12 +9,11 @@ from dataclasses import replace
 from toolcall_proxy.constraints.constraint import constrain, constrain_arguments
 from toolcall_proxy.core.completion import Start
 from toolcall_proxy.core.events import Cause
-from toolcall_proxy.generation.actions import Retry
+from toolcall_proxy.generation.actions import MAX_RETRIES, Retry, TurnState
 from toolcall_proxy.generation.continuation import closer_after
 from toolcall_proxy.generation.output import TurnOutput, WrittenCall
 from toolcall_proxy.generation.rules.ambiguity import retry_ambiguous_value
 from toolcall_proxy.generation.rules.rewinding import header_of, rewind_point, skip_space
-from toolcall_proxy.generation.state import MAX_RETRIES, TurnState
 from toolcall_proxy.generation.validation import is_forbidden
 
 # What a stream has sent must be written again to the letter, which a model does only if that text is short.

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from toolcall_proxy.formats.definition import Format, fill, lead
 from toolcall_proxy.formats.writing import ANY_NAME, call_frame, turn_frame, write_value
+from toolcall_proxy.generation.actions import TurnState
 from toolcall_proxy.generation.output import TurnOutput
-from toolcall_proxy.generation.state import TurnState
 from toolcall_proxy.parsing.arguments.coercion import Shape, Shapes
-from toolcall_proxy.parsing.parsed_call import ArgumentSpan, ParsedCall
+from toolcall_proxy.parsing.emitter import ArgumentSpan, ParsedCall
 
 _SPACE = re.compile(r"\s*")
 _WORD = re.compile(r"[\w$@.-]+")
