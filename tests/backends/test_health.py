@@ -53,6 +53,7 @@ async def stall(request):
 
 
 @pytest.mark.parametrize("fault", [status(429), status(404), status(503), hang_up, stall], ids=range(5))
+@pytest.mark.slow
 def test_a_failed_health_check_refuses_no_request(fault):
     with FaultyBackend() as backend, serving(backend) as proxy:
         backend.faults["/v1/models"] = fault
@@ -70,6 +71,7 @@ def test_a_second_model_in_the_list_changes_nothing():
         assert proxy.post().json()["model"] == "fake"
 
 
+@pytest.mark.slow
 def test_ready_follows_the_health_route_unless_the_engine_still_generates(monkeypatch):
     monkeypatch.setattr(http, "_ANSWER_SECONDS", 1)
     with FaultyBackend() as backend, serving(backend) as proxy:

@@ -162,6 +162,7 @@ def test_a_faultless_engine_ties_and_both_sides_are_treated_alike(compare):
         (lambda text, calls, _: (text or "</tool_call>", calls), {"Markup leaked as text": (8, 0, "proxy")}),
     ],
 )
+@pytest.mark.slow
 def test_each_fault_of_the_engines_parser_shows_in_its_own_row(compare, parse, expected):
     assert differences(compare(Engine(parse), "--json")) == expected
 

@@ -86,6 +86,7 @@ def test_a_json_answer_follows_its_schema(schema, value):
 
 @pytest.mark.parametrize(("low", "high"), [(0, 0), (-3, 7), (9, 101), (-250, -99), (1, 1000)])
 @pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.slow
 def test_an_integer_range_is_exact(low, high, exclusive):
     bounds = (
         {"exclusiveMinimum": low - 1, "exclusiveMaximum": high + 1} if exclusive else {"minimum": low, "maximum": high}

@@ -94,6 +94,7 @@ def test_a_request_waits_with_keep_alives_takes_a_stream_and_ends_with_its_clien
 
 
 @pytest.mark.parametrize(("template", "status"), [(templates.TOOLS, 200), ("other" + templates.TOOLS, 503)])
+@pytest.mark.slow
 def test_an_answer_continues_after_a_restart_unless_the_model_is_another(template, status):
     port = processes.free_port()
     with serving(backend_url=f"http://127.0.0.1:{port}", ready=False) as proxy, ThreadPoolExecutor(1) as pool:
@@ -109,6 +110,7 @@ def test_an_answer_continues_after_a_restart_unless_the_model_is_another(templat
         assert content == backend.requests[0]["prompt"].rpartition("assistant\n")[2] + "Fine."
 
 
+@pytest.mark.slow
 def test_a_backend_that_is_loading_is_waited_for_as_long_as_the_setting_says(backend):
     with serving(backend, backend_wait=1) as proxy:
         backend.scripts = [Script([], status=503), Script([], status=502), Script(["Fine."])]

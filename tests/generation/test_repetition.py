@@ -129,6 +129,7 @@ def in_pieces(text):
 
 
 @pytest.mark.parametrize("parser", ["qwen3_xml", "hermes"])
+@pytest.mark.slow
 def test_real_files_arrive_exact_and_in_one_generation(parser):
     format = CATALOGUE.find(parser)
     markers = [fill(marker).strip().rstrip(">") for marker in format.markers()]

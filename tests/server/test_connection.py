@@ -77,6 +77,7 @@ def test_a_client_that_sends_its_whole_body_first_still_gets_an_early_refusal(pr
     assert json.load(raised.value)["error"]["message"]
 
 
+@pytest.mark.slow
 def test_half_of_a_later_request_times_out(backend):
     with (
         processes.proxy("--backend-url", backend.url, "--client-timeout", 0.3) as server,

@@ -194,6 +194,7 @@ def test_the_openapi_description_has_the_real_bodies(proxy):
     ].keys()
 
 
+@pytest.mark.slow
 def test_the_backend_timeout_counts_silence_and_not_the_total_time(backend):
     backend.say(["a"] * 30, pause=0.05)
     with serving(backend, backend_timeout=1) as proxy:

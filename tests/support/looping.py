@@ -15,8 +15,7 @@ from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.formats.writing import write_calls
 from toolcall_proxy.generation.continuation import reasoning_closer
 from toolcall_proxy.prompting import incremental
-from toolcall_proxy.prompting.history import keep_prefix
-from toolcall_proxy.prompting.prompt import render
+from toolcall_proxy.prompting.prompt import keep_prefix, render
 from toolcall_proxy.prompting.replay import render_with_replay
 
 TOOLS = [
