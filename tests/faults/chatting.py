@@ -9,7 +9,7 @@ from collections import Counter
 import aiohttp
 
 from tests.faults import scripts
-from tests.faults.cluster import Cluster
+from tests.faults.cluster import PATIENCE, Cluster
 
 _USERS = 20
 _IDLE_ROUNDS = 40
@@ -29,13 +29,14 @@ class Users:
         await asyncio.gather(*(user(number % 2) for number in range(_USERS)))
 
     async def chat_alone(self) -> None:
-        """Each question cancels a warming request that stalls. The last warming request is one that completes."""
+        """Each question cancels a warming request that stalls. That request resumes afterwards."""
 
         async def user(replica: int) -> None:
             for number in range(_IDLE_ROUNDS * len(scripts.WARMING_FAULTS) + 1):
                 await self._ask(replica, number)
 
         await asyncio.gather(user(0), user(1))
+        await asyncio.sleep(PATIENCE + 1)  # No question cancels the last stalled request, so it must time out.
 
     async def warming_outcomes(self) -> Counter[str]:
         outcomes = Counter[str]()
