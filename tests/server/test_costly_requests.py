@@ -17,7 +17,7 @@ from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.events import Finish, Text
 from toolcall_proxy.generation.feeding import Feeder
 from toolcall_proxy.generation.output import StopStrings, TurnOutput
-from toolcall_proxy.templates import template
+from toolcall_proxy.templates import probes, template
 
 CHAT = "/v1/chat/completions"
 ENDLESS = "{% if loops %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}"
@@ -56,6 +56,12 @@ def test_a_template_has_a_time_limit(monkeypatch):
     monkeypatch.setattr(cpu_budget, "_THREAD_SECONDS", (0.05, 0.1))
     with FakeBackend(template=ENDLESS + templates.PLAIN) as backend, serving(backend) as proxy:
         assert proxy.error(**LOOPS) == (400, "template_error")
+
+
+def test_a_template_that_loops_under_a_probed_variable_is_still_served(monkeypatch):
+    monkeypatch.setattr(probes, "_PROBE_SECONDS", 0.2)
+    with FakeBackend(template=ENDLESS + templates.DROPS_REASONING) as backend, serving(backend) as proxy:
+        assert proxy.choice()["finish_reason"] == "stop"
 
 
 def ask_for_a_loop(proxy):

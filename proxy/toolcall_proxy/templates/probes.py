@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from toolcall_proxy.core.client_json import Json, Schema
+from toolcall_proxy.core.cpu_budget import CpuBudget, Overrun
 from toolcall_proxy.formats.definition import fill
 from toolcall_proxy.formats.writing import write_json
 from toolcall_proxy.schema.alternatives import type_name
@@ -23,6 +24,8 @@ TOOL = "probe_tool"
 ARGUMENTS = {"first": "ProbeValue", "second": "ProbeOther"}
 ID = "probe000{ordinal}"  # Once filled in, this is nine letters and digits, which the strictest templates require.
 SHORT_ID = fill(ID, ordinal=1)
+# Probes set every variable that a template reads, so they reach loops that its author never ran.
+_PROBE_SECONDS = 2.0
 
 # A tool's name and its arguments.
 ProbeCall = tuple[str, Json]
@@ -78,7 +81,7 @@ class Prober:
         self._rendered: dict[str, str] = {}
 
     def render(self, *messages: Json, tools: list[Json] | None = None, **variables: object) -> str:
-        """Return the prompt, or an empty string if the template raises an error."""
+        """Return the prompt, or an empty string if the template raises an error or does not finish."""
         inputs = (
             [*map(self.shape.apply, messages)],
             tools or self.no_tools,
@@ -86,7 +89,9 @@ class Prober:
         )
         if (key := repr(inputs)) not in self._rendered:
             try:
-                self._rendered[key] = self.template.render(*inputs)
+                self._rendered[key] = CpuBudget(_PROBE_SECONDS).run(lambda: self.template.render(*inputs))
+            except Overrun:
+                self.last_refusal, self._rendered[key] = f"it ran for over {_PROBE_SECONDS:g} s", ""
             except TemplateError as refusal:
                 self.last_refusal, self._rendered[key] = str(refusal), ""
         return self._rendered[key]
