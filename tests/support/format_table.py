@@ -25,7 +25,8 @@ supported, since neither has a text syntax of its own. In the examples, `\\n` is
 
 
 def code(text):
-    return "```` " + text.replace("\n", "\\n").replace("|", "\\|").strip() + " ````"
+    cell = text.replace("\n", "\\n").replace("|", "\\|").strip()
+    return f"```` {cell} ````" if "`" in cell else f"`{cell}`"
 
 
 def page():
