@@ -177,10 +177,12 @@ def test_an_adapter_that_vllm_finds_on_first_use_answers_that_request():
 
 
 @pytest.mark.slow
-def test_ollamas_templates_come_from_its_files_and_follow_a_replaced_model(tmp_path):
+def test_ollamas_templates_come_from_its_files_and_follow_a_replaced_model(tmp_path, capsys):
     with Ollama(tmp_path, a=f"[a]{templates.TOOLS}", embedder="") as backend, serving(backend) as proxy:
         assert listed(proxy) == {"a:latest": 4096, "embedder:latest": 4096}
         assert reached(proxy, backend, "a") == ("a:latest", "a")
+        assert main(["connect", "pi", "--url", proxy.url, "--model", "a"]) == 0
+        assert "# a:latest at " in capsys.readouterr().out
         assert "holds no chat template" in proxy.post(model="embedder").text
         backend.create("a", f"[new]{templates.TOOLS}")
         wait_for_health_checks(backend)

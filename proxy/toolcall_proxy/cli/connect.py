@@ -68,7 +68,10 @@ def _cards(address: str, key: str | None) -> list[ServedCard]:
 
 
 def _choose(cards: list[ServedCard], name: str | None) -> ServedCard:
-    chosen = [card for card in cards if card.id == name or (name is None and not (card.parent or card.root))]
+    if name is None:
+        chosen = [card for card in cards if not (card.parent or card.root)]
+    else:  # Ollama lets clients leave out `:latest`.
+        chosen = [card for card in cards if card.id == name] or [card for card in cards if card.id == f"{name}:latest"]
     if len(chosen) != 1:
         problem = f"serves no model {name!r}" if name else f"serves {len(chosen)} models"
         raise SetupError(f"the proxy {problem}; give --model one of {', '.join(repr(card.id) for card in cards)}")

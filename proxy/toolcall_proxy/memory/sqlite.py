@@ -171,7 +171,7 @@ class Sqlite:
         if self.path != IN_PROCESS and not Path(self.path).exists():
             Path(self.path).touch(0o600)  # The file will contain users' text.
         with contextlib.ExitStack() as on_error:
-            database = sqlite3.connect(self.path, _BUSY_MILLISECONDS / 1000, check_same_thread=False)
+            database = sqlite3.connect(self.path, timeout=_BUSY_MILLISECONDS / 1000, check_same_thread=False)
             on_error.callback(database.close)
             database.isolation_level = "IMMEDIATE"
             _prepare(database, self.path)
