@@ -165,7 +165,8 @@ def test_a_call_without_its_tag(format, closed):
     text = text if closed else text.removesuffix(format.call[0].close[0])
     assert_repaired(format, text, "bare_call")
     unknown = text.replace("forecast", "forecasts")
-    assert parse(format, unknown)[1:4] == (unknown, [], [])
+    remains = ["call_remains"] if unknown.endswith("\n</tool_call>") else []  # A closer on a line of its own.
+    assert parse(format, unknown)[1:4] == (unknown, [], remains)
 
 
 @formats_where(lambda format: format.reasoning and not format.channels)

@@ -4,6 +4,7 @@ import json
 
 from toolcall_proxy.formats.writing import answer_header, write_calls
 from toolcall_proxy.templates.sources import TemplateSource
+from toolcall_proxy.templates.template import TemplateError
 
 # This template has no support for tools.
 PLAIN = (
@@ -91,6 +92,8 @@ class Imitation:
 
     def _turn(self, message):
         format, text = self._format, message["content"]
+        if not isinstance(text, str | None):
+            raise TemplateError("the content must be a string")
         if message["role"] != "assistant":
             return f"<|turn|>{message['role']}\n{text}"
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
