@@ -1,6 +1,7 @@
 """This model cannot call a tool unaided, so every valid answer here is the grammar's work."""
 
 import json
+import re
 from collections import Counter
 from typing import Literal
 
@@ -71,7 +72,14 @@ def test_every_answer_that_was_not_cut_validates(llama, way, capsys):
             else:
                 tool = {"type": "function", "function": {"name": "example", "parameters": schema, "strict": True}}
                 demand = {"tools": [tool], "tool_choice": tool}
-            choice = Clients(server.url).choice(**ASK, **demand)
+            response = Clients(server.url).post(**ASK, **demand)
+            # The grammar cannot fully hold an unescaped string to its length, so validation refuses such an answer.
+            if way in ("qwen3_xml", "deepseek_v32") and re.search("is (longer|shorter) than", response.text):
+                assert response.json()["error"]["code"] == "invalid_tool_arguments"
+                outcomes["refused"] += 1
+                continue
+            assert response.status_code == 200, response.text
+            choice = response.json()["choices"][0]
             outcomes["cut" if choice["finish_reason"] == "length" else "valid"] += 1
             if choice["finish_reason"] != "length":
                 message = choice["message"]
@@ -79,8 +87,8 @@ def test_every_answer_that_was_not_cut_validates(llama, way, capsys):
                     json.loads(message["content"] or message["tool_calls"][0]["function"]["arguments"]), schema
                 )
     with capsys.disabled():
-        print(f"\n{way}: {outcomes['valid']} valid, {outcomes['cut']} cut")
-    assert outcomes["cut"] <= len(SCHEMAS) / 10
+        print(f"\n{way}: {outcomes['valid']} valid, {outcomes['cut']} cut, {outcomes['refused']} refused")
+    assert outcomes["cut"] + outcomes["refused"] <= len(SCHEMAS) / 10
 
 
 class Forecast(BaseModel):

@@ -115,7 +115,7 @@ def test_remains_beside_calls_change_neither_the_calls_nor_the_content(format, d
     ahead, between, behind = (data.draw(lines) for _ in range(3))
     answer = parse(format, "\n".join([before, *ahead, first, *between, second, *behind, after]))
     value_closer, empty_wrapper = remains_of(format)[0], remains_of(format)[-1]
-    if empty_wrapper in between and value_closer in behind and "malformed_call" in answer.repairs:
+    if empty_wrapper in between and value_closer in between + behind and "malformed_call" in answer.repairs:
         # The first value may also run on to the leftover closer. With two such readings, the parser refuses the call.
         assert (calls_of(answer), "doubtful_value" in answer.repairs) == ([], True)
         return

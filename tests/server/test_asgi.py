@@ -62,7 +62,7 @@ def under_uvicorn(backend, *flags):
 
 
 def test_the_mounted_app_streams_a_tool_call_to_the_openai_sdk(backend):
-    backend.say(call("Tromsø"))
+    backend.say(call("Tromsø"), pause=0.02)  # Tokens that arrive together are sent as one piece.
     with hosting(mounted(create_app(backend_url=backend.url))) as url:
         assert streamed_calls(Clients(f"{url}/llm")) == [("weather", {"city": "Tromsø"})]
 
@@ -160,7 +160,7 @@ def test_a_failed_start_is_raised_to_the_host_and_tried_again(backend, template_
 @pytest.mark.slow
 def test_uvicorn_runs_the_factory_and_its_shutdown_lets_a_stream_finish(backend):
     with under_uvicorn(backend) as server, ThreadPoolExecutor() as pool:
-        backend.say(call())
+        backend.say(call(), pause=0.02)
         assert streamed_calls(Clients(server.url)) == [("weather", {"city": "Oslo"})]
         backend.scripts = [script := Script(["word"] * 20, pause=0.05)]
         events = pool.submit(Clients(server.url).events)
