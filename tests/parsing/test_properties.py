@@ -112,12 +112,7 @@ def test_remains_beside_calls_change_neither_the_calls_nor_the_content(format, d
     lines = st.lists(st.sampled_from(remains_of(format)), max_size=3)
     calls = [("forecast", {"days": 2}), ("clock", {})]
     first, second = (write_calls(format, [call]) for call in calls)
-    ahead, between, behind = (data.draw(lines) for _ in range(3))
-    answer = parse(format, "\n".join([before, *ahead, first, *between, second, *behind, after]))
-    value_closer, empty_wrapper = remains_of(format)[0], remains_of(format)[-1]
-    if empty_wrapper in between and value_closer in between + behind and "malformed_call" in answer.repairs:
-        # The first value may also run on to the leftover closer. With two such readings, the parser refuses the call.
-        assert (calls_of(answer), "doubtful_value" in answer.repairs) == ([], True)
-        return
+    parts = [before, *data.draw(lines), first, *data.draw(lines), second, *data.draw(lines), after]
+    answer = parse(format, "\n".join(parts))
     assert calls_of(answer) == calls
     assert answer.content.split() == f"{before} {after}".split()

@@ -51,7 +51,7 @@ def read_gaps(context: CallContext, form: CallForm, *, after_header: bool = Fals
 
 
 def read_call_end(context: CallContext, form: CallForm) -> Reader[Gap | None]:
-    """Reads the gap that ends the call, if that comes next. The gap includes any closers that the model repeated."""
+    """Reads the gap that ends the call, if that comes next. The gap includes repeated closers and empty wrappers."""
     scan = context.scan
     hit = yield from scan.peek(form.after_value)
     has_strays = not hit and (yield from context.skip_strays(form)) == {"other"}
@@ -62,9 +62,12 @@ def read_call_end(context: CallContext, form: CallForm) -> Reader[Gap | None]:
     repairs = has_strays or (hit.lastgroup != "close" and form.expects_closer)
     closers = set[str]()
     for _ in range(_MAX_CLOSERS):
-        if not (closer := (yield from scan.accept(form.any_closer))):
+        if closer := (yield from scan.accept(form.any_closer)):
+            closers.add(str(closer.lastgroup))
+        elif closers and (hit := (yield from scan.peek(context.compiled.remains))) and hit.lastgroup == "empty_wrapper":
+            scan.take(hit)
+        else:
             break
-        closers.add(str(closer.lastgroup))
     after = yield from scan.peek(form.after_call)
     gap = Gap(scan.position, repairs=repairs, closers=frozenset(closers), followed_by="prose")
     return gap._replace(followed_by="end_of_turn" if after.lastgroup == "end" else "next_call") if after else gap
