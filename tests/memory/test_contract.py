@@ -1,11 +1,13 @@
 """What every store promises. tests/live runs the same against Valkey."""
 
 import contextlib
+import tempfile
 import time
 
 import pytest
 
 from toolcall_proxy.memory.memory import open_store
+from toolcall_proxy.memory.sqlite import serve_to_workers
 from toolcall_proxy.memory.store import NoRoom
 
 SIZE = 16 << 20
@@ -17,11 +19,19 @@ def fill(store, owner, count):
 
 
 class TestContract:
-    @pytest.fixture(params=["memory", "file"])
+    @pytest.fixture(params=["memory", "file", "worker"])
     def opened(self, request, tmp_path):
-        place = "memory" if request.param == "memory" else str(tmp_path / "store.db")
+        def open_one(lifetime=60):
+            place = str(tmp_path / "store.db") if request.param == "file" else "memory"
+            store = stack.enter_context(contextlib.closing(open_store(place, lifetime, SIZE)))
+            if request.param != "worker":
+                return store
+            folder = stack.enter_context(tempfile.TemporaryDirectory())  # A socket's path must be short.
+            place = stack.enter_context(serve_to_workers(store, f"{folder}/store"))
+            return stack.enter_context(contextlib.closing(open_store(place, lifetime, SIZE)))
+
         with contextlib.ExitStack() as stack:
-            yield lambda lifetime=60: stack.enter_context(contextlib.closing(open_store(place, lifetime, SIZE)))
+            yield open_one
 
     def test_a_group_is_deleted_together_and_only_by_its_owner(self, opened):
         store = opened()

@@ -52,3 +52,13 @@ def test_an_old_file_keeps_all_entries_and_its_responses_are_deleted_with_their_
         assert "heron" not in prompt_after(proxy, backend, RESPONSES_CALL, "Oslo")
     assert b"heron" not in file.read_bytes()
     assert b"egret" in file.read_bytes()
+
+
+def test_each_old_response_is_deleted_with_its_items(backend, tmp_path):
+    old_store(file := tmp_path / "store.db")
+    with serving_old_key(backend, file) as proxy:
+        for id in (SECOND, FIRST):
+            items = [item["id"] for item in proxy.http.get(f"/v1/responses/{id}").json()["output"]]
+            assert proxy.http.delete(f"/v1/responses/{id}").status_code == 200
+            for item in items:
+                assert proxy.http.post("/v1/responses", json={"input": [{"id": item}, *HELLO]}).is_client_error

@@ -26,6 +26,30 @@ def test_the_log_line_has_the_answers_usage_and_interventions(proxy, backend, ca
         assert line[name] == answer["usage"][name] > 0
 
 
+def test_the_log_line_has_each_field_that_has_a_value(proxy, backend, caplog):
+    caplog.set_level("INFO", "toolcall_proxy")
+    backend.say(call().replace('"Oslo"', '"Oslo",'))
+    response = proxy.post(tools=TOOLS, user="ada")
+    line, answer = logged(caplog, response), response.json()
+    usage = answer["usage"]
+    assert 0 <= line.pop("first_token_ms") <= line.pop("ms") <= response.elapsed.total_seconds() * 1000 + 1000
+    assert line == {
+        "id": response.headers["X-Request-Id"],
+        "route": "/v1/chat/completions",
+        "api": "chat",
+        "model": "fake",
+        "user": "ada",
+        "response_id": answer["id"],
+        "status": 200,
+        "outcome": "tool_calls",
+        "prompt_tokens": usage["prompt_tokens"],
+        "cached": round(usage["prompt_tokens_details"]["cached_tokens"] / usage["prompt_tokens"], 3),
+        "completion_tokens": usage["completion_tokens"],
+        "calls": 1,
+        "repairs": "trailing_comma",
+    }
+
+
 def test_a_lookups_log_line_names_its_route_and_outcome(proxy, caplog):
     caplog.set_level("INFO", "toolcall_proxy")
     line = logged(caplog, proxy.http.get("/v1/models"))
