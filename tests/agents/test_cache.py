@@ -7,8 +7,9 @@ import json
 import os
 import time
 from contextlib import closing
-from itertools import product
 from pathlib import Path
+
+import pytest
 
 from examples.local import processes
 from tests.agents.model import Model, offers_tools
@@ -29,15 +30,15 @@ def new_characters(prompt):
 
 
 def test_the_engine_reads_little_but_new_text_while_an_agent_waits(agent, tmp_path):
+    if agent.name == "qwen":
+        pytest.skip("Qwen Code rewrites its earlier user messages on each resume, so no prefix can hold.")
     template = Path(os.environ["TEMPLATE"]).read_text() if "TEMPLATE" in os.environ else templates.DROPS_REASONING
     format = capabilities(template).format
 
-    def file(question, step):
-        return session.path(f"file_{question}_{step}.py")
-
     def tool_loop(question):
         for step in range(_STEPS):
-            call = json.loads(agent.read(file(question, step)).splitlines()[1])
+            Path(session.path(name := f"file_{question}_{step}.py")).write_text(f"value_{step} = {question}\n" * 100)
+            call = json.loads(agent.read(session.path(name)).splitlines()[1])
             yield write_calls(format, [(call["name"], call["arguments"])])
 
     thinking = "--chat-template-kwargs", '{"enable_thinking": true}'
@@ -46,9 +47,6 @@ def test_the_engine_reads_little_but_new_text_while_an_agent_waits(agent, tmp_pa
         processes.proxy("--backend-url", model.url, "--api-key", KEY, *thinking) as proxy,
     ):
         session = Session(agent, proxy.url, tmp_path)
-        # All files exist from the start, because Qwen Code lists the folder in its first message again on each resume.
-        for question, step in product(range(_QUESTIONS), range(_STEPS)):
-            Path(file(question, step)).write_text(f"value_{step} = {question}\n" * 100)
         for question in range(_QUESTIONS):
             model.follow(tool_loop(question))
             assert session.run(f"Read the files of part {question}.", resume=question > 0) == 0
