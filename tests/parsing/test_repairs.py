@@ -323,3 +323,19 @@ def test_an_element_whose_key_stands_only_in_its_closer_is_read(lost, key):
 def test_an_element_without_its_opener_needs_a_plain_value_and_a_declared_unused_key(text):
     answer = parse("minimax_m3", text, tools=RING)
     assert (answer.calls, answer.content) == ([], text)
+
+
+def test_pythons_none_stands_for_no_arguments():
+    text = '<tool_call>\n{"name": "clock", "arguments": None}\n</tool_call>'
+    assert_repaired("hermes", text, "python_literal", [("clock", {})])
+
+
+@pytest.mark.parametrize(("written", "days"), [("0x1F", 31), ("0b11", 3), ("1_000", 1000), ("٣", None)])
+def test_an_integer_in_a_python_call_is_read_as_python_reads_it(written, days):
+    calls = calls_of(parse("pythonic", f"[forecast(days={written})]"))
+    assert calls == ([("forecast", {"days": days})] if days else [])
+
+
+def test_a_windows_path_is_ambiguous_inside_encoded_arguments_too():
+    call = json.dumps({"name": "forecast", "arguments": r'{"city": "C:\temp\new"}'})
+    assert parse("hermes", f"<tool_call>\n{call}\n</tool_call>").repairs == ["encoded_arguments", "doubtful_value"]

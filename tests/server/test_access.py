@@ -76,3 +76,11 @@ def test_allow_anonymous_refuses_a_page_under_a_rebound_name_unless_its_origin_i
         assert not backend.requests
     with serving(backend, allow_anonymous=True, allowed_origins=[page["Origin"]]) as proxy:
         assert status(proxy, **page) == 200
+
+
+def test_an_allowed_page_may_send_its_key_and_another_page_is_forbidden(backend):
+    preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    with serving(backend, allowed_origins=["https://app.test"]) as proxy:
+        response = proxy.http.options("/v1/chat/completions", headers={"Origin": "https://app.test", **preflight})
+        assert (response.status_code, response.headers["Access-Control-Allow-Headers"]) == (200, "authorization")
+        assert proxy.http.get("/v1/models", headers=PAGE).json()["error"]["code"] == "forbidden"
