@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -18,6 +19,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The imported libraries and the collected tests stay to the end, so the garbage collector need not walk them."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import json
 import threading
 import time
 from contextlib import contextmanager
+from functools import cached_property
 
 import anthropic
 import httpx
@@ -33,13 +34,15 @@ class Clients:
         self.url = url
         self.http = httpx.Client(base_url=url, timeout=300, verify=False, trust_env=False)
 
-    @property
+    @cached_property
     def openai(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        http = openai.DefaultHttpxClient(verify=False)  # Loading certificates takes longer than most tests.
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, http_client=http)
 
-    @property
+    @cached_property
     def anthropic(self):
-        return anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0)
+        http = anthropic.DefaultHttpxClient(verify=False)
+        return anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0, http_client=http)
 
     def post(self, **body):
         return self.http.post("/v1/chat/completions", json={"messages": HELLO, **body})
@@ -76,11 +79,21 @@ def eventually(condition, seconds=20):
 
 
 class _Server(uvicorn.Server):
+    """Stops without uvicorn's pauses of 0.1 s, since the tests stop hundreds of servers."""
+
     async def main_loop(self):
-        """Notice `should_exit` sooner than uvicorn, which looks every 0.1 s. The tests stop over a hundred servers."""
         await self.on_tick(0)  # This sets the Date and Server headers.
         while not self.should_exit:
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.01)
+
+    async def shutdown(self, sockets=None):
+        for server in self.servers:
+            server.close()
+        for connection in [*self.server_state.connections]:
+            connection.shutdown()
+        while self.server_state.connections or self.server_state.tasks:
+            await asyncio.sleep(0.002)
+        await self.lifespan.shutdown()
 
 
 @contextmanager
