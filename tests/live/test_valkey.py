@@ -1,6 +1,7 @@
 """The store in a real Valkey."""
 
 import signal
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -13,6 +14,7 @@ from tests.support.proxy import WEATHER, call, eventually, serving
 from tests.support.valkey import valkey
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.memory.memory import open_store
+from toolcall_proxy.memory.store import NoRoom
 
 
 class TestContract(test_contract.TestContract):
@@ -61,7 +63,7 @@ def test_the_entries_of_an_earlier_release_are_read(backend, tmp_path):
 def test_a_cluster_is_refused(tmp_path):
     with (
         valkey("--cluster-enabled", "yes", "--cluster-port", free_port(), "--dir", tmp_path) as server,
-        pytest.raises(SetupError, match="cluster"),
+        pytest.raises(SetupError, match="^store: it is a cluster"),
     ):
         open_store(server.url, 60, 0)
 
@@ -72,8 +74,42 @@ def test_a_password_and_a_database_are_used_and_a_wrong_password_is_logged(caplo
         open_store(f"{url}/3", 60, 0).put("a", "group", {"key": b"value"})
         assert [open_store(f"{url}/{db}", 60, 0).get("a", ["key"]) for db in (0, 3)] == [[None], [b"value"]]
         open_store(url.replace("s3cret", "wr0ng"), 60, 0)
-    assert "AuthenticationError" in caplog.text
-    assert "wr0ng" not in caplog.text
+    assert caplog.messages == ["the store cannot be used yet: AuthenticationError"]
+
+
+def test_an_entry_lives_for_the_lifetime_and_its_grace():
+    with valkey() as server, redis.Redis(port=server.port, host="127.0.0.1") as client:
+        open_store(server.url, 10_000, 0).put("a", "group", {"key": b"value"})
+        assert 10_095 < client.ttl("toolcall-proxy:a:key") <= 10_100
+
+
+def test_the_largest_write_follows_the_servers_maxmemory_which_is_read_once_a_minute(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("toolcall_proxy.memory.valkey.time", clock)
+    with valkey() as server, redis.Redis(port=server.port, host="127.0.0.1") as client:
+        store = open_store(server.url, 60, 0)
+        client.config_set("maxmemory", 48_000_000)
+        clock.monotonic = lambda: 59
+        store.put("a", "before", {"before": bytes(4_100_000)})
+        clock.monotonic = lambda: 61
+        store.put("a", "fits", {"fits": bytes(3_900_000)})
+        with pytest.raises(NoRoom):
+            store.put("a", "after", {"after": bytes(4_100_000)})
+
+
+def test_a_user_who_may_not_run_info_can_use_the_store(caplog):
+    with valkey() as server, redis.Redis(port=server.port, host="127.0.0.1") as client:
+        client.execute_command("ACL", "SETUSER", "default", "-info")
+        (store := open_store(server.url, 60, 0)).put("a", "group", {"key": b"value"})
+        assert store.get("a", ["key"]) == [b"value"]
+    assert not caplog.messages
+
+
+def test_a_connection_that_the_server_has_closed_is_replaced_without_a_failure():
+    with valkey() as server, redis.Redis(port=server.port, host="127.0.0.1") as client:
+        (store := open_store(server.url, 60, 0)).put("a", "group", {"key": b"value"})
+        assert client.client_kill_filter(_type="normal", skipme=True) == 1
+        assert store.get("a", ["key"]) == [b"value"]
 
 
 def test_a_server_that_is_full_can_still_be_read():

@@ -1,6 +1,7 @@
 """The next prompt extends what the model wrote, whatever a client did to the turn's spelling."""
 
 import json
+import re
 
 import pytest
 
@@ -8,6 +9,9 @@ from tests.support import templates
 from tests.support.backend import FakeBackend
 from tests.support.prompting import result, say
 from tests.support.proxy import HELLO, serving
+from toolcall_proxy.apis.chat.reader import CHAT
+from toolcall_proxy.memory import turns
+from toolcall_proxy.memory.turns import session_id
 
 EDIT = {"properties": {"path": {"type": "string"}, "count": {"type": "integer"}, "all": {"default": False}}}
 TOOLS = [{"type": "function", "function": {"name": "edit", "parameters": EDIT}}]
@@ -137,6 +141,30 @@ def test_a_conversation_has_one_session_id_which_is_not_the_clients_text(proxy, 
     assert session(prompt_cache_key="a\r\nb") == session(prompt_cache_key="a\r\nb", messages=other) != session()
     assert session({"Session-Id": "mine"}) == session({"Session-Id": "mine"}, messages=other) != "mine"
     assert 'prompt_cached_share_bucket{le="0.25",model="fake"}' in proxy.http.get("/metrics").text
+
+
+def test_each_agents_own_header_names_the_session():
+    def session(*messages, headers=(), cache_key=None, owner="owner"):
+        return session_id(owner, dict(headers), cache_key, CHAT.read({"messages": [*messages]})[0])
+
+    names = "x-session-id", "session-id", "session_id", "x-session-affinity", "x-claude-code-session-id"
+    named = {session(*HELLO, headers={name: "mine"}, cache_key="other") for name in names}
+    assert named == {session(say("user", "Other"), cache_key="mine")}
+    assert re.fullmatch("[0-9a-f]{32}", *named)
+    assert session(*HELLO, cache_key="") == session(*HELLO, cache_key=7) == session(*HELLO)
+    assert session(say("system", "One")) != session(say("system", "Two"))
+    assert session(say("user", "ab"), say("user", "c")) != session(say("user", "a"), say("user", "bc"))
+
+
+def test_only_the_latest_turns_of_a_very_long_history_are_recalled(proxy, backend, monkeypatch):
+    monkeypatch.setattr(turns, "_MAX_TURNS", 2)
+    messages = [*HELLO]
+    for number in range(3):
+        backend.say(f"<think>Thought {number}.</think>{CALL}")
+        calls = proxy.choice(messages=messages, tools=TOOLS)["message"]["tool_calls"]
+        messages += [say("assistant", "", tool_calls=calls), result(calls[0]["id"], "ok")]
+    proxy.choice(messages=messages, tools=TOOLS)
+    assert re.findall(r"Thought (\d)", backend.prompt) == ["1", "2"]
 
 
 def test_two_keys_never_share_a_session_id(backend):

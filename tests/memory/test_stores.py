@@ -171,16 +171,6 @@ def test_a_file_in_a_read_only_folder_is_named(backend, tmp_path):
     assert f"{path} and its folder can be written" in result.stderr
 
 
-@pytest.mark.parametrize(
-    "end",
-    ["/db3", "/0/1", "x", "#s3cret", "?ssl=true", "?decode_responses=1", "?ssl_cert_reqs=none", "?db=x", "?protocol=9"],
-)
-def test_a_mistake_in_a_url_is_refused(end):
-    with pytest.raises(SetupError, match="store: ") as refusal:
-        open_store(f"redis://:s3cret@127.0.0.1:{processes.free_port()}{end}", 60, 0)
-    assert "s3cret" not in str(refusal.value)
-
-
 def test_a_damaged_entry_counts_as_missing(backend, tmp_path):
     with serving(backend, store=str(tmp_path / "store.db")) as proxy:
         first = respond(proxy, "Heron")

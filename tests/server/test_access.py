@@ -1,8 +1,14 @@
 """With no key, the proxy serves local programs but not web pages."""
 
+import asyncio
+
+import httpx
 import pytest
+from starlette.responses import Response
 
 from tests.support.proxy import HELLO, serving
+from toolcall_proxy.server.access import BrowserRules
+from toolcall_proxy.settings import Settings
 
 PAGE = {"Host": "pages.example", "Origin": "https://pages.example"}
 
@@ -46,6 +52,47 @@ def test_the_refusal_names_the_remedy_in_the_apis_own_shape(proxy):
     error = proxy.http.post("/v1/messages", headers=PAGE).json()["error"]
     assert error["type"] == "permission_error"
     assert "--allow-anonymous" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("headers", "message"),
+    [
+        (PAGE, "The host name 'pages.example' is not local; start the proxy with --api-key or --allow-anonymous"),
+        (
+            {"Host": "a" * 500},
+            f"The host name '{'a' * 100}' is not local; start the proxy with --api-key or --allow-anonymous",
+        ),
+        ({"Origin": "null"}, "A page with the origin 'null' needs a key; start the proxy with --api-key"),
+        (
+            {"Origin": "https://Pages.example"},
+            "Pages from 'https://pages.example' may not call this proxy; name the origin in --allowed-origins",
+        ),
+    ],
+)
+def test_the_client_and_the_log_are_told_the_cause_and_its_remedy(proxy, caplog, headers, message):
+    assert proxy.http.get("/v1/models", headers=headers).json()["error"]["message"] == message
+    assert caplog.messages == [f"refused a request that needs a key: {message}"]
+
+
+@pytest.mark.parametrize(
+    ("server", "is_served"),
+    [
+        *(((address, 80), True) for address in ("127.0.0.2", "::1", "::ffff:127.0.0.1")),
+        *(((address, 80), False) for address in ("192.0.2.1", "2001:db8::1", "::ffff:192.0.2.1")),
+        (("/run/proxy.sock", None), True),
+        (None, True),
+    ],
+    ids=str,
+)
+def test_in_a_host_application_only_connections_to_loopback_are_served(server, is_served):
+    rules = BrowserRules(Response("Served."), Settings)
+
+    async def app(scope, receive, send):
+        await rules(scope | {"server": server}, receive, send)
+
+    response = asyncio.run(httpx.AsyncClient(transport=httpx.ASGITransport(app)).get("http://localhost/"))
+    refusal = '"With no key, only loopback is served; start the proxy with --api-key or --allow-anonymous"'
+    assert ("Served." if is_served else refusal) in response.text
 
 
 @pytest.mark.parametrize("allowed", ["https://App.test/", "*"])

@@ -10,8 +10,8 @@ import urllib.request
 
 import pytest
 
-from examples.local import processes
 from tests.support.proxy import HELLO, eventually, serving
+from toolcall_proxy.server.connection import Connection
 from toolcall_proxy.server.middleware import RequestRecord
 
 CHAT = "/v1/chat/completions"
@@ -40,7 +40,13 @@ def test_an_offer_to_upgrade_is_ignored(proxy, backend):
     assert (
         exchange(proxy, offer + BODY + offer, BODY, post(headers=b"Connection: close\r\n") + BODY).count(b"[DONE]") == 3
     )
-    assert exchange(proxy, b"CONNECT localhost:1 HTTP/1.1\r\n\r\n").startswith(b"HTTP/1.1 400")
+
+
+@pytest.mark.parametrize("sent", [b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", b"\x16\x03\x01 the start of TLS"])
+def test_what_is_no_request_for_a_path_gets_a_400(proxy, sent):
+    received = exchange(proxy, sent)
+    assert received.startswith(b"HTTP/1.1 400")
+    assert received.endswith(b"\r\n\r\nInvalid HTTP request received.")
 
 
 def test_http_1_0_gets_no_chunks(proxy, backend):
@@ -77,18 +83,44 @@ def test_a_client_that_sends_its_whole_body_first_still_gets_an_early_refusal(pr
     assert json.load(raised.value)["error"]["message"]
 
 
-@pytest.mark.slow
-def test_half_of_a_later_request_times_out(backend):
-    with (
-        processes.proxy("--backend-url", backend.url, "--client-timeout", 0.3) as server,
-        socket.create_connection(("127.0.0.1", server.port), 10) as client,
-    ):
+@pytest.fixture
+def impatient(proxy, monkeypatch):
+    monkeypatch.setattr(Connection, "client_timeout", 0.1)
+    return proxy
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET /hea", b"GET /health HTTP/1.1\r\nx: y\r\n"])
+def test_a_client_that_does_not_finish_its_headers_is_hung_up_on(impatient, sent):
+    assert exchange(impatient, sent) == b""
+
+
+def test_half_of_a_later_request_times_out(impatient):
+    with socket.create_connection(("127.0.0.1", impatient.http.base_url.port), 3) as client:
         client.sendall(b"GET /health HTTP/1.1\r\n\r\n")
         while not client.recv(1000).endswith(b"}"):
             pass
         client.sendall(b"GET /hea")
         with contextlib.suppress(ConnectionError):
             assert client.recv(1000) == b""
+
+
+def test_a_slow_answer_is_not_the_clients_fault(impatient, backend):
+    backend.say(["Late"], pause=0.25)
+    assert b"[DONE]" in exchange(impatient, post(headers=b"Connection: close\r\n") + BODY)
+
+
+def test_a_client_that_stops_reading_is_hung_up_on_and_its_generation_is_stopped(impatient, backend):
+    script = backend.say(["word " * 10_000] * 2000)
+    with socket.create_connection(("127.0.0.1", impatient.http.base_url.port), 10) as client:
+        client.sendall(post() + BODY)
+        assert script.abandoned.wait(10)
+
+
+def test_the_limit_on_headers_is_for_each_request_and_leaves_out_its_body(proxy):
+    padded = b"GET /health HTTP/1.1\r\nx: %b\r\n\r\n" % (b"a" * 40_000)
+    with_body = b"GET /health HTTP/1.1\r\nContent-Length: 500000\r\n\r\n" + b" " * 500_000
+    last = b"GET /health HTTP/1.1\r\nConnection: close\r\n\r\n"
+    assert exchange(proxy, padded, padded, with_body, padded, last).count(b"HTTP/1.1 200") == 5
 
 
 def test_an_idle_connection_does_not_keep_its_last_request_in_memory(proxy, backend):
@@ -134,4 +166,5 @@ def test_only_pages_of_an_allowed_origin_may_call(proxy, backend):
         ]
         streamed = open_.http.post(CHAT, content=BODY, headers={"Origin": "https://app.test", "X-Api-Key": "key"})
         assert streamed.headers["Access-Control-Allow-Origin"] == "https://app.test"
+        assert streamed.headers["Access-Control-Expose-Headers"] == "X-Request-Id, Request-Id, Retry-After"
         assert "[DONE]" in streamed.text

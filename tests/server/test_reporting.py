@@ -1,8 +1,11 @@
-"""What the server reports about itself in its log, its OpenAPI description and its refusals."""
+"""What the server reports about itself in its log and its refusals."""
 
 import socket
 
-from tests.support.proxy import TOOLS, call, eventually, serving
+import httpx
+import pytest
+
+from tests.support.proxy import HELLO, TOOLS, call, eventually, serving
 
 
 def logged(caplog, response):
@@ -59,13 +62,58 @@ def test_a_lookups_log_line_names_its_route_and_outcome(proxy, caplog):
     assert (line["status"], line["outcome"]) == (400, "invalid_request")
 
 
-def test_the_openapi_description_has_the_body_and_the_stream_of_each_api(proxy):
-    paths = proxy.http.get("/openapi.json").json()["paths"]
-    for path in ("/v1/chat/completions", "/v1/responses", "/v1/messages"):
-        body, success = paths[path]["post"]["requestBody"], paths[path]["post"]["responses"]["200"]
-        assert body["required"] is True
-        assert "schema" in body["content"]["application/json"]
-        assert "text/event-stream" in success["content"]
+def test_the_log_lines_times_are_in_milliseconds(proxy, backend, caplog):
+    caplog.set_level("INFO", "toolcall_proxy")
+    backend.say(["a", "b"], pause=0.05)
+    line = logged(caplog, response := proxy.post())
+    assert 50 <= line["first_token_ms"] <= line["ms"] - 40
+    assert line["first_token_ms"] <= response.elapsed.total_seconds() * 1000
+
+
+@pytest.mark.parametrize(
+    ("body", "user"),
+    [
+        ({"user": 7}, "7"),
+        ({"user": "x" * 1000}, "x" * 256),
+        ({"user": "ada", "safety_identifier": "bob"}, "ada"),
+        ({"safety_identifier": "bob", "metadata": {"user_id": "eve"}}, "bob"),
+        ({"metadata": {"user_id": "eve"}}, "eve"),
+        ({"user": {"name": "ada"}}, None),
+        ({"metadata": "eve"}, None),
+    ],
+)
+def test_the_log_line_names_the_user_even_if_the_request_is_refused(proxy, caplog, body, user):
+    caplog.set_level("INFO", "toolcall_proxy")
+    line = logged(caplog, proxy.post(messages="wrong", **body))
+    assert (line.get("user"), line["status"], line.get("first_token_ms")) == (user, 400, None)
+
+
+def test_the_log_line_has_the_keys_label_or_the_start_of_its_hash(backend, caplog, tmp_path):
+    caplog.set_level("INFO", "toolcall_proxy")
+    (tmp_path / "c.yaml").write_text("api_key: {team: first-key}")
+    labels = []
+    for flags in ({"config": str(tmp_path / "c.yaml")}, {"api_key": ["first-key"]}):
+        with serving(backend, **flags) as proxy:
+            labels.append(logged(caplog, proxy.http.get("/v1/models", headers={"X-Api-Key": "first-key"}))["key"])
+    assert labels[0] == "team"
+    assert len(bytes.fromhex(labels[1])) == 3
+
+
+def test_a_count_of_tokens_is_logged_as_counted_and_a_lookup_stays_out_of_the_metrics(proxy, backend, caplog):
+    caplog.set_level("INFO", "toolcall_proxy")
+    line = logged(caplog, proxy.http.post("/v1/messages/count_tokens", json={"messages": HELLO}))
+    assert (line["api"], line["model"], line["outcome"]) == ("messages", "fake", "counted")
+    assert "prompt_tokens" not in logged(caplog, proxy.http.get("/v1/models"))
+    assert 'api="list_models"' not in proxy.http.get("/metrics").text
+
+
+def test_a_client_that_leaves_is_logged_with_nginxs_status_for_that(proxy, backend, caplog):
+    caplog.set_level("INFO", "toolcall_proxy")
+    backend.say(["word"] * 1000, pause=0.02)
+    with pytest.raises(httpx.ReadTimeout):
+        proxy.http.post("/v1/chat/completions", json={"messages": HELLO}, headers={"X-Request-Id": "gone"}, timeout=0.1)
+    line = logged(caplog, httpx.Response(200, headers={"X-Request-Id": "gone"}))
+    assert (line["status"], line["outcome"]) == (499, "client_gone")
 
 
 def test_a_listed_model_is_active_for_anthropics_sdk(proxy):
