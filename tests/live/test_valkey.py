@@ -63,7 +63,7 @@ def test_the_entries_of_an_earlier_release_are_read(backend, tmp_path):
 def test_a_cluster_is_refused(tmp_path):
     with (
         valkey("--cluster-enabled", "yes", "--cluster-port", free_port(), "--dir", tmp_path) as server,
-        pytest.raises(SetupError, match="^store: it is a cluster"),
+        pytest.raises(SetupError, match=r"^store: it is a cluster"),
     ):
         open_store(server.url, 60, 0)
 

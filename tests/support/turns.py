@@ -4,15 +4,17 @@ import asyncio
 import functools
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from tests.support import templates
 from tests.support.backend import tokens
 from tests.support.parsing import calls_of
 from tests.support.prompting import capabilities
 from toolcall_proxy.apis.chat.reader import CHAT
-from toolcall_proxy.core.answers import Answer, fold
+from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.completion import Delta, Logprob
 from toolcall_proxy.core.errors import RequestError, StreamBroken
-from toolcall_proxy.core.events import Finish, Usage
+from toolcall_proxy.core.events import Usage
 from toolcall_proxy.generation.actions import Limits, RequestStats
 from toolcall_proxy.generation.loop import Turn
 from toolcall_proxy.library.prompt import Prompt
@@ -61,11 +63,22 @@ class ScriptedStream:
 
 @dataclass
 class Outcome:
-    answer: Answer
-    events: list
-    error: str | None
+    batches: list  # The events that were sent after each read, then those that were held, then the Finish.
+    failure: RequestError | None
     completions: list
     stats: RequestStats
+
+    @property
+    def events(self):
+        return [event for batch in self.batches for event in batch]
+
+    @functools.cached_property
+    def answer(self):
+        return fold(self.events)
+
+    @property
+    def error(self):
+        return self.failure and self.failure.code
 
     @property
     def calls(self):
@@ -108,12 +121,14 @@ def new_turn(parser="qwen3_xml", support="grammar", constrained_tokens=None, **b
 
 
 async def finish(state):
-    return Finish(state.output.finish.reason, state.transcript.usage)
+    return replace(
+        state.output.finish, usage=state.transcript.usage, interventions=state.transcript.intervention_records
+    )
 
 
 def play(*answers, per_read=1, **options):
     """Each generation gets the next answer, and the last is given for ever. An exception is raised on opening."""
-    (turn, stats), events, completions, streams = new_turn(**options), [], [], []
+    (turn, stats), batches, completions, streams = new_turn(**options), [], [], []
 
     async def open_stream(completion):
         answer = answers[min(len(completions), len(answers) - 1)]
@@ -128,12 +143,12 @@ def play(*answers, per_read=1, **options):
 
     async def run():
         async for _, batch in turn.run(open_stream, finish):
-            events.extend(batch)
+            batches.append([*batch])
 
-    error = None
+    failure = None
     try:
         RUNNER.run(run())
-    except RequestError as failure:
-        error = failure.code
+    except RequestError as error:
+        failure = error
     assert all(stream.closed for stream in streams)
-    return Outcome(fold(events), events, error, completions, stats)
+    return Outcome(batches, failure, completions, stats)
