@@ -28,7 +28,8 @@ def read_raw_value(context: CallContext, form: CallForm, value: OpenValue, write
     end = context.turn.value_ends.get(value.start) or (yield from _find_end(context, form, value, hit))
     scan.rewind(end.position)
     if end.kind in ("runs_to_end", "malformed"):
-        scan.ran_out = end.kind == "runs_to_end"
+        # The text that the length limit cut off might have given a better reading, so the call then counts as cut.
+        scan.ran_out = end.kind == "runs_to_end" or scan.truncated
         raise Malformed
 
     text, closed, holds_marker = scan.text_since(value.start), end.kind == "closed", end.position > first_marker
