@@ -155,3 +155,23 @@ def test_the_models_own_text_forges_no_turn_when_it_is_resumed():
 def test_only_the_first_generation_has_min_tokens():
     outcome = play(Breaks("a"), "b", min_tokens=5)
     assert [completion.sampling.get("min_tokens") for completion in outcome.completions] == [5, None]
+
+
+def test_a_model_that_keeps_reasoning_again_is_stopped_three_times():
+    again = ["<|start|>assistant<|channel|>analysis<|message|>", *["Hm."] * 5]
+    first, later = again[1:], ["<|end|>", *again]
+    outcome = play(["<|channel|>analysis<|message|>", *first], later, parser="gpt_oss", thinking_token_budget=2)
+    assert outcome.causes[:4] == ["thinking_budget"] * 3 + ["unfinished_thought"]
+
+
+@pytest.mark.parametrize(("budget", "causes"), [(0, ["thinking_budget"]), (-1, [])])
+def test_a_budget_of_zero_is_a_budget_and_a_negative_one_is_none(budget, causes):
+    thought = ["<think>", "Hm.", "Hm.", "</think>", "Done."]
+    assert play(thought, ["Done."], thinking_token_budget=budget).causes == causes
+
+
+@pytest.mark.parametrize(("length", "reason"), [(100, "tool_calls"), (101, "length")])
+def test_a_call_may_be_exactly_as_long_as_the_limit_on_held_text(length, reason):
+    text = call("x" * (length - len(call(""))))
+    outcome = play([*text], parser="hermes", tools=TOOLS, max_held=100)
+    assert outcome.answer.finish.reason == reason

@@ -119,3 +119,25 @@ def test_a_repair_is_counted_once_however_often_its_text_is_parsed():
 )
 def test_a_run_fills_the_end_of_a_text_with_at_least_four_copies(text, run):
     assert find_run(text, 12) == run
+
+
+def test_the_closing_brace_of_an_invalid_strict_call_is_never_streamed():
+    tools = [{"function": {"name": "show", "parameters": {"required": ["other"]}, "strict": True}}]
+    outcome = ask(TURN[3:], parser="hermes", tools=tools, tool_call_delivery="incremental")
+    arguments = "".join(event.text for event in outcome.events if type(event) is Arguments)
+    assert (arguments, outcome.error) == ('{"path": "c.txt"', "invalid_tool_arguments")
+
+
+@pytest.mark.parametrize(
+    ("interventions", "sent"), [([], "(a|a|a)|t||."), (["mend"], "(a|||||||a)t|.")], ids=["as written", "retried"]
+)
+def test_an_ambiguous_value_is_held_only_if_it_may_be_retried(interventions, sent):
+    turn = [START, '\\bword"', END[1:], "Done"]
+    outcome = ask(turn, [""], parser="hermes", interventions=interventions, tool_call_delivery="incremental")
+    assert "|".join(kinds_sent(outcome)) == sent
+
+
+@pytest.mark.parametrize("delivery", ["atomic", "verified"])
+def test_a_malformed_call_that_nobody_retries_streams_as_text_unless_calls_are_verified(delivery):
+    outcome = ask([START, '"?', " more"], parser="hermes", interventions=[], tool_call_delivery=delivery)
+    assert kinds_sent(outcome)[:3] == (["", "t", "t"] if delivery == "atomic" else ["", "", ""])

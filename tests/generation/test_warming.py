@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support import templates
-from tests.support.backend import FakeBackend, Script
+from tests.support.backend import SPECIAL, FakeBackend, Script
 from tests.support.pictures import RED, image
 from tests.support.proxy import HELLO, TOOLS, call, eventually, serving
 from tests.support.swapping import Ollama, Router, Swap
@@ -227,6 +227,38 @@ def test_a_failure_is_only_counted(start):
     assert setup.answer([*tool_loop(), message, THANKS])["content"] == "Both are sunny."
     assert eventually(lambda: setup.count("prefix_breaks", "reasoning_dropped")) == 1
     assert "backend_errors_total{" not in setup.proxy.http.get("/metrics").text
+
+
+def test_a_bug_in_warming_is_logged_and_the_next_conversation_is_still_warmed(start, monkeypatch, caplog):
+    setup = start()
+    with monkeypatch.context() as patch:
+        patch.setattr("toolcall_proxy.generation.warming.fold", None)
+        setup.answer(tool_loop())
+        setup.await_outcome("failed")
+    assert caplog.messages == ["cache warming failed on a bug in the proxy"]
+    setup.answer(tool_loop("Again."))
+    setup.await_outcome("completed")
+
+
+def test_warming_asks_for_no_logprobs_and_stops_an_engine_that_ignores_its_limit(start):
+    setup, endless = start(), Script(["x"] * 1000, pause=0.01)
+    setup.backend._accept = lambda body, used: (None, SPECIAL)
+    setup.answer(tool_loop(), warming=endless, logprobs=True)
+    assert endless.abandoned.wait(10)
+    assert endless.sent < 100
+    assert "logprobs" not in setup.warmed()[0]
+
+
+def test_only_the_four_latest_conversations_wait_for_a_busy_backend(start):
+    setup = start()
+    busy = setup.backend.say(["word"] * 1000, pause=0.05)
+    with setup.proxy.http.stream("POST", "/v1/chat/completions", json={"messages": HELLO, "stream": True}):
+        setup.backend.say([FINAL])
+        for number in range(6):
+            setup.proxy.choice(messages=tool_loop(f"Question {number}."), tools=TOOLS)
+    assert busy.abandoned.wait(10)
+    eventually(lambda: setup.count("warming_requests", "completed") == 4)
+    assert [re.search(r"Question (\d)", body["prompt"])[1] for body in setup.warmed()] == [*"2345"]
 
 
 def test_a_follow_up_during_warming_takes_the_slot_that_is_being_warmed(start):

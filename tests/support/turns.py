@@ -113,11 +113,11 @@ async def inline(work):
     return work()
 
 
-def new_turn(parser="qwen3_xml", support="grammar", constrained_tokens=None, **body):
+def new_turn(parser="qwen3_xml", support="grammar", constrained_tokens=None, max_held=1 << 22, **body):
     body = {"messages": [{"role": "user", "content": "Go."}], "stream": True, "tool_call_delivery": "verified"} | body
     chat, stats = CHAT.read(body)[0], RequestStats("test")
     prompt = Prompt(chat, model(parser), build_completion_request(chat, model(parser), support))
-    return Turn(prompt, Limits(support, 1 << 22, constrained_tokens), stats, inline), stats
+    return Turn(prompt, Limits(support, max_held, constrained_tokens), stats, inline), stats
 
 
 async def finish(state):
