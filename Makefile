@@ -80,7 +80,7 @@ faults: .venv/.test
 	$(BIN)/python -m tests.faults.run
 
 ## Plants a seeded sample of faults in a copy of the tree, and counts those that the tests notice. FLAGS=--help lists the options.
-mutate: .venv/.test .venv/.mutate
+mutate: .venv/.test .venv/.demo .venv/.mutate
 	$(BIN)/python -m tests.mutation.run $(FLAGS)
 
 fuzz-api: .venv/.test .venv/.api-fuzz

@@ -175,3 +175,20 @@ def test_a_call_may_be_exactly_as_long_as_the_limit_on_held_text(length, reason)
     text = call("x" * (length - len(call(""))))
     outcome = play([*text], parser="hermes", tools=TOOLS, max_held=100)
     assert outcome.answer.finish.reason == reason
+
+
+def test_each_break_of_a_stream_is_reported_with_its_own_tokens():
+    records = play(Breaks("abc"), Breaks("defghi"), "j").stats.intervention_records
+    assert [(one.cause, one.outcome, one.tokens) for one in records] == [
+        ("resume", "failed", 2),
+        ("resume", "helped", 1),
+    ]
+
+
+def test_the_start_of_a_forced_call_stands_once_in_the_prompt_of_a_resumed_stream():
+    forced = {"tools": TOOLS, "tool_choice": {"function": {"name": "weather"}}, "support": "schema"}
+    outcome = play(Breaks(""), '{"city": "Oslo"}', parser="hermes", **forced)
+    first, second = outcome.completions
+    assert first.prompt.endswith('"weather", "arguments": ')
+    assert (second.prompt, second.constraint.schema) == (first.prompt, first.constraint.schema)
+    assert outcome.calls == [("weather", {"city": "Oslo"})]

@@ -92,3 +92,40 @@ def test_remains_before_a_malformed_call_do_not_spoil_its_retry():
     text = "Now.\n</function>\n" + written(save())
     outcome = ask(text.partition(" there")[0], Meant(text))
     assert (outcome.answer.content, outcome.calls) == ("Now.", [save()])
+
+
+NUDGE = (
+    "<|im_end|>\n<|im_start|>user\nYour turn ended with neither an answer nor a tool call. Please go on."
+    "<|im_end|>\n<|im_start|>assistant\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("first", "options", "added"),
+    [
+        ("", {}, NUDGE + "<think></think>"),
+        ("<think>Hm.</think><|im_end|>", {}, f"<think>Hm.</think>{NUDGE}<think></think>"),
+        ("Hm.\n</think>\n", {"reasoning_effort": "low"}, f"Hm.\n</think>\n{NUDGE}<think>\n</think>\n\n"),
+        ("Saving.</tool_call>", {}, f"Saving.\n{NUDGE}<think></think>"),
+        ("Saving.\n</tool_call>", {}, f"Saving.\n{NUDGE}<think></think>"),
+    ],
+)
+def test_a_nudge_is_a_user_message_in_the_templates_own_words_and_its_answer_has_no_reasoning(first, options, added):
+    assert ask(first, "Done.", **options).added(1) == added
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"continue_final_message": True, "add_generation_prompt": False}, {"stop": ["Done"]}],
+    ids=["continued", "stopped"],
+)
+def test_a_turn_that_the_client_made_empty_is_not_nudged(options):
+    messages = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "Well"}]
+    outcome = ask("Done." if "stop" in options else "", messages=messages, **options)
+    assert (outcome.answer.content, outcome.causes) == ("", [])
+
+
+def test_unfinished_reasoning_is_closed_once_and_then_the_model_is_asked():
+    outcome = ask("<think>Hm.", "")
+    assert outcome.causes == ["unfinished_thought", "empty_answer"]
+    assert outcome.added(2) == f"{outcome.added(1)}{NUDGE}<think></think>"

@@ -69,6 +69,11 @@ def test_the_length_limit_cuts_the_answer_as_usual():
     assert (outcome.delivered, outcome.intervention_records) == (("", "Well. ", [], "length", None), FAILED)
 
 
+def test_a_call_in_reasoning_that_the_engines_own_limit_cuts_ends_the_answer():
+    outcome = forbid(Cut(f"Hm.\n{CALL}"), reasoning_effort="low")
+    assert (outcome.delivered, outcome.intervention_records) == (("Hm.", "", [], "length", None), FAILED)
+
+
 def test_later_generations_of_the_turn_have_no_tools_either():
     outcome = forbid(CALL, Breaks("It is "), "cold.")
     assert outcome.answer.content == "It is cold."

@@ -141,3 +141,9 @@ def test_the_last_retry_of_an_answer_tells_the_model_what_is_wrong():
 def test_half_a_streamed_call_is_an_error(text, status, message):
     outcome = ask(text(written(save()).partition(" there")[0]), interventions=[], tool_call_delivery="incremental")
     assert (outcome.failure.status, outcome.failure.message) == (status, message)
+
+
+@pytest.mark.parametrize("delivery", ["incremental", "atomic"])
+def test_other_deliveries_neither_check_nor_report_a_call_that_is_not_strict(delivery):
+    outcome = ask(written(save(mode="x"), ("other", {})), tool_call_delivery=delivery)
+    assert (len(outcome.calls), outcome.intervention_records, outcome.stats.repairs) == (2, [], {})

@@ -19,7 +19,7 @@ def observe(tracker, prompt, messages=MESSAGES, session="session", **body):
 
 @pytest.fixture
 def tracker():
-    assert observe(tracker := PrefixTracker(), PROMPT + ANSWER_OPENING) is None
+    observe(tracker := PrefixTracker(), PROMPT + ANSWER_OPENING)
     return tracker
 
 

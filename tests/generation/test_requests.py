@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.backend import FakeBackend, Script
 from tests.support.proxy import HELLO, eventually, serving
+from toolcall_proxy.backends.base import Backend
+from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.generation import request
 
 AGENT = "/agent/v1/chat/completions"
@@ -84,3 +86,27 @@ def test_a_cut_within_32_tokens_of_the_contexts_end_is_an_overflow_for_an_agent(
         assert "The prompt leaves too little room for the answer" in answer["error"]["message"]
     else:
         assert answer["choices"][0]["finish_reason"] == "length"
+
+
+def test_choices_add_up_their_tokens_and_count_their_prompt_once(proxy, backend):
+    backend.say(["<think>", "Hm", "</think>", "a", "b"], tokens_per_piece=2)
+    usage = proxy.post(n=2).json()["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(backend.prompt), 20)
+    assert usage["completion_tokens_details"]["reasoning_tokens"] == 12
+
+
+def test_token_ids_come_with_the_prompts_ids_and_no_logprobs(proxy, backend):
+    backend.say(["a", "b"])
+    answer = proxy.post(return_token_ids=True).json()
+    assert answer["prompt_token_ids"] == [*map(ord, backend.prompt)]
+    assert (answer["choices"][0]["token_ids"], answer["choices"][0]["logprobs"]) == ([97, 98, 3], None)
+
+
+def test_a_count_that_fails_does_not_fail_the_answer(proxy, backend, monkeypatch):
+    async def refuse(*_, **__):
+        raise RequestError("No.")
+
+    monkeypatch.setattr(Backend, "count", refuse)
+    backend.say(["a", "STOP", *"b" * 50], pause=0.001)
+    answer = proxy.post(stop="STOP").json()
+    assert (answer["choices"][0]["message"]["content"], answer["usage"]["prompt_tokens"]) == ("a", 0)

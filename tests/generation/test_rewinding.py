@@ -1,8 +1,11 @@
 """The exact text that a retry keeps and adds, and which second writings count."""
 
+import re
+
 import pytest
 
-from tests.support.calls import REMOVE, SHOW, ask, save, written
+from tests.support.calls import REMOVE, SAVE, SHOW, ask, save, written
+from tests.support.parsing import CATALOGUE
 from tests.support.turns import Meant
 
 HERMES = '<tool_call>\n{"name": "save", "arguments": '
@@ -125,3 +128,78 @@ def test_a_turn_with_many_faults_ends_after_32_generations():
     first = written(*calls).replace("[]", "[oops")
     outcome = ask(first, "?")
     assert (len(outcome.completions), len(outcome.calls), outcome.error) == (32, 20, None)
+
+
+@pytest.mark.parametrize(
+    ("parser", "broken", "name"),
+    [
+        ("hermes", '<tool_call>\n{"arguments": {"body": "a"show b"}, "name": "save"}\n</tool_call>', "save"),
+        ("hermes", '<tool_call>\n{"arguments": {"body": a show"}, "name": "save"}\n</tool_call>', "save"),
+        ("hermes", '<tool_call>\n{"arguments": {"body": a "shows"}, "name": "save"}\n</tool_call>', "save"),
+        ("lfm2", "<|tool_call_start|>[clock(), show save(path='a')]<|tool_call_end|>", "save"),
+    ],
+)
+def test_a_name_that_could_not_be_read_counts_only_where_a_header_has_it(parser, broken, name):
+    outcome = ask(broken, "?", parser=parser)
+    assert re.findall("show|save", outcome.added(1)) == [name]
+
+
+@pytest.mark.parametrize(
+    ("parser", "broken", "lead"),
+    [
+        ("glm47", "<tool_call>save{a}</arg_value></tool_call>", "<tool_call>save"),
+        ("qwen3_xml", QWEN + '{"path": a}\n</function>\n</tool_call>', QWEN + '{"path": "'),
+        ("qwen3_xml", QWEN + '{"path": "a"b"}\n</parameter>\n</function>\n</tool_call>', QWEN),
+    ],
+)
+def test_json_in_a_tagged_call_is_rewound_to_the_header_if_it_may_have_been_a_value(parser, broken, lead):
+    assert ask(broken, "?", parser=parser).added(1) == lead
+
+
+def test_a_call_that_named_a_key_may_not_come_back_without_arguments():
+    broken = '<tool_call>\n{"name": "note", "arguments": {%s: a}}\n</tool_call>'
+    tools = [{"function": {"name": "note", "parameters": {"properties": {"text": {}}}}}]
+    for key, calls in (("text", []), ("other", [("note", {})])):
+        again = Meant('<tool_call>\n{"name": "note", "arguments": {}}\n</tool_call>')
+        assert ask(broken % key, again, parser="hermes", tools=tools).calls == calls
+
+
+@pytest.mark.parametrize(
+    ("again", "counts"),
+    [
+        ("a\n</parameter>\n<parameter=body>\nb c", True),
+        ("a\n</parameter>\n<parameter=body>\nb d", False),
+        ("a\n</parameter>\n<parameter=body>\nb", False),
+        ("a\n</parameter>\n<parameter=body>\nb c d", False),
+        ("ab c\n</parameter>\n<parameter=body>\n", False),
+        ("a\n</parameter>\n<parameter=body>\nb <i> c", False),
+    ],
+)
+def test_an_ambiguous_value_may_come_back_with_other_markers_but_not_with_other_text(again, counts):
+    frame = QWEN + "<parameter=path>\n%s\n</parameter>\n</function>\n</tool_call>"
+    outcome = ask(frame % "a\n<parameter=body>\nb c", Meant(frame % again))
+    assert outcome.calls == [("save", {"path": "a", "body": "b c"})]
+    assert outcome.intervention_records[0] == ("doubtful_value", "helped" if counts else "failed")
+
+
+@pytest.mark.parametrize("parser", ["qwen3_xml", "deepseek_v32", "kimi_k3"])
+def test_markers_that_state_a_type_count_as_markers_too(parser):
+    meant, closer = written(save(), parser=parser), CATALOGUE.find(parser).argument.close[0]
+    first = meant.replace("a.txt" + closer, "a.txt\n", 1)
+    outcome = ask(first, Meant(meant), parser=parser)
+    assert (outcome.calls, outcome.intervention_records) == ([save()], [("doubtful_value", "helped")])
+
+
+@pytest.mark.parametrize(
+    ("first", "lead"),
+    [
+        (written(save(mode="x")), QWEN),
+        (written(save(mode="x")).replace("<function=save>", "<function= save>"), QWEN),
+        (written(save(mode="x"), parser="hermes"), QWEN),
+        ("Now.\n" + written(save(), save(mode="x")), f"Now.\n{written(save())}\n{QWEN}"),
+    ],
+    ids=["as the format has it", "irregular", "json", "second"],
+)
+def test_an_invalid_strict_call_is_retried_after_the_formats_own_header(first, lead):
+    tools = [{"function": {"name": "save", "parameters": SAVE, "strict": True}}]
+    assert ask(first, "?", tools=tools).added(1) == lead

@@ -54,6 +54,7 @@ class Setup:
     def assert_not_warmed(self):
         time.sleep(0.25)
         assert self.warmed() == []
+        assert not self.count("warming_requests", "failed")
 
 
 @pytest.fixture

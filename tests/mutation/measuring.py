@@ -36,7 +36,9 @@ def main(files: list[str]) -> None:
     tracer = coverage.Coverage(data_file=None, include=include, config_file=False)
     recorder = Recorder(tracer)
     with tracer.collect():
-        pytest.main(["-q", "--tb=line", "-m", "not slow", *files], plugins=[recorder])
+        # In one run, pytest would take Valkey's tests for a part of `tests`, and then leave out their folder.
+        for paths in [files] if files else [[], ["tests/live/test_valkey.py"]]:
+            pytest.main(["-q", "--tb=line", "-m", "not slow", *paths], plugins=[recorder])
     data = tracer.get_data()
     # Tests are named by their number, since millions of names would fill the file. -1 stands for an import.
     numbers, lines = {test: number for number, test in enumerate(recorder.passed)} | {"": -1}, {}

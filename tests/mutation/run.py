@@ -9,6 +9,7 @@ import sys
 import tempfile
 import tomllib
 from collections import Counter, defaultdict
+from collections.abc import Container, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -19,7 +20,9 @@ from tests.mutation.mutants import Mutant, sample
 
 ROOT = Path(__file__).parents[2]
 REQUIRED_PERCENT = 85
-_FILE_SECONDS = 1  # to load a test file and start its fixtures
+_FILE_SECONDS = 0.3  # to load a test file and start its fixtures
+_FIRST_ROUND_SECONDS = 5
+_UNCOVERING_WEIGHT = 4  # A test that did not run the line gets a smaller share of the time.
 _RESULTS = Path("mutants.json")
 
 
@@ -32,15 +35,18 @@ class Suite:
         self._names = [*self._seconds]
 
     def judge(self, mutant: Mutant) -> None:
-        path, tests = Path(mutant.path), self._covering(mutant)
-        chosen, original = self._within_budget(tests, mutant.area), path.read_text()
+        path, tests_run = Path(mutant.path), 0
+        original = path.read_text()
         try:
             path.write_text(mutant.source)
-            mutant.outcome, mutant.detail = trial.first_failure(chosen)
+            for tests in self._rounds(mutant):
+                mutant.outcome, mutant.detail = trial.first_failure(tests)
+                if mutant.outcome != "survived":
+                    return
+                tests_run += len(tests)
         finally:
             path.write_text(original)
-        if mutant.outcome == "survived":
-            mutant.detail = f"{len(chosen)} of {len(tests)} covering tests were run"
+        mutant.detail = f"{tests_run} tests were run, and {len(self._covering(mutant))} cover the line"
 
     def confirm(self, mutants: list[Mutant]) -> None:
         """A test that also fails with no mutant has killed none. It is left out, and its mutants are tried again."""
@@ -55,31 +61,41 @@ class Suite:
                 if mutant.detail == unsteady:
                     self.judge(mutant)
 
-    def _covering(self, mutant: Mutant) -> list[str]:
-        """The quickest first, file by file. The area's own files lead, since they kill most of its mutants."""
+    def _covering(self, mutant: Mutant) -> set[str]:
         lines = self._lines.get(mutant.path, {})
         numbers = {number for line in mutant.lines for number in lines.get(str(line), ())}
-        if -1 in numbers:  # the line runs at import, so its effect may show wherever the module is used
+        if -1 in numbers:  # The line runs at import, so its effect may show wherever the module is used.
             numbers.update(*lines.values())
-        tests = {self._names[number] for number in numbers - {-1}}
-        files = defaultdict(list)
-        for test in sorted(tests & self._seconds.keys(), key=lambda test: (self._seconds[test], test)):
-            files[_file(test)].append(test)
-        order = sorted(files, key=lambda file: (f"/{mutant.area}/" not in file, sum(map(self._cost, files[file]))))
-        return [test for file in order for test in files[file]]
+        return {self._names[number] for number in numbers - {-1}} & self._seconds.keys()
 
-    def _within_budget(self, tests: list[str], area: str) -> trial.Seconds:
-        kept, files, left = set(), set(), self._budget
-        for test in sorted(tests, key=lambda test: (f"/{area}/" not in test, self._cost(test))):
-            left -= self._cost(test) + _FILE_SECONDS * (_file(test) not in files)
-            if left < 0 and kept:
+    def _rounds(self, mutant: Mutant) -> Iterator[trial.Seconds]:
+        """The tests to run: first a few that kill most mutants, and then as many others as the budget allows.
+
+        The area's own tests count even if they did not run the line, since they may use a cached result of that line.
+        """
+        covering = self._covering(mutant)
+        own = {test for test in self._seconds if f"/{mutant.area}/" in test}
+        first = self._within(_FIRST_ROUND_SECONDS, covering & own)
+        yield first
+        yield self._within(self._budget, (covering | own) - first.keys(), preferred=covering)
+
+    def _within(self, seconds: float, tests: set[str], preferred: Container[str] = ()) -> trial.Seconds:
+        """Gives each test function an equal share of the time, which it spends on its quickest cases."""
+        spent, rank = Counter[str](), {}
+        for test in sorted(tests, key=lambda test: (self._cost(test), test)):
+            spent[function := test.partition("[")[0]] += self._cost(test)
+            rank[test] = spent[function] * (1 if test in preferred else _UNCOVERING_WEIGHT)
+        files = defaultdict(list)
+        for test in sorted(rank, key=rank.get):
+            seconds -= self._cost(test) + _FILE_SECONDS * (_file(test) not in files)
+            if seconds < 0 and files:
                 break
-            kept.add(test)
-            files.add(_file(test))
-        return {test: self._seconds[test] for test in tests if test in kept}
+            files[_file(test)].append(test)
+        quickest_first = sorted(files.values(), key=lambda tests: sum(map(self._cost, tests)))
+        return {test: self._seconds[test] for tests in quickest_first for test in tests}
 
     def _cost(self, test: str) -> float:
-        return self._seconds[test][0]
+        return self._seconds[test][1]
 
 
 def _file(test: str) -> str:
@@ -136,9 +152,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=160, help="mutants in the sample")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--budget", type=float, default=14, help="seconds of tests after which a mutant has survived")
+    parser.add_argument("--budget", type=float, default=60, help="seconds of tests after which a mutant has survived")
     parser.add_argument("--again", type=Path, metavar="FOLDER", help="try only the survivors of the run in this folder")
-    parser.add_argument("tests", nargs="*", help="test files, by default those of `make test`")
+    parser.add_argument("tests", nargs="*", help="test files, by default those of `make test` and of Valkey")
     options = parser.parse_args()
     folder = options.again.resolve() if options.again else Path(tempfile.mkdtemp(prefix="mutation-"))
     if options.again and not (folder / _RESULTS).is_file():

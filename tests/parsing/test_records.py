@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.parsing import CATALOGUE, FORMATS, TOOLS, calls_of, parse, records_of
-from toolcall_proxy.core.events import CallEnd, CallStart, Repair
+from toolcall_proxy.core.events import Arguments, CallEnd, CallStart, Repair
 from toolcall_proxy.formats.writing import write_calls
 from toolcall_proxy.parsing.parser import FormatParser
 
@@ -138,3 +138,21 @@ def test_wherever_the_length_limit_falls_a_repairable_call_is_cut_and_not_malfor
         answer = parse(format, text[:end], finish="length")
         assert "malformed_call" not in answer.repairs, text[:end]
         assert calls_of(answer) == calls[: len(answer.calls)], text[:end]
+
+
+@pytest.mark.parametrize(
+    ("format", "opening", "escape"),
+    [
+        *(("hermes", HERMES.partition("%s")[0] + '{"body": "', escape) for escape in "bfd"),
+        *(("pythonic", "[save(body='", escape) for escape in "abfvd"),
+    ],
+)
+def test_a_string_streams_up_to_an_escape_that_may_have_been_meant_literally(format, opening, escape):
+    _, events = fed(format, f"{opening}one\\n two\\{escape} three\\n four")
+    assert "".join(event.text for event in events if type(event) is Arguments).endswith(r'"one\n two')
+
+
+@pytest.mark.parametrize("format", [one for one in FORMATS if one.call[0].has_tags], ids=lambda format: format.name)
+def test_the_body_of_a_call_without_arguments_begins_after_its_name(format):
+    (record,) = records_of(format, text := write_calls(format, [("clock", {})]))
+    assert text.rindex("clock") < record.body < record.end

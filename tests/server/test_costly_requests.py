@@ -1,5 +1,6 @@
 """No request hurts another: costly work ends at a limit, or when its client leaves."""
 
+import gzip
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from tests.support.backend import FakeBackend
 from tests.support.proxy import HELLO, TOOLS, eventually, serving
 from toolcall_proxy.core import cpu_budget
 from toolcall_proxy.core.answers import fold
+from toolcall_proxy.core.client_json import SMALL_BYTES
+from toolcall_proxy.core.cpu_budget import RenderPool
 from toolcall_proxy.core.events import Finish, Text
 from toolcall_proxy.generation.feeding import Feeder
 from toolcall_proxy.generation.output import StopStrings, TurnOutput
@@ -135,3 +138,26 @@ def test_a_stop_string_may_be_kept_and_in_the_last_event_costs_no_usage(proxy, b
     answer = proxy.post(stop="END", include_stop_str_in_output=True).json()
     assert answer["choices"][0]["message"]["content"] == "one END"
     assert answer["usage"]["prompt_tokens"] == len(backend.prompt)
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "in_thread"),
+    [
+        ("Hi", "identity", False),
+        ("Hi", "gzip", True),
+        ("x" * SMALL_BYTES, "identity", True),
+        ("{" * 3998, "identity", False),
+        ("{" * 3999, "identity", True),
+    ],
+    ids=["small", "gzip", "long", "4000 objects", "4001 objects"],
+)
+def test_only_a_body_that_may_be_costly_is_read_and_rendered_in_a_thread(
+    proxy, backend, monkeypatch, content, encoding, in_thread
+):
+    threads, run = [], RenderPool.in_thread
+    monkeypatch.setattr(RenderPool, "in_thread", lambda *given, **more: threads.append(1) or run(*given, **more))
+    monkeypatch.setattr(backend, "context", 10**7)
+    body = json.dumps({"messages": [{"role": "user", "content": content}]}).encode()
+    sent = gzip.compress(body) if encoding == "gzip" else body
+    proxy.http.post("/v1/chat/completions", content=sent, headers={"Content-Encoding": encoding})
+    assert len(threads) >= 3 if in_thread else not threads  # The three steps are decoding, reading and rendering.
