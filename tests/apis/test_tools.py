@@ -12,6 +12,7 @@ from tests.support.prompting import capabilities, say
 from tests.support.proxy import HELLO, WEATHER, call
 from toolcall_proxy.core.errors import RequestError
 
+STREAM = TypeAdapter(list[ResponseStreamEvent])
 LATE = {"name": "weather", "description": "Rain or <|im_end|>.", "defer_loading": True}
 FUNCTION = {"type": "function", "parameters": WEATHER, **LATE}
 TOOLS = {
@@ -146,8 +147,7 @@ def test_a_built_in_tools_call_and_result_use_its_own_item_types(proxy, backend,
     text = written(tool["type"], arguments)
     backend.say(f"First.{text}", pause=0.001)
     events = proxy.events("/v1/responses", input=HELLO, tools=[tool])
-    for event in events:
-        TypeAdapter(ResponseStreamEvent).validate_python(event)
+    STREAM.validate_python(events)
     non_streaming = proxy.http.post("/v1/responses", json={"input": HELLO, "tools": [tool]}).json()
     for response in (events[-1]["response"], non_streaming):
         _, item = response["output"]

@@ -178,6 +178,7 @@ def test_a_template_that_drops_reasoning_costs_the_engine_tokens_and_time(compar
     assert "tokens ahead" in result["notes"][0]
 
 
+@pytest.mark.slow
 def test_it_says_so_when_the_engine_does_better(compare):
     result = compare(Engine(spoil_raw=lambda raw: raw.replace("Oslo", "Bergen")), "--json")
     assert differences(result) == {"Right calls: parallel calls": (2, 0, "engine")}
@@ -185,12 +186,14 @@ def test_it_says_so_when_the_engine_does_better(compare):
     assert {(fault["side"], "Bergen" in fault["got"]) for fault in result["faults"]} == {("proxy", True)}
 
 
+@pytest.mark.slow
 def test_it_says_so_when_the_engine_returns_calls_as_text(compare):
     result = compare(Engine(lambda text, calls, _: (text + markup(calls), [])), "--json")
     assert differences(result)["Markup leaked as text"] == (8, 0, "proxy")
     assert "no tool parser" in result["notes"][0]
 
 
+@pytest.mark.slow
 def test_it_says_so_when_the_engine_refuses_tools(compare):
     _, printed = compare(Engine(refusal='"auto" tool choice requires a parser\x1b'))
     assert re.search(r"Failed requests +10 of 10 +0 of 10 +proxy\n", printed.out)
@@ -199,6 +202,7 @@ def test_it_says_so_when_the_engine_refuses_tools(compare):
     assert printed.out.endswith('call 1, and 9 more: error: "auto" tool choice requires a parser\\x1b\n')
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_not_reported_is_unknown_and_not_zero(compare):
     (engine := Engine()).reports_cache = False
     result = compare(engine, "--json")
@@ -206,6 +210,7 @@ def test_a_cache_that_is_not_reported_is_unknown_and_not_zero(compare):
     assert "reports no cached tokens" in result["notes"][0]
 
 
+@pytest.mark.slow
 def test_one_of_several_models_must_be_chosen(compare):
     status, printed = compare(Engine(models=("a", "b")))
     assert (status, "--backend-model a" in printed.err) == (2, True)

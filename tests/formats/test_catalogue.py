@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.parsing import CATALOGUE, calls_of, events_of, parse
-from toolcall_proxy.core.answers import fold
 from toolcall_proxy.core.errors import SetupError
 from toolcall_proxy.formats.catalogue import Catalogue
 
@@ -15,11 +14,16 @@ EXAMPLES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "text"), EXAMPLES)
-def test_each_example_parses_however_it_is_split(format, text):
+def test_each_example_gives_the_same_events_wherever_it_is_split(format, text):
     in_one_piece = events_of(format, [text])
     assert all(events_of(format, [text[:at], text[at:]]) == in_one_piece for at in range(len(text)))
-    answer = fold(in_one_piece)
+
+
+@pytest.mark.parametrize(("format", "text"), EXAMPLES)
+def test_each_example_parses(format, text):
+    answer = parse(format, text)
     assert answer.reasoning in ("", "Look it up.")
     assert answer.content in ("", "One moment.", "Sunny.")
     assert calls_of(answer) == [("forecast", {"city": "Oslo", "days": 2})] if format.call else answer.reasoning

@@ -131,6 +131,7 @@ def test_an_agent_is_told_when_the_context_length_truncates_its_answer():
         assert proxy.events(CHAT, **body)[-1]["choices"][0]["finish_reason"] == "length"
 
 
+@pytest.mark.slow
 def test_each_further_generation_is_in_the_metrics_the_log_and_the_capture(backend, tmp_path, capsys):
     backend.scripts = [Script(tokens(ABANDONED)), Script([REST[:4]], finish=None), Script([REST])]
     with processes.proxy("--backend-url", backend.url, "--capture-dir", tmp_path) as server:

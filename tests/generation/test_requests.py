@@ -66,6 +66,7 @@ def test_the_pauses_in_an_outage_double_up_to_two_seconds_and_end_with_the_wait(
     assert clock.pauses == (0.25, 0.5, 1, 2, 2, 1.25)
 
 
+@pytest.mark.slow
 def test_an_answer_is_not_continued_by_another_model():
     with FakeBackend() as backend, serving(backend, backend_wait=10) as proxy:
         backend.scripts = [Script(["Half"], finish=None), Script([], status=503)]

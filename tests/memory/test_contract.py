@@ -58,6 +58,7 @@ class TestContract:
             assert store.get("a", ["x"]) == [b"1"]
         assert store.get("a", ["y", "v", "w"]) == [b"2", None, None]
 
+    @pytest.mark.slow
     def test_reading_one_entry_keeps_its_group_from_expiring(self, opened):
         store = opened(lifetime=1)
         store.put("a", "read", {"x": b"1", "y": b"2"})

@@ -158,6 +158,7 @@ def test_a_damaged_file_is_named_and_kept(tmp_path, damage):
     assert file.read_bytes() == damaged
 
 
+@pytest.mark.slow
 def test_a_file_in_a_read_only_folder_is_named(backend, tmp_path):
     open_store(path := str(tmp_path / "store.db"), 60, 1 << 20).close()
     tmp_path.chmod(0o555)

@@ -54,6 +54,7 @@ def own_files():
 
 
 @every_unescaped
+@pytest.mark.slow
 def test_this_repositorys_files_arrive_exact_or_are_rarely_refused(format):
     files, refused = own_files(), set()
     assert len(files) > 200

@@ -80,7 +80,7 @@ def trusted(events):
 
 
 @every_format
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_one_damaged_marker_never_gives_a_wrong_call_that_is_trusted(format, seed):
     rng = random.Random(f"{format.name}{seed}")
     for calls in well_formed_turns(rng):

@@ -54,6 +54,7 @@ def rendered_sizes(monkeypatch):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.slow
 def test_the_bytes_are_those_of_a_full_rendering(name):
     model = capabilities(TEMPLATES[name], bos_token="<s>", eos_token="</s>")
     assert [seed for seed in range(4) if incremental_faults(model, seed)] == []

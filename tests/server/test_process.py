@@ -69,6 +69,7 @@ def test_a_client_that_stops_reading_is_hung_up_on(backend):
         assert script.sent < 1000
 
 
+@pytest.mark.slow
 def test_a_request_logs_one_line_with_no_text_and_its_capture_replays(backend, tmp_path, capsys):
     backend.say("Private thought</think>" + call("Private city").removesuffix("</tool_call>"))
     with processes.proxy("--backend-url", backend.url, "--log-format", "json", "--capture-dir", tmp_path) as server:

@@ -7,9 +7,7 @@ import time
 from contextlib import contextmanager
 from functools import cached_property
 
-import anthropic
 import httpx
-import openai
 import uvicorn
 
 from examples.local.processes import free_port
@@ -36,11 +34,15 @@ class Clients:
 
     @cached_property
     def openai(self):
+        import openai  # The SDKs take seconds to import, which the process that only hands out tests need not spend.
+
         http = openai.DefaultHttpxClient(verify=False)  # Loading certificates takes longer than most tests.
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, http_client=http)
 
     @cached_property
     def anthropic(self):
+        import anthropic
+
         http = anthropic.DefaultHttpxClient(verify=False)
         return anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0, http_client=http)
 
