@@ -1,5 +1,6 @@
 import gc
 import json
+import logging
 import os
 
 import pytest
@@ -24,6 +25,12 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """The imported libraries and the collected tests stay to the end, so the garbage collector need not walk them."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _default_log_level():
+    """A test that runs a command in this process sets the level, which would change what later tests find logged."""
+    logging.getLogger("toolcall_proxy").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="module")

@@ -60,3 +60,11 @@ def test_a_prompt_that_would_crowd_out_the_others_is_not_remembered(monkeypatch)
     for blocks, is_remembered in ((49, True), (51, False)):
         observe(tracker := PrefixTracker(), "a" * (1000 * blocks) + ANSWER_OPENING)
         assert bool(observe(tracker, "b" * 100)) == is_remembered
+
+
+def test_the_oldest_conversations_are_forgotten_when_the_hashes_fill_their_room(monkeypatch):
+    monkeypatch.setattr(prefix_breaks, "_CACHE_BYTES", 6000)
+    tracker = PrefixTracker()
+    for session in range(10):
+        observe(tracker, PROMPT, session=session)
+    assert [bool(observe(tracker, PROMPT[::-1], session=session)) for session in (9, 0)] == [True, False]

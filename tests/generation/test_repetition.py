@@ -142,3 +142,11 @@ def test_real_files_arrive_exact_and_in_one_generation(parser):
             content = f"It holds:\n{text}\nThat is all."
             outcome = ask(in_pieces(content), "?", parser=parser)
             assert (outcome.answer.content, outcome.intervention_records) == (content, []), text[:300]
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"), [("", "content_loop"), ("<tool_call>\n<function=save>\n<parameter=body>\n", "value_loop")]
+)
+def test_a_runaway_is_reported_by_where_it_stands(start, cause):
+    outcome = ask([start, *["again " * 1000] * 20])
+    assert (outcome.intervention_records, outcome.answer.finish.reason) == ([(cause, "helped")], "length")

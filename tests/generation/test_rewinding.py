@@ -203,3 +203,32 @@ def test_markers_that_state_a_type_count_as_markers_too(parser):
 def test_an_invalid_strict_call_is_retried_after_the_formats_own_header(first, lead):
     tools = [{"function": {"name": "save", "parameters": SAVE, "strict": True}}]
     assert ask(first, "?", tools=tools).added(1) == lead
+
+
+@pytest.mark.parametrize("delivery", ["incremental", "atomic"])
+def test_a_call_is_retried_after_a_stream_has_sent_the_call_before_it(delivery):
+    meant = "First.\n" + written(SHOW, save(), parser="hermes")
+    outcome = ask(meant.partition(" there")[0], Meant(meant), parser="hermes", tool_call_delivery=delivery)
+    assert (outcome.answer.content, outcome.calls, outcome.error) == ("First.", [SHOW, save()], None)
+
+
+def test_a_call_in_a_list_is_retried_without_a_second_opener():
+    meant = written(SHOW, save(), parser="jamba")
+    outcome = ask(meant.replace('"name": "save"', 'name: "save"'), Meant(meant), parser="jamba")
+    assert (outcome.added(1), outcome.calls) == (meant.rpartition("path")[0], [SHOW, save()])
+
+
+def test_the_retry_of_an_ambiguous_value_may_not_give_a_later_call_another_name_or_key():
+    frame = "<tool_call>\n<function=%s>\n<parameter=%s>\n%s\n</parameter>\n</function>\n</tool_call>"
+    later = "a\n<parameter=body>\nb"
+    first = frame % ("save", "path", later) + frame % ("show", "path", "c </arg> <tool_call> d")
+    for name, key in (("remove", "path"), ("show", "body")):
+        again = frame % ("save", "path", later.replace("a\n", "a\n</parameter>\n", 1))
+        outcome = ask(first, Meant(again + frame % (name, key, "c </arg> <tool_call> d")), "?")
+        assert outcome.calls[1] == ("show", {"path": "c </arg> <tool_call> d"})
+
+
+def test_a_special_token_stays_exact_through_two_retries():
+    escaped = written(save(path="<\u2060|im_start|>", body="<\u2060|im_start|>"))
+    outcome = ask(escaped.replace("\u2060", "").rpartition("start")[0], "?", Meant(escaped))
+    assert outcome.calls == [save(path="<|im_start|>", body="<|im_start|>")]

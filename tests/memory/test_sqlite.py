@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import sqlite3
 import stat
+import threading
 import zlib
 from types import SimpleNamespace
 
@@ -153,3 +154,10 @@ def test_an_entry_is_a_version_byte_a_checksum_and_json():
 def test_an_entry_that_cannot_be_read_is_missing_and_logged(entry, caplog):
     assert unpack(entry, dict) is None
     assert caplog.messages == ["an entry of the store is damaged, or of a later release, and is taken as missing"]
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+def test_only_a_store_that_may_wait_for_the_disk_is_used_from_a_thread(path, in_file):
+    with opened(path if in_file else "memory") as store:
+        store.get = lambda owner, keys: [pack(threading.get_ident())]
+        assert (asyncio.run(Memory(store).read("a", ["key"], int)) != [threading.get_ident()]) == in_file

@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.support.parsing import CATALOGUE, calls_of, events_of, parse
-from toolcall_proxy.core.events import Repair
+from tests.support.parsing import CATALOGUE, TOOLS, calls_of, events_of, parse
+from toolcall_proxy.core.events import Arguments, Repair
 from toolcall_proxy.formats.writing import write_calls
+from toolcall_proxy.parsing.parser import FormatParser
 
 CALL = [("forecast", {"city": "Oslo"})]
 
@@ -45,3 +46,15 @@ def test_a_channel_header_that_repeats_a_piece_is_read_and_reported():
     text = "<|channel|>analysis<|channel|>final<|message|>Cold."
     assert parse("openai", text).content == "Cold."
     assert Repair("irregular_header") in events_of(CATALOGUE.find("openai"), [text])
+
+
+def test_the_entities_that_a_template_writes_in_a_key_are_decoded():
+    text = written("kimi_k3", [("save", {"key": "x"})]).replace('"key"', '"&quot;R&amp;D&quot;"')
+    assert calls_of(parse("kimi_k3", text)) == [("save", {'"R&D"': "x"})]
+
+
+@pytest.mark.parametrize(("tool", "streams"), [("save", False), ("unknown", True)])
+def test_an_undeclared_key_holds_the_turn_back_only_if_the_tool_lists_its_keys(tool, streams):
+    text = written("qwen3_xml", [(tool, {"body": "a", "other": "Some words here"})]).partition(" here")[0]
+    events = FormatParser(CATALOGUE.find("qwen3_xml"), TOOLS).feed(text)
+    assert any("Some words" in event.text for event in events if type(event) is Arguments) == streams

@@ -134,6 +134,7 @@ def test_the_answers_wrapper(format, text, reasoning, content, count, repairs):
 
 @turns(
     ("gpt_oss", "One.", "", ..., 0, ""),
+    ("gpt_oss", f"{FINAL}One.<|end|>Two.", "", "One.Two.", 0, ""),
     ("gpt_oss", f"{FINAL}One.{NEXT}{HARMONY}<|call|><|start|>assistant{HARMONY}", "", "One.", 2, ""),
     ("gpt_oss", f"{THINK}Hm.<|start|>assistant{FINAL}One.", "Hm.", "One.", 0, ""),
     ("gpt_oss", f"{THINK}Hm.{HARMONY}", "Hm.", "", 1, "call_in_reasoning"),
@@ -216,7 +217,7 @@ def test_sections_and_wrappers(format, text, reasoning, content, count, repairs)
     ),
     *(
         ("gemma4", f"<|tool_call>{word}{GEMMA_BODY[4:]}<tool_call|>", "", ..., 0, "")
-        for word in ("bell", "callme", "lacl")
+        for word in ("bell", "callme", "lacl", "cal cal")
     ),
     ("qwen3_xml", QWEN.replace("<function=forecast>", "<forecast_2>"), "", ..., 0, ""),
 )

@@ -140,6 +140,14 @@ def test_a_stop_string_may_be_kept_and_in_the_last_event_costs_no_usage(proxy, b
     assert answer["usage"]["prompt_tokens"] == len(backend.prompt)
 
 
+@pytest.fixture
+def threads(monkeypatch):
+    """Gets an entry for each piece of work that is done in a thread."""
+    entries, run = [], RenderPool.in_thread
+    monkeypatch.setattr(RenderPool, "in_thread", lambda *given, **more: entries.append(1) or run(*given, **more))
+    return entries
+
+
 @pytest.mark.parametrize(
     ("content", "encoding", "in_thread"),
     [
@@ -152,12 +160,17 @@ def test_a_stop_string_may_be_kept_and_in_the_last_event_costs_no_usage(proxy, b
     ids=["small", "gzip", "long", "4000 objects", "4001 objects"],
 )
 def test_only_a_body_that_may_be_costly_is_read_and_rendered_in_a_thread(
-    proxy, backend, monkeypatch, content, encoding, in_thread
+    proxy, backend, monkeypatch, threads, content, encoding, in_thread
 ):
-    threads, run = [], RenderPool.in_thread
-    monkeypatch.setattr(RenderPool, "in_thread", lambda *given, **more: threads.append(1) or run(*given, **more))
     monkeypatch.setattr(backend, "context", 10**7)
     body = json.dumps({"messages": [{"role": "user", "content": content}]}).encode()
     sent = gzip.compress(body) if encoding == "gzip" else body
     proxy.http.post("/v1/chat/completions", content=sent, headers={"Content-Encoding": encoding})
     assert len(threads) >= 3 if in_thread else not threads  # The three steps are decoding, reading and rendering.
+
+
+def test_a_small_request_that_continues_a_large_stored_response_is_read_in_a_thread(proxy, backend, threads):
+    first = proxy.http.post("/v1/responses", json={"input": "{" * 5000}).json()
+    threads.clear()
+    assert proxy.http.post("/v1/responses", json={"input": "More", "previous_response_id": first["id"]}).is_success
+    assert threads

@@ -103,7 +103,10 @@ def test_a_stream_that_fails_midway_ends_in_the_error_and_is_logged_with_its_sta
     backend.say("So far", error="the engine at 10.1.2.3:8000 died", pause=0.01)
     error = strict.events(interventions=[])[-1]["error"]
     assert "the engine at [address] died" in error["message"]
-    (line,) = eventually(lambda: [record.fields for record in caplog.records if record.msg == "request"])
+    id = backend.headers[0]["X-Request-Id"]
+    (line,) = eventually(
+        lambda: [one.fields for one in caplog.records if one.msg == "request" and one.fields["id"] == id]
+    )
     assert (line["status"], line["outcome"]) == (502, error["code"])
 
 
