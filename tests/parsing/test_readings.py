@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.support.calls import written
 from tests.support.parsing import CATALOGUE, TOOLS, calls_of, events_of, parse
 from toolcall_proxy.core.answers import fold
-from toolcall_proxy.formats.writing import write_calls
 
 CLOCK, OSLO = ("clock", {}), ("forecast", {"city": "Oslo"})
 NESTED = {"a": [{"b": "x", "path": "y"}, "z"], "body": {"c": "w"}}
@@ -16,10 +16,6 @@ MARKUP = {
     "gemma4": ('<|"|>', 'path:<|"|>x<|"|>'),
     "minimax_m3": ("]<]minimax[>[</other>", "]<]minimax[>[<path>x]<]minimax[>[</path>"),
 }
-
-
-def written(format, *calls):
-    return write_calls(CATALOGUE.find(format), calls)
 
 
 @pytest.mark.parametrize("format", MARKUP)
@@ -41,14 +37,17 @@ def written(format, *calls):
 @pytest.mark.parametrize("prose", ["", "\nDone."])
 def test_a_marker_in_one_value_changes_nothing_else_in_the_turn(format, markup, calls, prose):
     meant = calls(f"Write {MARKUP[format][markup]} like so")
-    answer = parse(format, written(format, *meant) + prose)
+    answer = parse(format, written(*meant, parser=format) + prose)
     assert (calls_of(answer), answer.content.strip()) == (meant, prose.strip())
     assert set(answer.repairs) <= {"doubtful_value"}
 
 
 @pytest.mark.parametrize("format", MARKUP)
 def test_the_length_limit_in_a_file_of_examples_gives_none_of_them(format):
-    text = written(format, ("save", {"body": f"One:\n{written(format, OSLO)}\nTwo:\n{written(format, OSLO)}\nEnd."}))
+    text = written(
+        ("save", {"body": f"One:\n{written(OSLO, parser=format)}\nTwo:\n{written(OSLO, parser=format)}\nEnd."}),
+        parser=format,
+    )
     for end in range(text.index("One"), text.index("End")):
         answer = fold(events_of(CATALOGUE.find(format), [text[:end]], finish="length"))
         assert (answer.calls, answer.content, answer.repairs[-1]) == ([], "", "cut_call"), text[:end]
@@ -57,7 +56,7 @@ def test_the_length_limit_in_a_file_of_examples_gives_none_of_them(format):
 @pytest.mark.parametrize("format", ["qwen3_xml", "glm47", "deepseek_v32"])
 def test_a_repeated_closer_is_markup_after_a_number_and_text_in_a_string(format):
     closer = MARKUP[format][0]
-    text = written(format, ("forecast", {"city": "Oslo", "days": 2})).replace("\n" + closer, closer)
+    text = written(("forecast", {"city": "Oslo", "days": 2}), parser=format).replace("\n" + closer, closer)
     for value, city in (("2", "Oslo"), ("Oslo", "Oslo" + closer)):
         answer = parse(format, text.replace(value + closer, value + closer * 2))
         assert calls_of(answer) == [("forecast", {"city": city, "days": 2})]
@@ -66,7 +65,7 @@ def test_a_repeated_closer_is_markup_after_a_number_and_text_in_a_string(format)
 @pytest.mark.parametrize("format", ["qwen3_xml", "glm47", "gemma4"])
 def test_a_repair_is_refused_in_a_call_whose_markers_do_not_pair_up(format):
     closer = MARKUP[format][0]
-    text = written(format, ("save", {"body": f"a {closer} b", "path": "p"}))
+    text = written(("save", {"body": f"a {closer} b", "path": "p"}), parser=format)
     before, _, after = text.rpartition(closer)
     assert parse(format, before + after).calls == []
 

@@ -11,7 +11,7 @@ import urllib.request
 import pytest
 
 from tests.support.proxy import HELLO, eventually, serving
-from toolcall_proxy.server.connection import MAX_HEAD_BYTES, Connection
+from toolcall_proxy.server.connection import Connection
 from toolcall_proxy.server.middleware import RequestRecord
 
 CHAT = "/v1/chat/completions"
@@ -70,7 +70,7 @@ def test_endless_headers_end_the_connection(proxy, start, filler):
 @pytest.mark.parametrize(("excess", "status"), [(0, b"200"), (1, b"431")])
 def test_the_limit_on_headers_holds_when_they_come_in_one_piece(proxy, excess, status):
     counted = b"/health" + b"Connection: close\r\nx: \r\n"
-    filler = b"a" * (MAX_HEAD_BYTES - len(counted) + excess)
+    filler = b"a" * (65_536 - len(counted) + excess)
     head = b"GET /health HTTP/1.1\r\nConnection: close\r\nx: %b\r\n\r\n" % filler
     assert exchange(proxy, head).startswith(b"HTTP/1.1 " + status)
 

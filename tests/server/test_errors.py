@@ -6,7 +6,7 @@ from http.client import HTTPResponse
 
 import pytest
 
-from tests.support.proxy import HELLO, eventually, serving
+from tests.support.proxy import HELLO, log_line, serving
 from toolcall_proxy.apis.chat.reader import CHAT
 from toolcall_proxy.core.errors import RequestError
 from toolcall_proxy.generation.request import RequestRunner
@@ -103,11 +103,9 @@ def test_a_stream_that_fails_midway_ends_in_the_error_and_is_logged_with_its_sta
     backend.say("So far", error="the engine at 10.1.2.3:8000 died", pause=0.01)
     error = strict.events(interventions=[])[-1]["error"]
     assert "the engine at [address] died" in error["message"]
-    id = backend.headers[0]["X-Request-Id"]
-    (line,) = eventually(
-        lambda: [one.fields for one in caplog.records if one.msg == "request" and one.fields["id"] == id]
-    )
+    line = log_line(caplog, backend.headers[0]["X-Request-Id"])
     assert (line["status"], line["outcome"]) == (502, error["code"])
+    assert sum(getattr(record, "fields", {}).get("id") == line["id"] for record in caplog.records) == 1
 
 
 def test_an_address_in_the_clients_own_mistake_is_not_hidden(strict):

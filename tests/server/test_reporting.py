@@ -5,14 +5,11 @@ import socket
 import httpx
 import pytest
 
-from tests.support.proxy import HELLO, TOOLS, call, eventually, serving
+from tests.support.proxy import HELLO, TOOLS, call, log_line, serving
 
 
 def logged(caplog, response):
-    def lines():
-        return {record.fields["id"]: record.fields for record in caplog.records if record.msg == "request"}
-
-    return eventually(lambda: lines().get(response.headers["X-Request-Id"]))
+    return log_line(caplog, response.headers["X-Request-Id"])
 
 
 def test_the_log_line_has_the_answers_usage_and_interventions(proxy, backend, caplog):
@@ -112,7 +109,7 @@ def test_a_client_that_leaves_is_logged_with_nginxs_status_for_that(proxy, backe
     backend.say(["word"] * 1000, pause=0.02)
     with pytest.raises(httpx.ReadTimeout):
         proxy.http.post("/v1/chat/completions", json={"messages": HELLO}, headers={"X-Request-Id": "gone"}, timeout=0.1)
-    line = logged(caplog, httpx.Response(200, headers={"X-Request-Id": "gone"}))
+    line = log_line(caplog, "gone")
     assert (line["status"], line["outcome"]) == (499, "client_gone")
 
 

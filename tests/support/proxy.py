@@ -80,6 +80,15 @@ def eventually(condition, seconds=20):
     return result
 
 
+def log_line(caplog, request_id):
+    """The fields of a request's log line, which is written only after the response has ended."""
+
+    def lines():
+        return {record.fields["id"]: record.fields for record in caplog.records if record.msg == "request"}
+
+    return eventually(lambda: lines().get(request_id))
+
+
 class _Server(uvicorn.Server):
     """Stops without uvicorn's pauses of 0.1 s, since the tests stop hundreds of servers."""
 
